@@ -1,0 +1,1 @@
+"""Config, requests, schedulers, collectors and instances. Private: import `greenroom`."""

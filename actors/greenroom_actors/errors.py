@@ -1,0 +1,82 @@
+"""The errors that a request, a load or a config can end with."""
+
+
+class Error(Exception):
+    """The base of every greenroom error. `status_code` is the HTTP status that fits it."""
+
+    status_code = 500
+
+
+class InvalidRequest(Error, ValueError):
+    """The request is wrong, and sending it again cannot succeed."""
+
+    status_code = 400
+
+
+class QueueFull(Error):
+    """A limit was reached. The request may succeed later."""
+
+    status_code = 429
+
+
+class QueueTimeout(Error, TimeoutError):
+    """The request waited too long, or could no longer have met its deadline."""
+
+    status_code = 504
+
+
+class Unavailable(Error):
+    """The model is not loaded, or is stopping."""
+
+    status_code = 503
+
+
+class ModelError(Error):
+    """The model or a hook raised (see `__cause__`), hung, or returned something wrong."""
+
+    status_code = 500
+
+
+class ConfigError(Error, ValueError):
+    """A config is wrong."""
+
+    status_code = 400
+
+
+class NotLoaded(Unavailable, KeyError):
+    status_code = 404
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes.
+
+
+class WrongReturn(ModelError):
+    """The model broke its contract. Splitting the batch could only hide that."""
+
+
+class DeviceLost(ModelError):
+    """The device can run nothing more in this process."""
+
+
+def blame(culprit: str, raised: BaseException) -> Error:
+    """The error for whatever user code raised. Its own InvalidRequest passes through."""
+    if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost):
+        return raised
+    try:
+        detail = str(raised)
+    except Exception:
+        detail = ""
+    error = ModelError(f"{culprit} raised {type(raised).__name__}{': ' if detail else ''}{detail}")
+    error.__cause__ = raised
+    return error
+
+
+def copies(error: Error, count: int) -> list[Error]:
+    """One error for each caller, since raising a shared one would mix their tracebacks."""
+    if type(error).__module__ != __name__ or isinstance(error, InvalidRequest):
+        return [error] * count
+    kind = ModelError if isinstance(error, ModelError) else type(error)
+    made: list[Error] = [kind(*error.args) for _ in range(count)]
+    for copy in made:
+        copy.__cause__ = error.__cause__
+    return made

@@ -1,0 +1,78 @@
+"""Time in whole nanoseconds, and alarms that keep sub-millisecond deadlines."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from greenroom_runtime.timers import LoopTimer, Timer, precise_timer
+
+
+def to_ns(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+class Clock:
+    """The time of one event loop. All its alarms share one timer, armed for the earliest."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.now: Callable[[], int]
+        self._timer: Timer
+        if _runs_on_virtual_time(loop):
+            self.now = lambda: round(loop.time() * 1e6) * 1000
+            self._timer = LoopTimer(loop, self._ring)
+        else:
+            self.now = time.monotonic_ns
+            self._timer = precise_timer(loop, self._ring)
+        self._due: dict[Alarm, int] = {}
+        self._armed_ns: int | None = None
+        self._closed = False
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._due.clear()
+            self._timer.close()
+
+    def _arm(self, at_ns: int) -> None:
+        # A timer left armed too early costs one idle wake-up; moving it costs a system call.
+        if not self._closed and (self._armed_ns is None or at_ns < self._armed_ns):
+            self._armed_ns = at_ns
+            self._timer.arm(at_ns)
+
+    def _ring(self) -> None:
+        self._armed_ns = None
+        now = self.now()
+        for alarm in sorted(self._due, key=self._due.__getitem__):
+            # An earlier callback may have moved or cleared this alarm.
+            if self._due.get(alarm, now + 1) <= now:
+                del self._due[alarm]
+                alarm.callback()
+        if self._due:
+            self._arm(min(self._due.values()))
+
+
+class Alarm:
+    """Calls `callback` on the loop, once, no earlier than the time it was last set to."""
+
+    __slots__ = ("_clock", "callback")
+
+    def __init__(self, clock: Clock, callback: Callable[[], None]) -> None:
+        self._clock = clock
+        self.callback = callback
+
+    def set(self, at_ns: int | None) -> None:
+        """Move the alarm, or clear it with None."""
+        if at_ns is None:
+            self._clock._due.pop(self, None)
+        else:
+            self._clock._due[self] = at_ns
+            self._clock._arm(at_ns)
+
+
+def _runs_on_virtual_time(loop: asyncio.AbstractEventLoop) -> bool:
+    if hasattr(loop, "looptime_on"):
+        return bool(loop.looptime_on)
+    # uvloop reads another system clock than time.monotonic on macOS, but it is real time.
+    if type(loop).__module__.startswith("uvloop"):
+        return False
+    return type(loop).time is not asyncio.BaseEventLoop.time

@@ -1,0 +1,131 @@
+"""The owner of an engine's actors, background tasks, clock and trace."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from greenroom_runtime.actor import Actor
+from greenroom_runtime.clock import Clock
+from greenroom_runtime.trace import ActorCrashed, Trace
+
+T = TypeVar("T")
+
+MAX_RESTARTS = 5
+RESTART_WINDOW_NS = 60 * 10**9
+
+log = logging.getLogger("greenroom")
+
+
+class Supervisor:
+    """Restarts actors that crash, and runs background work in a task of its own.
+
+    That task has an empty context and no tie to its creator, so the supervisor may be made in one
+    task and closed in another, and never cancels its host. `on_stop` runs once, when the
+    supervisor is closed or its loop shuts down.
+    """
+
+    def __init__(self, *, trace_capacity: int, on_stop: Callable[[], None]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.clock = Clock(self.loop)
+        self.trace = Trace(trace_capacity)
+        self.actors: dict[Actor[Any], deque[int]] = {}  # Each with its recent crash times.
+        self.stopped = False
+        self._on_stop = on_stop
+        self._group: TaskGroup | None = None
+        self._early: list[Callable[[], Awaitable[None]]] = []
+        self._results: set[asyncio.Future[Any]] = set()
+        self._task = self.loop.create_task(self._supervise(), name="greenroom", context=Context())
+        self._task.add_done_callback(lambda _: self.stop(), context=Context())
+        # A loop closed without cancelling its tasks is the host's choice, not worth a warning.
+        self._task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+    def adopt(self, actor: Actor[Any]) -> None:
+        self.actors[actor] = deque(maxlen=MAX_RESTARTS)
+
+    def forget(self, actor: Actor[Any]) -> None:
+        self.actors.pop(actor, None)
+
+    def crashed(self, actor: Actor[Any], error: Exception) -> None:
+        log.error("Actor %s crashed", actor.name, exc_info=error)
+        if (crashes := self.actors.get(actor)) is None:
+            return
+        now = self.clock.now()
+        restart = len(crashes) < MAX_RESTARTS or now - crashes[0] > RESTART_WINDOW_NS
+        crashes.append(now)
+        actor.last_error = f"{type(error).__name__}: {error}"
+        self.trace.record(ActorCrashed(actor.name, now, actor.last_error, restart))
+        if not restart:
+            try:
+                actor.give_up(error)
+            finally:
+                actor.stop()
+            return
+        actor.restarts += 1
+        try:
+            actor.restart()
+        except Exception as again:
+            self.crashed(actor, again)
+        actor.wake()
+
+    def spawn(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        """Run `work` in the background. Cancelling the future that comes back does not stop it."""
+        result: asyncio.Future[T] = self.loop.create_future()
+
+        async def run() -> None:
+            try:
+                value = await work()
+            except Exception as error:
+                if not result.done():
+                    result.set_exception(error)
+            else:
+                if not result.done():
+                    result.set_result(value)
+
+        if self.stopped:
+            result.cancel()
+            return result
+        self._results.add(result)
+        result.add_done_callback(self._results.discard)
+        if self._group is None:
+            self._early.append(run)
+        else:
+            Context().run(self._group.start_soon, run)
+        return result
+
+    def stop(self) -> None:
+        """Stop at once. Safe to call again, and after the loop has closed."""
+        if self.stopped:
+            return
+        self.stopped = True
+        try:
+            self._on_stop()
+        finally:
+            for actor in list(self.actors):
+                actor.stop()
+            self.clock.close()
+            if not self.loop.is_closed():
+                self._task.cancel()
+                for result in list(self._results):
+                    result.cancel()
+
+    async def stopped_fully(self) -> None:
+        """Wait until the supervisor's task has ended."""
+        await asyncio.wait([self._task])
+
+    async def _supervise(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._group:
+                while self._early:
+                    self._group.start_soon(self._early.pop(0))
+                try:
+                    await self.loop.create_future()
+                finally:
+                    self.stop()  # Before the group waits for work that may be waiting for this.
+        finally:
+            self._group = None

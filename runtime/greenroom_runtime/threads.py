@@ -1,0 +1,82 @@
+"""Worker threads: daemons, so a hung one cannot hold the process, but joined briefly at exit."""
+
+import asyncio
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+EXIT_WAIT_SECONDS = 5.0
+
+_running: set["WorkerThread"] = set()
+
+
+class WorkerThread:
+    """Runs calls in order on one thread. A call given to `submit` must not raise."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.submit: Callable[[Callable[[], object]], None] = self._calls.put
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        _running.add(self)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        """Run `function` after what is already queued. It may raise only an `Exception`."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+
+        def resolve(setter: Callable[[T], None] | Callable[[Exception], None], value: T) -> None:
+            if not future.done():
+                setter(value)  # type: ignore[arg-type]
+
+        def run() -> None:
+            try:
+                outcome: tuple[object, object] = future.set_result, function()
+            except Exception as error:
+                outcome = future.set_exception, error
+            try:
+                loop.call_soon_threadsafe(resolve, *outcome)  # type: ignore[arg-type]
+            except RuntimeError:  # The loop is closed, so no one is waiting.
+                pass
+
+        self.submit(run)
+        return future
+
+    def stop(self) -> None:
+        """Let the thread end once it has run what is queued."""
+        self._calls.put(None)
+
+    def join(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
+    def _work(self) -> None:
+        take = self._calls.get
+        while (call := take()) is not None:
+            call()
+            del call  # An idle thread must not keep its last batch alive.
+        _running.discard(self)
+
+
+@atexit.register
+def _join_at_exit() -> None:
+    # A daemon thread that is still inside native code when the interpreter ends can abort it.
+    workers = list(_running)
+    deadline = time.monotonic() + EXIT_WAIT_SECONDS
+    for worker in workers:
+        worker.stop()
+    for worker in workers:
+        worker.join(max(deadline - time.monotonic(), 0))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
