@@ -1,0 +1,86 @@
+"""Runs every test on the stand-in driver, or with `--real-gpu` on the real one.
+
+A test that takes the `standin` fixture uses its controls, so it runs on the stand-in only.
+"""
+
+import gc
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+import pytest
+from standin import StandIn
+
+import greenroom_kernels as gk
+from greenroom_kernels import device as device_module
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--real-gpu", action="store_true", help="use the real driver")
+    parser.addoption("--seed", type=int, default=0, help="vary the data and the order of work")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    def applies(item: pytest.Function) -> bool:
+        if not config.getoption("--real-gpu"):
+            return not item.get_closest_marker("real_gpu")
+        if item.get_closest_marker("two_gpus") and gk.device_count() < 2:
+            return False
+        return "standin" not in item.fixturenames
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session")
+def loaded_standin(pytestconfig: pytest.Config) -> StandIn | None:
+    if pytestconfig.getoption("--real-gpu"):
+        return None
+    loaded = StandIn(pytestconfig.cache.mkdir("standin"))
+    assert gk.get_device(0).name == "Stand-in GPU", "another driver was loaded first"
+    gc.freeze()  # Every test ends with a collection, which need not visit the imports.
+    return loaded
+
+
+@pytest.fixture
+def seed(request: pytest.FixtureRequest) -> int:
+    return zlib.crc32(request.node.name.encode()) + request.config.getoption("--seed")
+
+
+@pytest.fixture
+def rng(seed: int) -> np.random.Generator:
+    return np.random.default_rng(seed)
+
+
+@pytest.fixture(autouse=True)
+def checked(loaded_standin: StandIn | None, seed: int) -> Iterator[None]:
+    """Fails any test in which the stand-in saw a problem, or that leaked."""
+    if loaded_standin is None:
+        yield
+        return
+    loaded_standin.reset(seed)
+    before = loaded_standin.live()
+    yield
+    gc.collect()
+    lost = [device for device in device_module._devices.values() if device.fault]
+    for device in lost:
+        device.fault = None  # Unlike a real device, the stand-in recovers at its next reset.
+    assert loaded_standin.problems() == []
+    assert lost or loaded_standin.live() == before
+
+
+@pytest.fixture
+def standin(loaded_standin: StandIn) -> StandIn:
+    return loaded_standin
+
+
+@pytest.fixture
+def device() -> gk.Device:
+    return gk.get_device(0)
+
+
+@pytest.fixture
+def stream(device: gk.Device) -> Iterator[gk.Stream]:
+    made = gk.Stream(device)
+    yield made
+    made.close()
