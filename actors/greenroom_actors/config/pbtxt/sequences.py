@@ -1,0 +1,133 @@
+"""`sequence_batching`: its strategy, controls and state."""
+
+from math import prod
+
+import numpy as np
+
+from greenroom_actors.config.pbtxt.batching import read_preferred_sizes
+from greenroom_actors.config.pbtxt.block import Block
+from greenroom_actors.config.pbtxt.files import find_data_file
+from greenroom_actors.config.pbtxt.tensors import claim
+from greenroom_actors.config.sequences import (
+    Control,
+    Direct,
+    InitialState,
+    Oldest,
+    SequenceBatching,
+    State,
+    fits,
+)
+from greenroom_runtime.dtypes import numpy_type
+
+_FLAG_FIELDS = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
+
+
+def read_sequence_batching(
+    block: Block, max_batch_size: int, supplied: set[str]
+) -> SequenceBatching:
+    oldest = _read_oldest(block.block("oldest"), max_batch_size) if block.blocks("oldest") else None
+    return block.make(
+        SequenceBatching,
+        direct=None if oldest else _read_direct(block.block("direct")),
+        oldest=oldest,
+        max_sequence_idle=block.seconds("max_sequence_idle") or None,
+        control_input=_read_controls(block, supplied),
+        state=[_read_state(state, supplied) for state in block.blocks("state")],
+        iterative_sequence=block.take("iterative_sequence"),
+    )
+
+
+def _read_direct(block: Block) -> Direct:
+    share = _as_written(block.take("minimum_slot_utilization"))
+    if not 0 <= share <= 1:
+        block.refuse(
+            f"minimum_slot_utilization must be from 0 to 1, not {share}", "minimum_slot_utilization"
+        )
+    return Direct(max_queue_delay=block.seconds("max_queue_delay"), minimum_slot_utilization=share)
+
+
+def _read_oldest(block: Block, max_batch_size: int) -> Oldest:
+    candidates = block.take("max_candidate_sequences")
+    return block.make(
+        Oldest,
+        max_candidate_sequences=candidates if candidates > 0 else max(max_batch_size, 1),
+        preferred_batch_size=read_preferred_sizes(block, max_batch_size),
+        max_queue_delay=block.seconds("max_queue_delay"),
+        preserve_ordering=block.take("preserve_ordering"),
+    )
+
+
+def _read_controls(block: Block, supplied: set[str]) -> list[Control]:
+    controls: dict[str, Control] = {}
+    for tensor in block.blocks("control_input"):
+        name = tensor.required("name")
+        if not tensor.blocks("control"):
+            tensor.drop("it has no control")
+        for given in tensor.blocks("control"):
+            claim(tensor, "name", name, supplied)
+            control = _read_control(given, name)
+            if controls.setdefault(control.kind, control) is not control:
+                given.refuse(f"there is already a {control.kind} control; keep one", "kind")
+    return list(controls.values())
+
+
+def _read_control(block: Block, name: str) -> Control:
+    kind = block.choice("kind")
+    given = [field for field in _FLAG_FIELDS if block.take(field)]
+    if kind == "CONTROL_SEQUENCE_CORRID":
+        if given:
+            block.refuse(f"{kind} carries an id; give a data_type in place of {given[0]}", given[0])
+        return block.make(Control, name, kind, block.data_type())
+    if len(given) != 1:
+        block.refuse(
+            f"{kind} needs exactly one of {', '.join(_FLAG_FIELDS)}, and has {len(given)}", "kind"
+        )
+    values, data_type = list(block.take(given[0])), _FLAG_FIELDS[given[0]]
+    if len(values) != 2:
+        block.refuse(f"{given[0]} needs 2 values, false then true, not {len(values)}", given[0])
+    if data_type == "FP32":
+        values = [_as_written(value) for value in values]
+    return block.make(Control, name, kind, data_type, false_true=values)
+
+
+def _read_state(block: Block, supplied: set[str]) -> State:
+    claim(block, "input_name", block.required("input_name"), supplied)
+    data_type, dims = block.data_type(), list(block.take("dims"))
+    initial = block.blocks("initial_state")
+    if len(initial) > 1:
+        initial[1].refuse(f"a state has at most one initial_state, not {len(initial)}")
+    return block.make(
+        State,
+        block.take("input_name"),
+        block.required("output_name"),
+        data_type,
+        dims,
+        initial_state=_read_initial_state(initial[0], data_type, dims) if initial else None,
+    )
+
+
+def _read_initial_state(block: Block, data_type: str, state_dims: list[int]) -> InitialState:
+    block.required("name")
+    if block.data_type() != data_type:
+        block.refuse(
+            f"data_type must be the state's, {data_type}, not {block.data_type()}", "data_type"
+        )
+    dims = list(block.take("dims"))
+    if min(dims, default=0) < 0 or not fits(dims, state_dims):
+        block.refuse(
+            f"dims must be fixed sizes that fit the state's {state_dims}, not {dims}", "dims"
+        )
+    if "zero_data" in block.lines:
+        block.take("zero_data")  # Triton goes by its presence, whatever its value.
+        return InitialState(dims)
+    if "data_file" not in block.lines:
+        block.refuse("give zero_data: true or a data_file")
+    item_bytes = 4 if data_type == "BYTES" else numpy_type(data_type).itemsize
+    return InitialState(
+        dims, find_data_file(block, "data_file", "initial_state", prod(dims) * item_bytes)
+    )
+
+
+def _as_written(value: float) -> float:
+    """Undo float32's rounding: 0.6 would be just above 3 slots of 5."""
+    return float(str(np.float32(value)))
