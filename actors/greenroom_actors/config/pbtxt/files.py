@@ -39,7 +39,7 @@ def read_lines(path: Path) -> list[str]:
             "that encoding. Save the config as UTF-8."
         ) from error
     # Joining files leaves a BOM at the start of a later line.
-    lines = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]
+    lines = [line.lstrip("\ufeff") for line in re.split(r"\r{0,2}\n|\r", text)]
     for number, line in enumerate(lines, 1):
         if "\0" in line:
             raise ConfigError(

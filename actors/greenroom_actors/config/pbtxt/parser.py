@@ -129,9 +129,9 @@ def _unknown_field(name: str, open_blocks: list[Block]) -> str:
         return f"{problem} here; is the '}}' that closes line {block.line} missing?"
     fields = block.descriptor.fields
     homes = [f.name for f in fields if f.message_type and name in f.message_type.fields_by_name]
-    if homes:
-        return f"{problem} here; it belongs inside {' or '.join(homes)}"
     names = [field.name for field in fields]
+    if homes and name.removesuffix("s") not in names:  # "inputs" is a slip for "input".
+        return f"{problem} here; it belongs inside {' or '.join(homes)}"
     return problem + (suggest(name, names) or f"; the fields here are {', '.join(names) or 'none'}")
 
 
@@ -163,6 +163,8 @@ def _found(token: str) -> str:
         return "bytes that are not UTF-8 (save the file as UTF-8)"
     if token in "\u2018\u2019\u201c\u201d":
         return f'the curly quote {token} (use a straight ")'
+    if token == "\x1b":
+        return "a terminal escape code (was this copied from coloured output?)"
     if token == "/":
         return "'/' (a comment starts with #)"
     return quote(token)

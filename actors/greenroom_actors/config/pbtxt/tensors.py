@@ -93,6 +93,8 @@ def _read_spec(root: Block, block: Block) -> dict[str, Any]:
 
 
 def _check_sizes(block: Block, field: str) -> None:
+    if (rank := len(block.take(field))) > 64:
+        block.refuse(f"{field} has {rank:,} sizes, and a NumPy array can have 64", field)
     for size in block.take(field):
         if size < 1 and size != -1:
             block.refuse(
