@@ -13,6 +13,7 @@ from standin import StandIn
 
 import greenroom_kernels as gk
 from greenroom_kernels import device as device_module
+from greenroom_runtime.gpu import crossing, transfer
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,6 +62,8 @@ def checked(loaded_standin: StandIn | None, seed: int) -> Iterator[None]:
     loaded_standin.reset(seed)
     before = loaded_standin.live()
     yield
+    crossing.lane.cache_clear()
+    transfer.copy_kernels.cache_clear()
     gc.collect()
     lost = [device for device in device_module._devices.values() if device.fault]
     for device in lost:
