@@ -1,1 +1,65 @@
-"""greenroom"""
+"""The schedulers of an inference server, as a library inside your asyncio service.
+
+The names in `__all__` are the public API. Every other module and package is private.
+"""
+
+from greenroom._batched import batched
+from greenroom._engine import Engine
+from greenroom._handle import ModelHandle
+from greenroom_actors.batch import Batch
+from greenroom_actors.config import (
+    BatchHooks,
+    BatchInput,
+    BatchOutput,
+    DynamicBatching,
+    Input,
+    InstanceGroup,
+    ModelConfig,
+    Output,
+    QueuePolicy,
+    RateLimiter,
+    ResponseCache,
+    Warmup,
+)
+from greenroom_actors.errors import (
+    ConfigError,
+    Error,
+    InvalidRequest,
+    ModelError,
+    QueueFull,
+    QueueTimeout,
+    Unavailable,
+)
+from greenroom_actors.model import InstanceInfo, Model
+from greenroom_actors.response import Response
+from greenroom_runtime.tensors import Buffers
+
+__all__ = [
+    "Batch",
+    "BatchHooks",
+    "BatchInput",
+    "BatchOutput",
+    "Buffers",
+    "ConfigError",
+    "DynamicBatching",
+    "Engine",
+    "Error",
+    "Input",
+    "InstanceGroup",
+    "InstanceInfo",
+    "InvalidRequest",
+    "Model",
+    "ModelConfig",
+    "ModelError",
+    "ModelHandle",
+    "Output",
+    "QueueFull",
+    "QueuePolicy",
+    "QueueTimeout",
+    "RateLimiter",
+    "Response",
+    "ResponseCache",
+    "Unavailable",
+    "Warmup",
+    "batched",
+]

@@ -45,9 +45,16 @@ class ConfigError(Error, ValueError):
 
 class NotLoaded(Unavailable, KeyError):
     status_code = 404
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
-    def __str__(self) -> str:
-        return str(self.args[0])  # KeyError would put the message in quotes.
+
+class UnknownRequest(InvalidRequest, KeyError):
+    status_code = 404
+    __str__ = Exception.__str__
+
+
+class WrongLoop(Unavailable, RuntimeError):
+    """Used from an event loop or a process other than the engine's."""
 
 
 class WrongReturn(ModelError):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -38,7 +38,7 @@ class Supervisor:
         self.stopped = False
         self._on_stop = on_stop
         self._group: TaskGroup | None = None
-        self._early: list[Callable[[], Awaitable[None]]] = []
+        self._early: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self._results: set[asyncio.Future[Any]] = set()
         self._task = self.loop.create_task(self._supervise(), name="greenroom", context=Context())
         self._task.add_done_callback(lambda _: self.stop(), context=Context())

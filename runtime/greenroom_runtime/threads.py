@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -30,26 +31,43 @@ class WorkerThread:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """Run `function` after what is already queued. It may raise only an `Exception`."""
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[T] = loop.create_future()
-
-        def resolve(setter: Callable[[T], None] | Callable[[Exception], None], value: T) -> None:
-            if not future.done():
-                setter(value)  # type: ignore[arg-type]
+    def start(self, function: Callable[[], T]) -> Future[T]:
+        """Run `function` after what is already queued, for another thread to wait on."""
+        future: Future[T] = Future()
 
         def run() -> None:
             try:
-                outcome: tuple[object, object] = future.set_result, function()
-            except Exception as error:
-                outcome = future.set_exception, error
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        self.submit(run)
+        return future
+
+    def call(self, function: Callable[[], T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
+        """The same for the loop to await. Cancelling the future does not stop the call."""
+        future: asyncio.Future[T] = loop.create_future()
+
+        def resolve(done: Future[T]) -> None:
+            if future.done():
+                return
+            if (error := done.exception()) is None:
+                future.set_result(done.result())
+            elif isinstance(error, StopIteration | asyncio.CancelledError):
+                # A future cannot carry the first, and the second would pass for a cancellation.
+                future.set_exception(wrapped := RuntimeError(repr(error)))
+                wrapped.__cause__ = error
+            else:
+                future.set_exception(error)
+
+        def post(done: Future[T]) -> None:
             try:
-                loop.call_soon_threadsafe(resolve, *outcome)  # type: ignore[arg-type]
+                loop.call_soon_threadsafe(resolve, done)
             except RuntimeError:  # The loop is closed, so no one is waiting.
                 pass
 
-        self.submit(run)
+        self.start(function).add_done_callback(post)
         return future
 
     def stop(self) -> None:

@@ -1,0 +1,375 @@
+"""The batcher: asks a policy for batches, and feeds them to instances. Every scheduler uses it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, assert_never
+
+from msgspec import Struct
+
+from greenroom_actors.errors import Error, ModelError, copies
+from greenroom_actors.instance.runner import readers_behind
+from greenroom_actors.isolation import Isolation
+from greenroom_actors.job import (
+    NOT_RUN,
+    NOTHING,
+    Done,
+    Failed,
+    Job,
+    Outcome,
+    Parked,
+    Returned,
+    Yielded,
+)
+from greenroom_actors.ordering import ReleaseOrder
+from greenroom_actors.policy import Dispatch, Policy, Reject, Wait
+from greenroom_actors.records import BatchRecord, Waited, WaitReason
+from greenroom_actors.request import Request
+from greenroom_actors.stream import Stream
+from greenroom_runtime.actor import Actor
+from greenroom_runtime.clock import Alarm
+
+if TYPE_CHECKING:
+    from greenroom_actors.instance.actor import Instance
+    from greenroom_actors.scheduler import Scheduler
+
+
+class Resume(Struct, frozen=True):
+    job: Job
+
+
+Message = Outcome | Returned | Resume
+
+_BUSY = Wait("instance_busy")
+_LOADING = Wait("instance_loading")
+_RATE_LIMITED = Wait("rate_limited")
+
+
+class Batcher(Actor[Message]):
+    """Every request that it dispatches comes back to `scheduler.complete` exactly once."""
+
+    def __init__(
+        self,
+        name: str,
+        scheduler: Scheduler,
+        make_policy: Callable[[], Policy],
+        *,
+        stateful: bool = False,
+        ordered: bool = False,
+    ) -> None:
+        super().__init__(name, scheduler.supervisor)
+        self.policy = make_policy()
+        self.instances: list[Instance] = []
+        self.order = ReleaseOrder() if ordered else None
+        self.waiting: tuple[WaitReason, int] | None = None  # Why the queue waits, and since when.
+        self._make_policy = make_policy
+        self._scheduler = scheduler
+        self._shell = scheduler.shell
+        self._stateful = stateful
+        self._isolates = scheduler.config.isolate_failures and not stateful
+        self._isolation = Isolation(scheduler.config.max_batch_size)
+        self._jobs: set[Job] = set()  # Dispatched and not yet completed, wherever they are.
+        self._parked: dict[Job, Instance] = {}
+        self._resumable: dict[Instance, deque[Job]] = {}
+        self._now = self.supervisor.clock.now
+        self._record = self.supervisor.trace.record
+        self._alarm = Alarm(self.supervisor.clock, self._drain)
+        self._alarm_ns: int | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self.policy or self.order)
+
+    def running(self) -> list[Request]:
+        return [request for job in self._jobs for request in job.requests if request.reply]
+
+    def uses(self, instance: Instance) -> bool:
+        return bool(instance.jobs) or instance in self._parked.values()
+
+    def enqueue(self, request: Request) -> None:
+        if self.order is not None:
+            self.order.enter(request)
+        self.policy.add(request)
+        if not self.awake:
+            self.wake()
+
+    def withdraw(self, request: Request) -> bool:
+        """Take out a request that has ended. Says whether it was still queued."""
+        if queued := self.policy.remove(request):
+            self.wake()
+        elif request.batch is not None:
+            request.batch.thinned = True
+        if self.order is not None and request in self.order:
+            self.order.forget(request)
+            self._shell.finish(*self.order.release(), clean=False)
+            self.wake()
+        return queued
+
+    def answer(self, requests: Sequence[Request], results: Sequence[Any], clean: bool) -> None:
+        """End requests with their results, in their turn if order is preserved."""
+        if (order := self.order) is None:
+            self._shell.finish(requests, results, clean)
+            return
+        for request, result in zip(requests, results):
+            order.put(request, result)
+        self._shell.finish(*order.release(), clean=False)
+        for request in requests:
+            if request.reply is not None:
+                self._shell.hold(request, "ordering")
+
+    def receive(self, message: Message) -> None:
+        job = message.job
+        if job not in self._jobs:
+            return
+        if type(message) is Done:
+            self._isolation.budget = self._isolation.full_budget
+            self._shell.counters.count_batch(job.record)
+            self.policy.observe(job.record)
+            self._complete(job, message.results, message.clean)
+        elif isinstance(message, Failed):
+            self._failed(message)
+        elif isinstance(message, Yielded):
+            self._yielded(message)
+        elif isinstance(message, Parked):
+            self._park(job)
+        elif isinstance(message, Resume):
+            self._resume(job)
+        elif isinstance(message, Returned):
+            self._reclaim(job)
+        elif not isinstance(message, Done):
+            assert_never(message)
+
+    def settle(self) -> None:
+        now = self._now()
+        if self._shell.deadlines.heap:
+            self._shell.expire(now)  # On a busy loop their timer may not have had its turn.
+        wait = None
+        for instance in self.instances:
+            if instance.ready and not instance.jobs:
+                wait = self._feed(instance, now) or wait
+        reason = None
+        if len(self.policy):
+            if wait is None:
+                self._stage(now)
+                wait = _BUSY if any(instance.ready for instance in self.instances) else _LOADING
+            reason = wait.reason
+        self._note_wait(reason, now)
+        if (until_ns := wait.until_ns if wait else None) is not None or self._alarm_ns is not None:
+            self._alarm_ns = until_ns
+            self._alarm.set(until_ns)
+        if self._scheduler.winding_down:
+            self._scheduler.wake()
+
+    def lose(self, instance: Instance, error: Error) -> None:
+        """Fail the streams that were set aside on an instance which is now gone."""
+        self._resumable.pop(instance, None)
+        for job in [job for job, owner in self._parked.items() if owner is instance]:
+            del self._parked[job]
+            self.send(Failed(job, error, retry=False))
+
+    def fail_unplaced(self, error: Error) -> None:
+        """Fail the jobs that wait for an instance, when none is left."""
+        isolation = self._isolation
+        jobs = [*isolation.retries, *(failed.job for failed in isolation.suspects)]
+        isolation.retries.clear()
+        isolation.suspects.clear()
+        for job in jobs:
+            self._fail(job, error)
+
+    def restart(self) -> None:
+        """Rebuild the queue from the shell's table, and fail a batch that the crash dropped."""
+        self.policy = self._make_policy()
+        isolation = self._isolation
+        placed = {job for instance in self.instances for job in instance.jobs}
+        placed.update(self._parked, isolation.retries, (f.job for f in isolation.suspects))
+        placed.update(message.job for message in self.mailbox)
+        for job in self._jobs - placed:
+            self._fail(job, ModelError(f"The scheduler crashed: {self.last_error}"))
+        running = set(self.running())
+        for request in sorted(self._shell.live, key=lambda r: (r.queued_ns, r.number)):
+            if request not in running and self._scheduler.belongs_in(self, request):
+                self.policy.add(request)
+
+    def give_up(self, error: Exception) -> None:
+        self._shell.give_up(error)
+
+    def stop(self) -> None:
+        self._alarm.set(None)
+        self._note_wait(None, self._now())
+        self._jobs.clear()
+        self._parked.clear()
+        self._resumable.clear()
+        self._isolation = Isolation(1)
+        super().stop()
+
+    def _feed(self, instance: Instance, now: int) -> Wait | None:
+        """Give an idle instance the most urgent work, or say why the queue must wait."""
+        isolation = self._isolation
+        while isolation.suspects and (failed := isolation.next_suspect()):
+            self._isolate(failed, now)
+        jobs = self._resumable.get(instance) if self._resumable else None
+        if not jobs and instance.retiring:
+            instance.rest()
+            return None
+        if not jobs and not isolation.retries and len(self.instances) > 1:
+            self._recall_staged()
+        if jobs := jobs or isolation.retries:
+            if not instance.acquire():
+                return _RATE_LIMITED
+            self._parked.pop(jobs[0], None)
+            instance.submit(jobs.popleft())
+            return None
+        while len(self.policy):
+            decision = self.policy.decide(now, self._scheduler.draining)
+            if type(decision) is Dispatch:
+                if instance.permit is not None and not instance.acquire():
+                    return _RATE_LIMITED
+                instance.submit(self._cut(decision, now))
+                return None
+            if isinstance(decision, Wait):
+                instance.rest()
+                return decision
+            assert isinstance(decision, Reject)
+            self._shell.abort(decision.requests, decision.error)
+        if instance.permit is not None:
+            instance.rest()
+        return None
+
+    def _stage(self, now: int) -> None:
+        isolation = self._isolation
+        if self._shell.deadlines.heap or isolation.suspects or isolation.retries or self._parked:
+            return
+        for instance in self.instances:
+            if instance.stages and len(instance.jobs) == 1 and len(self.policy):
+                if (dispatch := self.policy.decide_early(now)) is None:
+                    return
+                job = self._cut(dispatch, now)
+                job.claim = [True]
+                job.record.staged = True
+                instance.submit(job)
+
+    def _recall_staged(self) -> None:
+        """Take back the oldest staged batch, so that none waits while an instance is idle."""
+        staged = [instance for instance in self.instances if len(instance.jobs) > 1]
+        for instance in sorted(staged, key=lambda instance: instance.jobs[1].record.number):
+            if (job := instance.recall()) is not None:
+                self._reclaim(job)
+                return
+
+    def _reclaim(self, job: Job) -> None:
+        # The old thread still holds the claimed job, and must go on finding it taken.
+        self._jobs.remove(job)
+        self._retry(Job(job.requests, job.payloads, job.record))
+
+    def _cut(self, dispatch: Dispatch, now: int) -> Job:
+        requests = dispatch.requests
+        self.policy.take(dispatch)
+        record = BatchRecord(
+            next(self._shell.numbers),
+            self.name,
+            dispatch.reason,
+            len(requests),
+            dispatch.rows,
+            len(self.policy),
+            now,
+        )
+        if dispatch.padded_cost:
+            record.cost, record.padded_cost = dispatch.cost, dispatch.padded_cost
+        for request in requests:
+            request.batch = record
+        if self._shell.deadlines.heap:
+            for request in requests:
+                request.deadline_ns = None
+        job = Job(requests, [request.payload for request in requests], record)
+        if self._stateful:
+            job.steps = [request.step for request in requests]
+        self._jobs.add(job)
+        self._record(record)
+        return job
+
+    def _note_wait(self, reason: WaitReason | None, now: int) -> None:
+        if (waiting := self.waiting) is not None:
+            if waiting[0] == reason:
+                return
+            self._record(Waited(self.name, *waiting, now))
+        self.waiting = None if reason is None else (reason, now)
+
+    def _complete(self, job: Job, results: list[Any], clean: bool) -> None:
+        self._scheduler.complete(self, job, results, clean)
+        self._jobs.discard(job)
+        self._report_dropped(job)
+
+    def _report_dropped(self, job: Job) -> None:
+        if dropped := job.dropped:
+            job.dropped = None
+            self._scheduler.complete(
+                self, Job(dropped, [], job.record), [NOT_RUN] * len(dropped), False
+            )
+
+    def _fail(self, job: Job, error: Error) -> None:
+        self._complete(job, copies(error, len(job.requests)), clean=False)
+
+    def _failed(self, failed: Failed) -> None:
+        job = failed.job
+        job.record.failure = type(failed.error).__name__
+        self._shell.counters.count_batch(job.record)
+        if failed.retry and self._isolates and len(job.requests) > 1:
+            self._isolation.suspect(failed)
+        else:
+            self._fail(job, failed.error)
+
+    def _isolate(self, failed: Failed, now: int) -> None:
+        job = failed.job
+        live = [at for at, request in enumerate(job.requests) if request.reply is not None]
+        if not (groups := self._isolation.split(live) if live else []):
+            self._fail(job, failed.error)
+            return
+        for positions in groups:
+            requests = [job.requests[position] for position in positions]
+            rows = sum(request.form.rows for request in requests)
+            number = next(self._shell.numbers)
+            record = BatchRecord(number, self.name, "isolation", len(requests), rows, 0, now)
+            record.retry_of = job.record
+            for request in requests:
+                request.batch = record
+            self._record(record)
+            self._retry(Job(requests, [job.payloads[position] for position in positions], record))
+        self._jobs.remove(job)
+        job.dropped = [*(job.dropped or ()), *(r for r in job.requests if r.reply is None)]
+        self._report_dropped(job)
+
+    def _retry(self, job: Job) -> None:
+        self._jobs.add(job)
+        self._isolation.retries.append(job)
+
+    def _yielded(self, message: Yielded) -> None:
+        requests = message.job.requests
+        for request, result in zip(requests, message.results):
+            if isinstance(result, Error):
+                self._scheduler.end_early(self, request, result)
+            elif result is not NOTHING:
+                self._shell.emit(request, result)
+        for position in message.closing:
+            self._scheduler.end_early(self, requests[position], NOTHING)
+
+    def _park(self, job: Job) -> None:
+        self._parked[job] = next(i for i in self.instances if i.index == job.record.instance)
+        if not readers_behind(job):
+            self._resume(job)
+            return
+        for request in job.requests:
+            if isinstance(request.reply, Stream):
+                request.reply.on_room = partial(self.send, Resume(job))
+                self._shell.hold(request, "slow_reader")
+
+    def _resume(self, job: Job) -> None:
+        if (instance := self._parked.get(job)) is None:
+            return
+        if job not in (resumable := self._resumable.setdefault(instance, deque())):
+            resumable.append(job)
+            for request in job.requests:
+                if isinstance(request.reply, Stream):
+                    request.reply.on_room = None
+                    self._shell.hold(request, None)

@@ -1,0 +1,113 @@
+"""From what a model returned to one response for each request, wherever the tensors lie."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from greenroom_actors.collector.layout import Cut, Layout, Shape
+from greenroom_actors.errors import Error, WrongReturn, blame
+from greenroom_actors.job import NOTHING, Job
+from greenroom_actors.request import Request
+from greenroom_actors.response import Response, respond
+from greenroom_runtime.tensors import Home, Tensor, as_tensor
+
+
+class Piece(Struct, frozen=True):
+    """One tensor to make for a response. A `kept` one is state, and stays with the instance."""
+
+    cut: Cut
+    home: Home | None
+    kept: bool
+
+
+class Cutter(Protocol):
+    def __call__(self, output: Tensor, view: Shape, pieces: list[Piece], /) -> list[Any]:
+        """Copy each piece out of `output`, seen in the shape `view`. An Error fails one piece."""
+
+
+def split_returned(
+    layout: Layout, job: Job, returned: Any, partial: bool, cutter: Cutter
+) -> tuple[list[Any], bool]:
+    """The body of `Collector.split`."""
+    if isinstance(returned, Mapping):
+        results = _split_batch(layout, job, returned, partial, cutter)
+    elif isinstance(returned, list) and len(returned) == len(job.requests):
+        # A sequence model has no way to answer a filler, and may answer only some steps.
+        lenient = partial or job.steps is not None
+        results = [
+            _own_result(layout, request, entry, partial, lenient, cutter)
+            for request, entry in zip(job.requests, returned)
+        ]
+    else:
+        what = f"list of {len(returned)}" if isinstance(returned, list) else type(returned).__name__
+        raise WrongReturn(
+            f"returned a {what}. Return a mapping of name to array, or a list with one mapping "
+            f"for each of the batch's {len(job.requests)} requests."
+        )
+    return results, all(type(result) is Response for result in results)
+
+
+def as_output(name: object, value: object) -> Tensor:
+    if not isinstance(name, str):
+        raise WrongReturn(f"returned an output named {name!r}, which is not a string.")
+    try:
+        return as_tensor(value)
+    except (TypeError, ValueError, BufferError) as error:
+        raise WrongReturn(f"returned output {name!r}, which cannot be used: {error}.") from None
+
+
+def _split_batch(
+    layout: Layout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: Cutter
+) -> list[Any]:
+    results: list[Any] = []
+    takers: dict[str, list[int]] = {}
+    wanted: dict[tuple[str, ...] | None, list[str]] = {}
+    for position, request in enumerate(job.requests):
+        if (requested := request.form.outputs) not in wanted:
+            try:
+                wanted[requested] = layout.wanted(returned, requested, partial)
+            except WrongReturn as error:
+                if requested is None:
+                    raise
+                results.append(WrongReturn(f"The model {error}"))  # Only this request wanted it.
+                continue
+        results.append(respond(request))
+        if job.steps is None or job.steps[position] is not None:
+            for name in wanted[requested]:
+                takers.setdefault(name, []).append(position)
+    for name, positions in takers.items():
+        output = as_output(name, returned[name])
+        view, cuts = layout.cuts(job, name, output.dtype, output.shape)
+        pieces = [Piece(cuts[p], job.requests[p].form.home, name in layout.kept) for p in positions]
+        for position, tensor in zip(positions, cutter(output, view, pieces)):
+            if isinstance(tensor, Error):
+                results[position] = tensor
+            elif type(results[position]) is Response:
+                results[position][name] = tensor
+    return results
+
+
+def _own_result(
+    layout: Layout, request: Request, entry: Any, partial: bool, lenient: bool, cutter: Cutter
+) -> Any:
+    """A result that the model made for one request. It is checked and copied, but not cut."""
+    if isinstance(entry, BaseException):
+        return blame("The model, for one request,", entry)
+    if entry is None and lenient:
+        return NOTHING if partial else respond(request)
+    try:
+        if not isinstance(entry, Mapping):
+            raise WrongReturn(f"returned a {type(entry).__name__} for a request, not a mapping.")
+        response = respond(request)
+        for name in layout.wanted(entry, request.form.outputs, lenient):
+            output = as_output(name, entry[name])
+            shape = layout.check_output(name, output.dtype, output.shape)
+            piece = Piece(Cut((), shape), request.form.home, name in layout.kept)
+            (tensor,) = cutter(output, shape, [piece])
+            if isinstance(tensor, Error):
+                return tensor
+            response[name] = tensor
+    except WrongReturn as error:
+        return WrongReturn(f"The model {error}")
+    return response

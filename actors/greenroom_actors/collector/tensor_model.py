@@ -1,0 +1,22 @@
+"""The blueprint of a model that takes and gives tensors."""
+
+from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.collector.base import Collector
+from greenroom_actors.collector.host import HostCollector
+from greenroom_actors.collector.intake import TensorIntake
+from greenroom_actors.collector.layout import Layout
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.model import InstanceInfo, Model
+
+
+def tensor_blueprint(model: Model, config: ModelConfig) -> Blueprint:
+    layout = Layout(config)
+
+    def make_collector(copy: Model, instance: InstanceInfo) -> Collector:
+        if instance.device == "cpu":
+            return HostCollector(layout)
+        from greenroom_actors.collector.device import DeviceCollector
+
+        return DeviceCollector(layout, copy, instance)
+
+    return Blueprint(model, config, TensorIntake(layout), make_collector)

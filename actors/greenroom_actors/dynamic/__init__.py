@@ -1,0 +1,1 @@
+"""Dynamic batching: stateless requests, batched as they come."""

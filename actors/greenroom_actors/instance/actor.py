@@ -1,0 +1,281 @@
+"""The instance actor: loads a copy of the model, tracks its jobs, and replaces it if it hangs."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from greenroom_actors.errors import DeviceLost, Error, ModelError, Unavailable
+from greenroom_actors.instance.executor import Executor
+from greenroom_actors.instance.loop_executor import LoopExecutor
+from greenroom_actors.instance.placement import Placement
+from greenroom_actors.instance.runner import Runner
+from greenroom_actors.instance.thread_executor import ThreadExecutor
+from greenroom_actors.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
+from greenroom_actors.model import InstanceInfo, is_async, overrides
+from greenroom_actors.request import SequenceId
+from greenroom_runtime.actor import Actor
+from greenroom_runtime.clock import Alarm, to_ns
+
+if TYPE_CHECKING:
+    from greenroom_actors.batcher import Batcher
+    from greenroom_actors.scheduler import Scheduler
+
+MAX_ABANDONED = 3
+UNLOAD_WAIT_SECONDS = 30.0
+
+log = logging.getLogger("greenroom")
+
+
+class Overdue(Struct, frozen=True):
+    pass
+
+
+class Lost(Struct, frozen=True):
+    why: str
+
+
+Message = Outcome | Overdue | Lost
+
+
+class Instance(Actor[Message]):
+    """`jobs` holds the running job and at most one staged. A reply about any other is stale."""
+
+    batcher: Batcher  # Set by the scheduler, once the instance has loaded.
+
+    def __init__(self, scheduler: Scheduler, index: int, placement: Placement) -> None:
+        limits = placement.rate_limiter
+        self.permit = scheduler.limiter.join(limits, placement.device) if limits else None
+        super().__init__(f"{scheduler.name}/instance {index}", scheduler.supervisor)
+        self.index = index
+        self.placement = placement
+        self.jobs: list[Job] = []
+        self.ready = False
+        self.retiring = False
+        self.stages = False
+        self.incarnation = 0
+        self._scheduler = scheduler
+        self._info = InstanceInfo(index, placement.device, scheduler.config)
+        self._culprit = f"Model {scheduler.shell.model_name!r}"
+        self._executor: Executor | None = None
+        self._loading = False
+        self._parked: set[Job] = set()
+        self._abandoned: list[Executor] = []
+        self._warming: asyncio.Future[Done | Failed] | None = None
+        self._timeout_ns = to_ns(scheduler.config.execution_timeout or 0)
+        self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, Overdue()))
+
+    def start_now(self) -> None:
+        """For a model with no `load` and no warm-up."""
+        self._connect(self._spawn())
+        self.ready = True
+
+    async def start(self) -> None:
+        """Load and warm up a fresh copy of the model. Raises ModelError or ConfigError."""
+        executor = self._spawn()
+        if overrides(self._model, "load"):
+            self._loading = True
+            await executor.call(f"{self._culprit}, while loading,", self._model.load, self._info)
+            self._loading = False
+        if self._executor is not executor:
+            raise Unavailable(f"{self._culprit} was stopped while it loaded.")
+        self._connect(executor)
+        for job in self._scheduler.warmup_jobs():
+            await self._warm_up(job)
+        self.ready = True
+
+    def submit(self, job: Job) -> None:
+        assert self._executor is not None
+        job.record.instance = self.index
+        self.jobs.append(job)
+        if self._parked:
+            self._parked.discard(job)
+        if self._timeout_ns and len(self.jobs) == 1:
+            self._watch()
+        self._executor.submit(job)
+
+    def recall(self) -> Job | None:
+        """Take back the staged job, unless it has begun."""
+        return self.jobs.pop() if len(self.jobs) > 1 and self.jobs[1].take() else None
+
+    def acquire(self) -> bool:
+        """Whether it holds its resources. If not, they are asked for, and the batcher is woken."""
+        if self.permit is None or self.permit.held:
+            return True
+        self._scheduler.limiter.want(self.permit, self.batcher.wake)
+        return False
+
+    def rest(self) -> None:
+        if self.permit is not None:
+            self._scheduler.limiter.release(self.permit)
+
+    def release_sequence(self, sequence_id: SequenceId, why: str) -> None:
+        if self._executor is not None and overrides(self._model, "release"):
+            culprit = f"{self._culprit}, in release,"
+            called = self._executor.call(culprit, self._model.release, sequence_id, why, slow=False)
+            called.add_done_callback(_log_failure)
+
+    def unload(self) -> asyncio.Future[None]:
+        """Stop for good. The future does not wait for a model that is still inside a call."""
+        busy = bool(self.jobs) or self._loading
+        if self._warming is not None and not self._warming.done():
+            self._warming.set_exception(Unavailable(f"{self._culprit} was stopped."))
+        executor = self._disconnect()
+        if self.permit is not None:
+            self._scheduler.limiter.leave(self.permit)
+        self.stop()
+        return self.supervisor.spawn(partial(_wait_for_end, executor, busy))
+
+    def receive(self, message: Message) -> None:
+        if type(message) is Overdue:
+            self._hung()
+        elif type(message) is Lost:
+            self._die(message.why)
+        elif (job := message.job) in self.jobs:  # type: ignore[union-attr]
+            if type(message) is not Yielded:
+                self.jobs.remove(job)
+                if self.permit is not None:
+                    self.rest()
+            if self._timeout_ns:
+                self._watch()
+            if type(message) is not Done:
+                self._note(message)  # type: ignore[arg-type]
+            if self._warming is None:
+                self.batcher.deliver(message)  # type: ignore[arg-type]
+            elif isinstance(message, Done | Failed) and not self._warming.done():
+                self._warming.set_result(message)
+
+    def restart(self) -> None:
+        self._replace(ModelError(f"The instance crashed: {self.last_error}"))
+
+    def give_up(self, error: Exception) -> None:
+        self._die(f"it kept crashing: {error!r}")
+
+    def _spawn(self) -> Executor:
+        self._model = copy.copy(self._scheduler.blueprint.model)
+        kind = LoopExecutor if is_async(self._model.execute) else ThreadExecutor
+        self._executor = executor = kind(self.name, self.supervisor.loop, self.deliver)
+        self.incarnation += 1
+        return executor
+
+    def _connect(self, executor: Executor) -> None:
+        scheduler = self._scheduler
+        collector = scheduler.blueprint.make_collector(self._model, self._info)
+        name, now = scheduler.shell.model_name, self.supervisor.clock.now
+        executor.runner = Runner(name, self._model, collector, now, scheduler.streams)
+        # A stream may be set aside, and must then not find another batch in its way.
+        self.stages = executor.stages and self.permit is None and not executor.runner.streams
+
+    def _disconnect(self) -> Executor | None:
+        """Let the executor go. It unloads the model if and when its current call returns."""
+        executor, self._executor = self._executor, None
+        self.ready = self.stages = False
+        self._alarm.set(None)
+        self.rest()
+        if executor is None:
+            return None
+        if self.jobs or self._loading:
+            executor.interrupt()
+        for job in self.jobs:
+            job.take()
+        self.jobs.clear()
+        while self._parked:
+            executor.discard(self._parked.pop())
+        if overrides(self._model, "unload") and not self._loading:
+            called = executor.call(f"{self._culprit}, while unloading,", self._model.unload)
+            called.add_done_callback(_log_failure)
+        self._loading = False
+        executor.stop(executor.runner.collector.close if hasattr(executor, "runner") else None)
+        return executor
+
+    async def _warm_up(self, job: Job) -> None:
+        self._warming = self.supervisor.loop.create_future()
+        try:
+            self.submit(job)
+            outcome = await self._warming
+        finally:
+            self._warming = None
+        results = outcome.results if isinstance(outcome, Done) else [outcome.error]
+        for error in results:
+            if isinstance(error, Error):
+                raise ModelError(f"The warm-up failed: {error}") from error.__cause__ or error
+        for step in job.steps or ():
+            if step is not None:
+                self.release_sequence(step.sequence_id, "ended")
+
+    def _watch(self) -> None:
+        self._alarm.set(self.supervisor.clock.now() + self._timeout_ns if self.jobs else None)
+
+    def _note(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Parked):
+            self._parked.add(outcome.job)
+        elif isinstance(outcome, Failed) and isinstance(outcome.error, DeviceLost):
+            self.ready = False
+            for actor in list(self.supervisor.actors):
+                if isinstance(actor, Instance) and actor.placement.device == self.placement.device:
+                    actor.send(Lost(str(outcome.error)))
+
+    def _hung(self) -> None:
+        error = ModelError(
+            f"{self._culprit} ran one batch for more than {self._timeout_ns / 1e9:g} s "
+            "(execution_timeout), so its instance was abandoned."
+        )
+        error.__cause__ = TimeoutError()
+        if self._warming is not None:
+            self._warming.set_exception(error)
+        elif self.jobs:
+            self._scheduler.shell.counters.abandoned += 1
+            self._replace(error)
+
+    def _replace(self, error: Error) -> None:
+        self._abandoned = [executor for executor in self._abandoned if executor.alive]
+        if (executor := self._abandon(error)) is not None:
+            self._abandoned.append(executor)
+        if len(self._abandoned) > MAX_ABANDONED:
+            self._die(f"{len(self._abandoned)} of its calls have never returned")
+        else:
+            self.supervisor.spawn(self._start_again)
+
+    async def _start_again(self) -> None:
+        try:
+            if not self.stopped:
+                await self.start()
+        except Exception as error:
+            if not self.stopped:
+                self._die(f"its replacement failed to load: {error}")
+        self.batcher.wake()
+
+    def _abandon(self, error: Error) -> Executor | None:
+        if (staged := self.recall()) is not None:
+            self.batcher.send(Returned(staged))
+        for job in self.jobs:
+            self.batcher.send(Failed(job, error, retry=False))
+        self.batcher.lose(self, error)
+        return self._disconnect()
+
+    def _die(self, why: str) -> None:
+        log.error("Instance %s is out of service: %s", self.name, why)
+        if hasattr(self, "batcher"):
+            self._abandon(Unavailable(f"{self._culprit} lost an instance: {why}"))
+            self._scheduler.instance_died(self, why)
+
+
+async def _wait_for_end(executor: Executor | None, busy: bool) -> None:
+    if executor is None or (busy and isinstance(executor, ThreadExecutor)):
+        return
+    try:
+        # An interrupted coroutine gets a moment to end, and one that ignores it is left behind.
+        async with asyncio.timeout(1.0 if busy else UNLOAD_WAIT_SECONDS):
+            await executor.stopped()
+    except Exception as error:
+        log.warning("An instance did not unload: %r", error)
+
+
+def _log_failure(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled() and (error := future.exception()):
+        log.error("%s", error, exc_info=error)

@@ -1,0 +1,92 @@
+"""What schedulers write to the trace besides requests, and the reasons they give."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+DispatchReason = Literal[
+    "full",
+    "preferred_size",
+    "delay_expired",
+    "no_delay",
+    "next_too_large",
+    "shape_change",
+    "cost_budget",
+    "padding_limit",
+    "hook",
+    "latency_target",
+    "slots_ready",
+    "unbatched",
+    "draining",
+    "isolation",
+    "warmup",
+]
+
+WaitReason = Literal[
+    "filling",
+    "instance_busy",
+    "instance_loading",
+    "rate_limited",
+    "slot_utilization",
+    "event_loop",
+    "handoff",
+    "isolation",
+    "ordering",
+    "identical_request",
+    "slow_reader",
+    "no_free_slot",
+    "candidate_limit",
+    "previous_step",
+    "iterating",
+]
+
+
+class BatchRecord(Struct, eq=False, gc=False):
+    """One run of a model. Its members are the requests whose `batch` leads here."""
+
+    number: int
+    queue: str
+    reason: DispatchReason
+    requests: int
+    rows: int
+    left_waiting: int
+    formed_ns: int
+    instance: int = -1
+    staged: bool = False
+    retry_of: BatchRecord | None = None
+    cost: float = 0
+    padded_cost: float = 0
+    thinned: bool = False  # A member has ended since the batch was formed.
+    failure: str | None = None
+    # The instance's thread writes these.
+    started_ns: int = -1
+    collected_ns: int = -1
+    computed_ns: int = -1
+    split_ns: int = -1
+
+
+class Waited(Struct, frozen=True, gc=False):
+    """Why everything in a batcher's queue waited, for one stretch of time."""
+
+    queue: str
+    reason: WaitReason
+    since_ns: int
+    until_ns: int
+
+
+class Held(Struct, frozen=True, gc=False):
+    """From now on one request waits for a reason of its own. With None, it no longer does."""
+
+    request: int
+    reason: WaitReason | None
+    at_ns: int
+
+
+class Refused(Struct, frozen=True, gc=False):
+    model: str
+    request_id: str | int | None
+    at_ns: int
+    rows: int
+    failure: str

@@ -1,0 +1,150 @@
+"""A request, from admission to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole
+from greenroom_actors.errors import InvalidRequest
+from greenroom_runtime.clock import to_ns
+from greenroom_runtime.tensors import Home
+
+if TYPE_CHECKING:
+    from greenroom_actors.records import BatchRecord
+
+MAX_ID_LENGTH = 256
+
+RequestId = str | int
+SequenceId = str | int
+
+
+class Form(Struct, frozen=True, eq=False, gc=False):
+    """All that scheduling needs to know about a request's inputs. Like requests share one."""
+
+    rows: int = 1
+    size: int = 1  # The places it takes in a batch: its rows, and at least one.
+    key: Hashable = None  # Only requests with equal keys share a batch.
+    nbytes: int = 0
+    extent: tuple[float, ...] = ()  # Its variable dimensions, or the cost that its owner gave.
+    cost: float = 1
+    outputs: tuple[str, ...] | None = None
+    home: Home | None = None
+    plain: bool = True  # Every input is one host array.
+
+
+class Options(Struct, frozen=True, gc=False):
+    request_id: RequestId | None = None
+    priority: int = 0
+    timeout_ns: int = 0
+    outputs: tuple[str, ...] | None = None
+    cache_salt: bytes = b""
+    sequence_id: SequenceId | None = None
+    start: bool = False
+    end: bool = False
+    stream: bool = False
+
+
+class Reply(Protocol):
+    """Where a request's end goes: a future, or a stream."""
+
+    def set_result(self, result: Any, /) -> None: ...
+
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
+class Step(Struct, eq=False):
+    """A request's part in a sequence."""
+
+    sequence: Any  # The scheduler's own record, which only the loop touches.
+    sequence_id: SequenceId
+    start: bool
+    end: bool
+    rowless: bool = False
+    state: dict[Any, Any] = {}
+    again: bool = False  # Set by an iterative model that wants the request once more.
+
+
+class Request(Struct, eq=False, gc=False):
+    """One call. It doubles as its own trace record, so its end drops all that holds data."""
+
+    number: int
+    payload: Any
+    form: Form
+    reply: Reply | None
+    queue: str  # The batcher it waits in, by name.
+    arrived_ns: int
+    queued_ns: int  # When it joined that batcher, which for a sequence step can be later.
+    options: Options | None = None
+    batch: BatchRecord | None = None
+    ended_ns: int = -1
+    failure: str | None = None
+    level: int = 0
+    deadline_ns: int | None = None
+    step: Step | None = None
+
+    @property
+    def id(self) -> RequestId:
+        if self.options is not None and self.options.request_id is not None:
+            return self.options.request_id
+        return f"#{self.number}"
+
+
+def make_options(
+    request_id: RequestId | None = None,
+    priority: int = 0,
+    queue_timeout: float | None = None,
+    outputs: Iterable[str] | None = None,
+    cache_salt: str | bytes = b"",
+    sequence_id: SequenceId | None = None,
+    start: bool = False,
+    end: bool = False,
+    *,
+    stream: bool = False,
+) -> Options:
+    """Check what a caller gave. Raises InvalidRequest."""
+    if priority != 0 and priority is not None and not is_whole(priority, 0):
+        raise InvalidRequest(
+            f"priority must be a whole number, 1 for the highest or 0 for the default, "
+            f"not {priority!r}."
+        )
+    if queue_timeout is not None and not (is_seconds(queue_timeout) and queue_timeout > 0):
+        raise InvalidRequest(
+            f"queue_timeout must be a number of seconds above 0 and up to {MAX_SECONDS:,}, or "
+            f"None, not {queue_timeout!r}."
+        )
+    if outputs is not None:
+        listed = isinstance(outputs, Iterable) and not isinstance(outputs, str)
+        names = tuple(outputs) if listed else ()
+        if not names or not all(isinstance(name, str) for name in names):
+            raise InvalidRequest(
+                f"outputs must be a list of one or more names, or None for all, not {outputs!r}."
+            )
+        outputs = tuple(dict.fromkeys(names))
+    if not isinstance(cache_salt, str | bytes):
+        raise InvalidRequest(f"cache_salt must be str or bytes, not {type(cache_salt).__name__}.")
+    if isinstance(request_id, str) and request_id[:1] == "#" and request_id[1:].isdigit():
+        raise InvalidRequest(f"Ids like {request_id!r} are the engine's own. Choose another.")
+    return Options(
+        None if request_id is None else checked_id("request_id", request_id),
+        int(priority or 0),
+        max(to_ns(queue_timeout), 1) if queue_timeout else 0,
+        outputs,
+        cache_salt.encode(errors="surrogatepass") if isinstance(cache_salt, str) else cache_salt,
+        None if sequence_id is None else checked_id("sequence_id", sequence_id),
+        bool(start),
+        bool(end),
+        stream,
+    )
+
+
+def checked_id(what: str, value: object) -> str | int:
+    if isinstance(value, str):
+        if len(value) <= MAX_ID_LENGTH:
+            return value
+        raise InvalidRequest(f"{what} has {len(value)} characters; the limit is {MAX_ID_LENGTH}.")
+    if (type(value) is int or is_whole(value, 0)) and 0 <= int(value) < 2**64:  # type: ignore[call-overload]
+        return int(value)  # type: ignore[call-overload, no-any-return]
+    raise InvalidRequest(f"{what} must be a string or a whole number below 2**64, not {value!r}.")

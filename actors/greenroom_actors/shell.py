@@ -1,0 +1,289 @@
+"""The scheduler shell: admission, the table of live requests, deadlines, and the one way out."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.counters import Counters
+from greenroom_actors.deadlines import Deadlines
+from greenroom_actors.errors import (
+    Error,
+    InvalidRequest,
+    QueueFull,
+    QueueTimeout,
+    Unavailable,
+    WrongLoop,
+    copies,
+)
+from greenroom_actors.records import Held, Refused, WaitReason
+from greenroom_actors.request import Form, Options, Request, RequestId
+from greenroom_actors.response import Response
+from greenroom_actors.stream import Stream
+from greenroom_runtime.actor import Actor
+from greenroom_runtime.clock import Alarm, to_ns
+from greenroom_runtime.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from greenroom_actors.scheduler import Scheduler
+
+
+class Cancelled(Error):
+    """Ends a request whose caller has gone. No caller ever sees it."""
+
+
+class Cancel(Struct, frozen=True):
+    request: Request
+
+
+class DeadlineDue(Struct, frozen=True):
+    pass
+
+
+class Shell(Actor[Cancel | DeadlineDue]):
+    """One for each model name and version. It outlives the schedulers that reloads put in it."""
+
+    scheduler: Scheduler  # The newest, which takes new work.
+
+    def __init__(
+        self, name: str, version: int, supervisor: Supervisor, numbers: Iterator[int]
+    ) -> None:
+        super().__init__(f"{name}/{version}", supervisor)
+        self.model_name = name
+        self.version = version
+        self.schedulers: list[Scheduler] = []
+        self.loads = 0
+        self.live: set[Request] = set()
+        self.live_bytes = 0
+        self.deadlines = Deadlines()
+        self.counters = Counters()
+        self.closed: str | None = None  # Why new work is refused.
+        self.numbers = numbers
+        self._named: dict[RequestId, Request] = {}
+        self._config = ModelConfig()
+        self._max_requests = self._max_bytes = 0
+        self._thread: int | None = get_ident()
+        self._process = os.getpid()
+        self._loop_is_running = supervisor.loop.is_running
+        self._create_future = supervisor.loop.create_future
+        self._now = supervisor.clock.now
+        self._record = supervisor.trace.record
+        self._alarm = Alarm(supervisor.clock, partial(self.deliver, DeadlineDue()))
+
+    def install(self, scheduler: Scheduler) -> None:
+        self.schedulers.append(scheduler)
+        self.scheduler = scheduler
+        self._config = config = scheduler.config
+        self._max_requests, self._max_bytes = config.max_pending_requests, config.max_pending_bytes
+
+    def close(self, why: str) -> None:
+        self.closed = self.closed or why
+        self.recheck_callers()
+
+    def recheck_callers(self) -> None:
+        """Send the next admission through the slow checks."""
+        self._thread = None
+
+    def check_caller(self, *, even_if_closed: bool = False) -> None:
+        if os.getpid() != self._process:
+            raise WrongLoop(
+                f"Model {self.model_name!r} was loaded in another process. Make a new Engine here."
+            )
+        if self.closed and (self.stopped or not even_if_closed):
+            raise Unavailable(self.closed)
+        if asyncio._get_running_loop() is not self.supervisor.loop:
+            raise WrongLoop(
+                f"Model {self.model_name!r} belongs to another event loop. From another thread, "
+                "use asyncio.run_coroutine_threadsafe with the engine's loop."
+            )
+        if not self.closed:
+            self._thread = get_ident()
+
+    def admit(
+        self, payload: Any, form: Form, queue: str, options: Options | None, ongoing: bool = False
+    ) -> Request:
+        """Enter a request in the table, or raise. `ongoing` work is still taken while draining."""
+        # The same as asking for the running loop, which costs a system call.
+        if get_ident() != self._thread or not self._loop_is_running():
+            self.check_caller(even_if_closed=ongoing)
+        live = self.live
+        live_bytes = self.live_bytes + form.nbytes
+        if len(live) >= self._max_requests or live_bytes > self._max_bytes:
+            raise self._over_limit(form)
+        now = self._now()
+        request = Request(next(self.numbers), payload, form, self._create_future(), queue, now, now)
+        if options is not None:
+            self._apply(options, request)
+        live.add(request)
+        self.live_bytes = live_bytes
+        self._record(request)
+        return request
+
+    def refused(self, error: Error, options: Options | None, rows: int = 0) -> None:
+        self.counters.refused[type(error).__name__] += 1
+        request_id = options.request_id if options else None
+        self._record(Refused(self.model_name, request_id, self._now(), rows, _describe(error)))
+
+    def finish(self, requests: Sequence[Request], results: Sequence[Any], clean: bool) -> None:
+        """End requests, each with its result or Error. One that has already ended is skipped."""
+        now = self._now()
+        count = nbytes = arrived_ns = 0
+        for request, result in zip(requests, results):
+            if (reply := request.reply) is None:
+                continue
+            request.reply = request.payload = None
+            request.ended_ns = now
+            nbytes += request.form.nbytes
+            if (options := request.options) is not None:
+                request.step = None
+                if options.request_id is not None:
+                    del self._named[options.request_id]
+            request.deadline_ns = None
+            if clean or not isinstance(result, Error):
+                count += 1
+                arrived_ns += request.arrived_ns
+                try:
+                    reply.set_result(result)
+                except asyncio.InvalidStateError:  # Its caller has just been cancelled.
+                    pass
+            else:
+                self._fail(request, reply, result)
+        self.live.difference_update(requests)
+        self.live_bytes -= nbytes
+        counters = self.counters
+        counters.succeeded += count
+        counters.request_ns += count * now - arrived_ns
+
+    def abort(self, requests: Sequence[Request], error: Error) -> None:
+        """End requests from outside their batch, and take them from wherever they wait."""
+        for request, copy in zip(requests, copies(error, len(requests))):
+            if request.reply is not None:
+                step = request.step
+                self.finish([request], [copy], clean=False)
+                for scheduler in self.schedulers:
+                    scheduler.withdraw(request, step, copy)
+
+    def cancel(self, request: Request) -> None:
+        if request.reply is not None:
+            self.deliver(Cancel(request))
+
+    def emit(self, request: Request, response: Response) -> None:
+        """Pass on one of several responses. A caller that awaits only the end does not get it."""
+        if not isinstance(stream := request.reply, Stream):
+            return
+        if stream.nbytes > (limit := self._config.max_stream_bytes):
+            problem = (
+                f"The stream's reader is {stream.nbytes} bytes behind, and max_stream_bytes is "
+                f"{limit}. Read faster, or raise the limit."
+            )
+            self.abort([request], QueueFull(problem))
+            return
+        stream.push(response)
+        if request.deadline_ns is None:
+            self._watch_reader(request, stream)
+
+    def hold(self, request: Request, reason: WaitReason | None) -> None:
+        self._record(Held(request.number, reason, self._now()))
+
+    def set_deadline(self, request: Request, at_ns: int) -> None:
+        self.deadlines.add(request, at_ns)
+        self._alarm.set(self.deadlines.soonest())
+
+    def expire(self, now_ns: int) -> None:
+        while (request := self.deadlines.pop_due(now_ns)) is not None:
+            if isinstance(request.reply, Stream) and request.reply.behind:
+                problem = (
+                    f"No one read the stream for {self._config.stream_timeout:g} s "
+                    "(stream_timeout). Read it, or leave its `async with` block."
+                )
+                self.abort([request], QueueTimeout(problem))
+            elif not any(scheduler.spare(request) for scheduler in self.schedulers):
+                waited = (now_ns - request.arrived_ns) / 1e9
+                problem = (
+                    f"The request waited {waited:g} s for model {self.model_name!r}, which is its "
+                    f"limit. engine.explain({request.id!r}) says why."
+                )
+                self.abort([request], QueueTimeout(problem))
+
+    def receive(self, message: Cancel | DeadlineDue) -> None:
+        if isinstance(message, Cancel):
+            self.abort([message.request], Cancelled("The caller cancelled the request."))
+        else:
+            self.expire(self._now())
+
+    def settle(self) -> None:
+        self._alarm.set(self.deadlines.soonest())
+
+    def restart(self) -> None:
+        self.send(DeadlineDue())
+
+    def give_up(self, error: Exception) -> None:
+        self.shut_down(f"Model {self.model_name!r} stopped after repeated crashes: {error!r}")
+
+    def shut_down(self, why: str) -> None:
+        """End every live request with Unavailable, and stop at once."""
+        self.close(why)
+        if not self.supervisor.loop.is_closed():
+            requests = sorted(self.live, key=lambda request: request.number)
+            self.finish(requests, copies(Unavailable(why), len(requests)), clean=False)
+        for scheduler in list(self.schedulers):
+            scheduler.halt()
+        self._alarm.set(None)
+        self.stop()
+
+    def _apply(self, options: Options, request: Request) -> None:
+        if (request_id := options.request_id) is not None:
+            if request_id in self._named:
+                raise InvalidRequest(
+                    f"A request with the id {request_id!r} is still live. Use another id."
+                )
+            self._named[request_id] = request
+        request.options = options
+        if options.stream:
+            request.reply = stream = Stream(self.supervisor.loop, self._config.stream_window)
+            stream.on_read = partial(self._watch_reader, request, stream)
+
+    def _watch_reader(self, request: Request, stream: Stream) -> None:
+        if stream.behind and not stream.held:
+            self.set_deadline(request, self._now() + to_ns(self._config.stream_timeout))
+        elif stream.produced:
+            request.deadline_ns = None
+
+    def _fail(self, request: Request, reply: Any, error: Error) -> None:
+        request.failure = _describe(error)
+        if isinstance(error, Cancelled):
+            self.counters.cancelled += 1
+        else:
+            self.counters.failed[type(error).__name__] += 1
+        if isinstance(reply, Stream):
+            reply.set_exception(error)
+        elif isinstance(error, Cancelled):
+            reply.cancel()
+        elif not reply.done():
+            reply.set_exception(error)
+
+    def _over_limit(self, form: Form) -> Error:
+        if form.nbytes > self._max_bytes:
+            return InvalidRequest(
+                f"The request holds {form.nbytes} bytes, and max_pending_bytes is "
+                f"{self._max_bytes}. Send less, or raise the limit."
+            )
+        return QueueFull(
+            f"Model {self.model_name!r} holds {len(self.live)} requests (max_pending_requests is "
+            f"{self._max_requests}) and {self.live_bytes} bytes (max_pending_bytes is "
+            f"{self._max_bytes}). Try again later, or raise the limit."
+        )
+
+
+def _describe(error: Error) -> str:
+    # A model's own message may quote its inputs, and the trace holds no payloads.
+    if error.__cause__ is not None:
+        return f"{type(error).__name__} from {type(error.__cause__).__name__}"
+    return type(error).__name__

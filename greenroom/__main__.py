@@ -1,0 +1,5 @@
+import sys
+
+from greenroom._cli import main
+
+sys.exit(main())

@@ -1,0 +1,229 @@
+"""The engine: the public face of a set of models on one event loop."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Self, TypeVar, overload
+
+from greenroom._batched import Batched
+from greenroom._explain import Explanation, explain
+from greenroom._handle import ModelHandle
+from greenroom._registry import TRACE_CAPACITY, Registry
+from greenroom._stats import EngineStats, engine_stats
+from greenroom_actors.batch import Batch
+from greenroom_actors.collector.tensor_model import tensor_blueprint
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.config.checks import is_seconds, is_whole
+from greenroom_actors.errors import ConfigError, NotLoaded, Unavailable, blame
+from greenroom_actors.model import FunctionModel, Model, overrides
+from greenroom_actors.request import RequestId
+from greenroom_actors.shell import Shell
+from greenroom_runtime.threads import WorkerThread
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Engine:
+    """Runs models on the event loop that starts it. Use `async with`, or `start` and `aclose`.
+
+    `resources` gives the total of each named resource that rate limiters share. The trace, which
+    `explain` reads, keeps the latest `trace_capacity` records.
+    """
+
+    def __init__(
+        self, *, resources: Mapping[str, int] | None = None, trace_capacity: int = TRACE_CAPACITY
+    ) -> None:
+        self._resources = dict(resources or {})
+        for name, count in [*self._resources.items(), ("trace_capacity", trace_capacity)]:
+            if not is_whole(count, 1):
+                raise ConfigError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+        self._trace_capacity = trace_capacity
+        self._registry: Registry | None = None
+        self._handles: dict[Shell, Any] = {}
+
+    async def start(self) -> None:
+        """Start on the running loop. A closed engine may start again, with no models."""
+        if self._registry is not None and not self._registry.supervisor.stopped:
+            self._running()
+            return
+        self._registry = Registry(self._resources, self._trace_capacity)
+        self._handles.clear()
+
+    async def aclose(self, grace: float = 30) -> None:
+        """Refuse new work and finish the rest. After `grace` seconds it fails with Unavailable.
+
+        Cancelling this call stops the engine at once.
+        """
+        _check_grace(grace)
+        if (registry := self._registry) is not None and not registry.supervisor.stopped:
+            registry.check_loop()
+            await registry.close(grace)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.aclose()
+
+    @overload
+    async def load(
+        self, name: str, model: Batched[Item, Result], *, version: int | None = None
+    ) -> Batched[Item, Result]: ...
+
+    @overload
+    async def load(
+        self,
+        name: str,
+        model: Model | Callable[[Batch], Any],
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> ModelHandle: ...
+
+    async def load(
+        self,
+        name: str,
+        model: Any,
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> Any:
+        """Load and warm up a model, then serve it. Raises ConfigError or ModelError.
+
+        If that name and version (by default the highest loaded, or 1) is already serving, the new
+        model is swapped in: handles stay valid and no request is lost. A failed or cancelled load
+        leaves the old model serving.
+        """
+        registry = self._running()
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"A model's name must be a string that is not empty, not {name!r}.")
+        if version is not None and not is_whole(version, 1):
+            raise ConfigError(f"version must be a whole number, 1 or more, not {version!r}.")
+        adopting = isinstance(model, Batched)
+        self._check_same_kind(registry, name, adopting)
+        if not adopting:
+            model = _as_model(model)
+            blueprint = tensor_blueprint(model, await _configure(name, model, config))
+        elif config is None:
+            blueprint = model._blueprint()
+        else:
+            raise ConfigError("A @batched function takes its options in the decorator, not here.")
+        shell = await registry.load(name, version, blueprint)
+        self._handles = {s: h for s, h in self._handles.items() if s in registry.all_shells()}
+        if adopting:
+            model._adopt(shell)
+            self._handles[shell] = model
+        return self._handles.setdefault(shell, ModelHandle(shell, registry))
+
+    async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None:
+        """Stop serving one version, or all. Work in hand has `grace` seconds to finish."""
+        _check_grace(grace)
+        registry = self._running()
+        self._shell(name, version)
+        shells = [self._shell(name, v) for v in ([version] if version else registry.versions(name))]
+        for shell in shells:
+            self._handles.pop(shell, None)
+        await registry.unload(shells, grace)
+
+    def __getitem__(self, key: str | tuple[str, int]) -> ModelHandle:
+        """`engine[name]` is the highest version; an adopted function comes back as itself."""
+        shell = self._shell(*key) if isinstance(key, tuple) else self._shell(key, None)
+        assert self._registry is not None
+        return self._handles.setdefault(shell, ModelHandle(shell, self._registry))  # type: ignore[no-any-return]
+
+    def __contains__(self, name: object) -> bool:
+        return self._registry is not None and any(name == n for n, _ in self._registry.shells)
+
+    def stats(self) -> EngineStats:
+        """A snapshot of every model and actor."""
+        return engine_stats(self._registry)
+
+    def explain(self, request_id: RequestId) -> Explanation:
+        """A live or recent request's waits, with their reasons. It prints as plain words.
+
+        Raises InvalidRequest (also a KeyError) for an id that the trace does not hold.
+        """
+        return explain(self._started(), request_id)
+
+    def _started(self) -> Registry:
+        if self._registry is None:
+            raise Unavailable(
+                "The engine has not started. Use `async with gr.Engine() as engine`, or "
+                "`await engine.start()`."
+            )
+        return self._registry
+
+    def _running(self) -> Registry:
+        if (registry := self._started()).closing:
+            raise Unavailable("The engine is stopping, or has stopped.")
+        registry.check_loop()
+        return registry
+
+    def _shell(self, name: str, version: int | None) -> Shell:
+        registry = self._started()
+        versions = registry.versions(name)
+        if shell := registry.shells.get(
+            (name, max(versions, default=0) if version is None else version)
+        ):
+            return shell
+        if versions:
+            raise NotLoaded(f"Model {name!r} has no version {version!r}; it has {versions}.")
+        loaded = sorted({loaded for loaded, _ in registry.shells})
+        raise NotLoaded(f"No model named {name!r} is loaded. The models are {loaded}.")
+
+    def _check_same_kind(self, registry: Registry, name: str, adopting: bool) -> None:
+        for version in registry.versions(name):
+            if isinstance(self._handles.get(registry.shells[name, version]), Batched) != adopting:
+                raise ConfigError(
+                    f"A @batched function and a tensor model cannot share the name {name!r}. "
+                    "Unload it first, or choose another name."
+                )
+
+
+def _check_grace(grace: float) -> None:
+    if not is_seconds(grace):
+        raise ConfigError(f"grace must be a number of seconds, 0 or more, not {grace!r}.")
+
+
+def _as_model(model: object) -> Model:
+    if isinstance(model, Model):
+        if not overrides(model, "execute"):
+            raise ConfigError(f"{type(model).__name__} must define execute(self, batch).")
+        return model
+    if inspect.isclass(model):
+        raise ConfigError(f"Load an object, not a class: write {model.__name__}().")
+    if any(cls.__module__ == "torch.nn.modules.module" for cls in type(model).__mro__):
+        raise ConfigError("Wrap a PyTorch module for loading: gr.TorchModel(module).")
+    if not callable(model):
+        raise ConfigError(
+            f"A model is a function, a gr.Model or a @batched function, not a "
+            f"{type(model).__name__}. For an ONNX file, write gr.OnnxModel(path)."
+        )
+    return FunctionModel(model)
+
+
+async def _configure(name: str, model: Model, config: ModelConfig | None) -> ModelConfig:
+    if config is not None and not isinstance(config, ModelConfig):
+        raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
+    if not overrides(model, "configure"):
+        return model.configure(config)
+    thread = WorkerThread(f"greenroom {name} configure")
+    try:
+        configured = await thread.call(lambda: model.configure(config), asyncio.get_running_loop())
+    except (ConfigError, ImportError, asyncio.CancelledError):
+        raise
+    except BaseException as raised:
+        raise blame(f"Model {name!r}, in configure,", raised)  # noqa: B904 - blame sets the cause
+    finally:
+        thread.stop()
+    if not isinstance(configured, ModelConfig):
+        raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
+    return configured

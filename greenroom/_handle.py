@@ -1,0 +1,137 @@
+"""The handle through which callers use a loaded model."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from greenroom._map import ordered_map
+from greenroom._registry import Registry
+from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.request import Options, Request, RequestId, SequenceId, make_options
+from greenroom_actors.response import Response
+from greenroom_actors.shell import Shell
+
+Inputs = Mapping[str, Any]
+
+
+class ModelHandle:
+    """What `engine.load` returns. It stays valid when the model is reloaded."""
+
+    def __init__(self, shell: Shell, registry: Registry) -> None:
+        self._shell = shell
+        self._registry = registry
+
+    @property
+    def name(self) -> str:
+        return self._shell.model_name
+
+    @property
+    def version(self) -> int:
+        return self._shell.version
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._shell.scheduler.config
+
+    async def infer(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        sequence_id: SequenceId | None = None,
+        start: bool = False,
+        end: bool = False,
+    ) -> Response:
+        """Run one request, and return its outputs in the library and on the device of its inputs.
+
+        The inputs are borrowed until the call ends. Cancelling takes the request out of the queue,
+        or drops its result. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or
+        Unavailable.
+        """
+        shell = self._shell
+        if (
+            outputs is None
+            and queue_timeout is None
+            and request_id is None
+            and sequence_id is None
+            and not (priority or cache_salt or start or end)
+        ):
+            request = shell.scheduler.submit(inputs, None)
+        else:
+            request = self._submit(
+                inputs,
+                make_options(
+                    request_id,
+                    priority,
+                    queue_timeout,
+                    outputs,
+                    cache_salt,
+                    sequence_id,
+                    start,
+                    end,
+                ),
+            )
+        try:
+            return await request.reply  # type: ignore[misc, no-any-return]
+        except BaseException:
+            shell.cancel(request)
+            raise
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        sequence_id: SequenceId | None = None,
+        start: bool = False,
+        end: bool = False,
+    ) -> AsyncIterator[AsyncIterator[Response]]:
+        """For a model that answers many times. Entering admits the request; leaving cancels it."""
+        options = make_options(
+            request_id, priority, queue_timeout, outputs, b"", sequence_id, start, end, stream=True
+        )
+        request = self._submit(inputs, options)
+        try:
+            yield request.reply  # type: ignore[misc]
+        finally:
+            self._shell.cancel(request)
+
+    def map(
+        self,
+        inputs: Iterable[Inputs] | AsyncIterable[Inputs],
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+    ) -> AsyncIterator[Response]:
+        """Responses in order, with a few batches in flight. An error is raised in its place."""
+        options = None
+        if outputs is not None or priority or queue_timeout is not None:
+            options = make_options(None, priority, queue_timeout, outputs)
+        return ordered_map(lambda: self._shell, inputs, options)
+
+    async def update(self, *, instance_group: Sequence[InstanceGroup]) -> None:
+        """Change the instances under load. Those that go first finish what they hold."""
+        self._shell.check_caller()
+        async with self._registry.lock(self.name):
+            self._shell.check_caller()
+            await self._shell.scheduler.place(instance_group)
+
+    def __repr__(self) -> str:
+        return f"<greenroom model {self.name!r}, version {self.version}>"
+
+    def _submit(self, inputs: Inputs, options: Options) -> Request:
+        shell = self._shell
+        if len(shell.schedulers) > 1:  # A sequence may have stayed with an earlier load.
+            for scheduler in shell.schedulers:
+                if scheduler.owns_sequence(options):
+                    return scheduler.submit(inputs, options)
+        return shell.scheduler.submit(inputs, options)

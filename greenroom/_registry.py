@@ -1,0 +1,185 @@
+"""A running engine's models: loading, swapping and retiring them."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from functools import partial
+from itertools import count
+from weakref import WeakSet, WeakValueDictionary
+
+from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.dynamic.scheduler import DynamicScheduler
+from greenroom_actors.errors import Unavailable, WrongLoop
+from greenroom_actors.rate_limiter import Limiter
+from greenroom_actors.scheduler import Scheduler
+from greenroom_actors.shell import Shell
+from greenroom_runtime.supervisor import Supervisor
+
+TRACE_CAPACITY = 16_384
+
+_STOPPED = "The engine has stopped."
+
+_registries: "WeakSet[Registry]" = WeakSet()
+
+
+class Registry:
+    def __init__(self, resources: Mapping[str, int], trace_capacity: int) -> None:
+        self.shells: dict[tuple[str, int], Shell] = {}
+        self.closing = False
+        self.supervisor = Supervisor(trace_capacity=trace_capacity, on_stop=self._stop_all)
+        self._process = os.getpid()
+        self._limiter = Limiter(self.supervisor, resources)
+        self._numbers = count(1)
+        self._leaving: set[Shell] = set()
+        self._loading: set[Scheduler] = set()
+        self._retiring: set[asyncio.Future[None]] = set()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        _registries.add(self)
+
+    def check_loop(self) -> None:
+        if os.getpid() != self._process or asyncio.get_running_loop() is not self.supervisor.loop:
+            raise WrongLoop(
+                "This engine runs on another event loop, or in another process. Make a new Engine "
+                "here, or use asyncio.run_coroutine_threadsafe with the engine's loop."
+            )
+
+    def lock(self, name: str) -> asyncio.Lock:
+        """Loads and updates of one model take turns."""
+        return self._locks.setdefault(name, asyncio.Lock())
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(version for loaded, version in self.shells if loaded == name)
+
+    def load_now(self, name: str, blueprint: Blueprint) -> Shell:
+        """Add the next version of a model that has nothing to load."""
+        version = max(self.versions(name), default=0) + 1
+        shell = self.shells[name, version] = Shell(name, version, self.supervisor, self._numbers)
+        shell.install(scheduler := self._scheduler(shell, blueprint))
+        scheduler.start_now()
+        return shell
+
+    async def load(self, name: str, version: int | None, blueprint: Blueprint) -> Shell:
+        """Load a model and swap it in. On an error, what was serving goes on serving."""
+        async with self.lock(name):
+            self._check_open()
+            key = name, version or max(self.versions(name), default=1)
+            shell = self.shells.get(key)
+            if fresh := shell is None or shell.stopped:
+                shell = Shell(*key, self.supervisor, self._numbers)
+            assert shell is not None
+            scheduler = None
+            try:
+                self._loading.add(scheduler := self._scheduler(shell, blueprint))
+                await scheduler.place(blueprint.config.instance_group)
+                self._check_open()
+                if shell.closed:
+                    raise Unavailable(shell.closed)
+            except BaseException:
+                if fresh:
+                    shell.stop()
+                if scheduler is not None:
+                    await self._settled(self._retire(scheduler, at_once=True))
+                raise
+            finally:
+                self._loading.discard(scheduler)
+            self.shells[key] = shell
+            older = list(shell.schedulers)
+            shell.install(scheduler)
+            for other in older:
+                other.hand_over(scheduler)
+        if older:
+            idle = older[-1].idle
+            retired = self._retire(older[-1])
+            if idle:  # So that its memory is free when the load returns.
+                await self._settled(retired)
+        return shell
+
+    async def unload(self, shells: list[Shell], grace: float, why: str | None = None) -> None:
+        """Refuse new work, give the rest `grace` seconds, then fail what is left."""
+        for shell in shells:
+            self._forget(shell)
+            self._leaving.add(shell)
+            shell.close(why or f"Model {shell.model_name!r} was unloaded.")
+        schedulers = [scheduler for shell in shells for scheduler in shell.schedulers]
+        try:
+            if drains := [scheduler.drain() for scheduler in schedulers]:
+                await asyncio.wait(drains, timeout=grace or 1e-9)
+        finally:
+            for shell in shells:
+                self._leaving.discard(shell)
+                shell.shut_down(f"{shell.closed} The request did not finish within {grace:g} s.")
+        for scheduler in schedulers:
+            await scheduler.unloaded()
+
+    def discard(self, shell: Shell) -> None:
+        """Unload, in the background, a model whose callers are gone or have moved."""
+        self._track(self.supervisor.spawn(partial(self._unload_when_idle, shell)))
+
+    async def close(self, grace: float) -> None:
+        self.closing = True
+        try:
+            for scheduler in list(self._loading):
+                self._retire(scheduler, at_once=True)
+            shells = [*self.shells.values(), *self._leaving]
+            await self.unload(shells, grace, "The engine is stopping.")
+            await self._settled(*self._retiring)
+        finally:
+            self.supervisor.stop()
+        await self.supervisor.stopped_fully()
+
+    def all_shells(self) -> list[Shell]:
+        return [*self._leaving, *self.shells.values()]
+
+    def _scheduler(self, shell: Shell, blueprint: Blueprint) -> Scheduler:
+        return DynamicScheduler(shell, blueprint, self._limiter)
+
+    def _retire(self, scheduler: Scheduler, *, at_once: bool = False) -> asyncio.Future[None]:
+        if at_once:
+            scheduler.halt()
+
+        async def retire() -> None:
+            await asyncio.wait([scheduler.drain()])
+            scheduler.halt()
+            await scheduler.unloaded()
+
+        return self._track(self.supervisor.spawn(retire))
+
+    async def _unload_when_idle(self, shell: Shell) -> None:
+        if drains := [scheduler.drain() for scheduler in shell.schedulers]:
+            await asyncio.wait(drains)
+        await self.unload([shell], 0)
+
+    def _track(self, work: asyncio.Future[None]) -> asyncio.Future[None]:
+        self._retiring.add(work)
+        work.add_done_callback(self._retiring.discard)
+        return work
+
+    async def _settled(self, *work: asyncio.Future[None]) -> None:
+        if work:
+            await asyncio.wait(work)
+
+    def _forget(self, shell: Shell) -> None:
+        if self.shells.get(key := (shell.model_name, shell.version)) is shell:
+            del self.shells[key]
+
+    def _check_open(self) -> None:
+        if self.closing:
+            raise Unavailable("The engine is stopping.")
+
+    def _stop_all(self) -> None:
+        self.closing = True
+        for scheduler in self._loading:
+            scheduler.halt()
+        for shell in self.all_shells():
+            shell.shut_down(_STOPPED)
+        self.shells.clear()
+
+
+def _after_fork() -> None:
+    for registry in _registries:
+        for shell in registry.all_shells():
+            shell.recheck_callers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

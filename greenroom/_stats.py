@@ -1,0 +1,121 @@
+"""What `engine.stats()` returns."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from greenroom._registry import Registry
+from greenroom_actors.instance.actor import Instance
+from greenroom_actors.shell import Shell
+
+
+class InstanceStats(Struct, frozen=True, kw_only=True):
+    index: int
+    device: str
+    state: str  # "loading", "idle", "busy" or "retiring"
+
+
+class ModelStats(Struct, frozen=True, kw_only=True):
+    """Totals since the model was first loaded, and gauges of this moment."""
+
+    name: str
+    version: int
+    ready: bool
+    instances: tuple[InstanceStats, ...]
+    pending: int  # Admitted, and not yet dispatched.
+    running: int
+    pending_bytes: int
+    succeeded: int
+    cancelled: int
+    failed: dict[str, int]  # By error class.
+    refused: dict[str, int]
+    batches: int
+    rows: int
+    batch_sizes: dict[int, int]
+    reasons: dict[str, int]
+    padding_share: float
+    request_seconds: float  # Summed over the requests that succeeded.
+    collect_seconds: float  # These three are summed over batches.
+    compute_seconds: float
+    split_seconds: float
+    cache_hits: int
+    cache_misses: int
+    abandoned: int  # Calls that passed execution_timeout.
+
+
+class ActorStats(Struct, frozen=True, kw_only=True):
+    name: str
+    mailbox: int
+    messages: int
+    restarts: int
+    last_error: str | None
+
+
+class EngineStats(Struct, frozen=True, kw_only=True):
+    """`models` has each model's highest version under its name, and others as "name/version"."""
+
+    models: dict[str, ModelStats]
+    actors: tuple[ActorStats, ...]
+
+
+def engine_stats(registry: Registry | None) -> EngineStats:
+    if registry is None:
+        return EngineStats(models={}, actors=())
+    models: dict[str, ModelStats] = {}
+    for shell in sorted(
+        registry.all_shells(), key=lambda shell: (bool(shell.closed), -shell.version)
+    ):
+        models[shell.name if shell.model_name in models else shell.model_name] = _model(shell)
+    actors = tuple(
+        ActorStats(
+            name=actor.name,
+            mailbox=len(actor.mailbox),
+            messages=actor.handled,
+            restarts=actor.restarts,
+            last_error=actor.last_error,
+        )
+        for actor in registry.supervisor.actors
+    )
+    return EngineStats(models=models, actors=actors)
+
+
+def _model(shell: Shell) -> ModelStats:
+    counters, schedulers = shell.counters, shell.schedulers
+    running = sum(len(b.running()) for scheduler in schedulers for b in scheduler.batchers)
+    sizes: Counter[int] = Counter()
+    reasons: Counter[str] = Counter()
+    for (rows, reason), count in counters.batches.items():
+        sizes[rows] += count
+        reasons[reason] += count
+    return ModelStats(
+        name=shell.model_name,
+        version=shell.version,
+        ready=not shell.closed and any(instance.ready for instance in shell.scheduler.instances),
+        instances=tuple(_instance(i) for scheduler in schedulers for i in scheduler.instances),
+        pending=len(shell.live) - running,
+        running=running,
+        pending_bytes=shell.live_bytes,
+        succeeded=counters.succeeded,
+        cancelled=counters.cancelled,
+        failed=dict(counters.failed),
+        refused=dict(counters.refused),
+        batches=sizes.total(),
+        rows=sum(rows * count for rows, count in sizes.items()),
+        batch_sizes=dict(sorted(sizes.items())),
+        reasons=dict(reasons.most_common()),
+        padding_share=1 - counters.cost / counters.padded_cost if counters.padded_cost else 0.0,
+        request_seconds=counters.request_ns / 1e9,
+        collect_seconds=counters.collect_ns / 1e9,
+        compute_seconds=counters.compute_ns / 1e9,
+        split_seconds=counters.split_ns / 1e9,
+        cache_hits=counters.cache_hits,
+        cache_misses=counters.cache_misses,
+        abandoned=counters.abandoned,
+    )
+
+
+def _instance(instance: Instance) -> InstanceStats:
+    state = "busy" if instance.jobs else "idle"
+    if instance.retiring or not instance.ready:
+        state = "retiring" if instance.retiring else "loading"
+    return InstanceStats(index=instance.index, device=instance.placement.device, state=state)
