@@ -44,7 +44,7 @@ class Job(Struct, eq=False):
             return False
 
 
-class Done(Struct, frozen=True, gc=False):
+class Done(Struct, frozen=True):
     """One result for each request: an output, an Error or NOTHING. If `clean`, only outputs."""
 
     job: Job
@@ -52,13 +52,13 @@ class Done(Struct, frozen=True, gc=False):
     clean: bool
 
 
-class Failed(Struct, frozen=True, gc=False):
+class Failed(Struct, frozen=True):
     job: Job
     error: Error
     retry: bool
 
 
-class Yielded(Struct, frozen=True, gc=False):
+class Yielded(Struct, frozen=True):
     """One round of a streaming model's results, and the positions that end with it."""
 
     job: Job
