@@ -50,6 +50,14 @@ class RequestQueue:
     def count_at(self, level: int) -> int:
         return len(self._levels.get(level, ()))
 
+    def fresh_lines(self) -> list[tuple[int, Line]]:
+        """For each level that has any, the requests that have not been delayed, oldest first."""
+        return [(number, level.fresh) for number, level in self._levels.items() if level.fresh]
+
+    def is_fresh(self, request: Request) -> bool:
+        """It must be queued."""
+        return request in self._levels[request.level].fresh
+
     def add(self, request: Request) -> None:
         try:
             self._levels[request.level].fresh[request] = None

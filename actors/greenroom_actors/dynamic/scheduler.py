@@ -17,7 +17,9 @@ from greenroom_actors.dynamic.cache import (
     copy_outputs,
     respond_from,
 )
+from greenroom_actors.dynamic.latency import LatencyPolicy
 from greenroom_actors.dynamic.policy import DynamicPolicy
+from greenroom_actors.dynamic.shedding import SheddingBatcher
 from greenroom_actors.errors import Error, InvalidRequest, Unavailable, WrongLoop, copies
 from greenroom_actors.instance.actor import Instance
 from greenroom_actors.job import NOT_RUN, Job
@@ -39,7 +41,8 @@ def batching_of(config: ModelConfig) -> DynamicBatching:
 
 def make_policy(config: ModelConfig, pads: bool) -> DynamicPolicy:
     max_size = 0 if config.dynamic_batching is False else config.max_batch_size
-    return DynamicPolicy(max_size, batching_of(config), pads)
+    batching = batching_of(config)
+    return (LatencyPolicy if batching.latency_target else DynamicPolicy)(max_size, batching, pads)
 
 
 class Hit(Struct, frozen=True):
@@ -56,7 +59,7 @@ class DynamicScheduler(Scheduler):
         self.cache = Cache(config.response_cache.max_bytes) if config.response_cache else None
         self._admission = Admission(batching)
         self._check = blueprint.intake.check
-        self._batcher = Batcher(
+        self._batcher = (SheddingBatcher if batching.latency_target else Batcher)(
             f"{self.name}/batcher",
             self,
             partial(make_policy, config, blueprint.intake.pads),

@@ -1,0 +1,272 @@
+"""The `latency_target` policy: sizes, waits and sheds by what it has learned of the model."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, islice
+from math import exp, inf, prod
+
+from greenroom_actors.config import DynamicBatching
+from greenroom_actors.dynamic.admission import Admission
+from greenroom_actors.dynamic.curve import CostCurve
+from greenroom_actors.dynamic.outlook import Outlook
+from greenroom_actors.dynamic.policy import DynamicPolicy
+from greenroom_actors.dynamic.selection import Candidate
+from greenroom_actors.errors import QueueTimeout
+from greenroom_actors.policy import Decision, Dispatch, Reject, Wait
+from greenroom_actors.records import BatchRecord, DispatchReason
+from greenroom_actors.request import Request
+from greenroom_runtime.clock import to_ns
+
+_RATE_WINDOW_TARGETS = 8
+_LOOK_AHEAD_BATCHES = 4
+_JITTERS_OF_MARGIN = 3
+_GAPS_TO_WAIT = 2
+
+
+class Arrivals:
+    """The recent rate of requests. It fades with time, so a pause reads as a low rate."""
+
+    def __init__(self, window_ns: int) -> None:
+        self.last_ns = 0
+        self.last_gap_ns = 0
+        self._window_ns = window_ns
+        self._count = 0.0
+
+    def note(self, at_ns: int) -> None:
+        if (gap_ns := at_ns - self.last_ns) > 0:
+            self._count *= exp(-gap_ns / self._window_ns)
+            self.last_ns, self.last_gap_ns = at_ns, gap_ns
+        self._count += 1
+
+    @property
+    def gap_ns(self) -> float:
+        return self._window_ns / self._count
+
+
+class LatencyPolicy(DynamicPolicy):
+    """Each request is due at its arrival plus the target.
+
+    Where a level's timeout action is DELAY, a request that would be shed moves behind the others
+    of its level instead, and is no longer due. That is the one change `decide` makes to the queue.
+    """
+
+    def __init__(self, max_size: int, config: DynamicBatching, pads: bool) -> None:
+        assert config.latency_target is not None
+        super().__init__(max_size, config, pads)
+        self.add = self._add
+        self.curve = CostCurve()
+        self._target_ns = max(to_ns(config.latency_target), 1)
+        self._arrivals = Arrivals(_RATE_WINDOW_TARGETS * self._target_ns)
+        self._limits = Admission(config).limits
+        self._instances = self._free = 1
+        self._warm: set[int] = set()
+        self._ended_ns = 0
+        self._returned_ns = 0
+
+    def survey(self, instances: int, free: int) -> None:
+        """How many instances serve the queue, and how many of them have no batch."""
+        self._instances, self._free = max(instances, 1), free
+
+    def returned(self, now_ns: int) -> None:
+        """The next batch to be observed reached the loop now. Its way back counts as its time."""
+        self._returned_ns = now_ns
+
+    def decide(self, now_ns: int, draining: bool) -> Decision:
+        while True:
+            if reject := self.shed(now_ns):
+                return reject
+            if not self._max_size:
+                return super().decide(now_ns, draining)
+            candidate = self._selector.select(self.queue)
+            if isinstance(candidate, Reject):
+                return candidate
+            if decision := self._plan(candidate, now_ns, draining):
+                return decision
+
+    def decide_early(self, now_ns: int) -> None:
+        """The right size depends on when the batch starts, so none is staged."""
+
+    def take(self, dispatch: Dispatch) -> None:
+        super().take(dispatch)
+        self._free = max(self._free - 1, 0)
+
+    def observe(self, batch: BatchRecord) -> None:
+        self._free = min(self._free + 1, self._instances)
+        self._ended_ns = max(batch.split_ns, self._returned_ns)
+        pads = self._selector.pads
+        # A retry has waited since it was formed, and a thinned batch's cost is out of date.
+        if batch.split_ns < 0 or batch.retry_of is not None or (pads and batch.thinned):
+            return
+        work = batch.padded_cost if pads else batch.rows
+        cold = batch.instance not in self._warm
+        self._warm.add(batch.instance)
+        self.curve.learn(work, self._ended_ns - batch.formed_ns, cold=cold)
+
+    def shed(self, now_ns: int) -> Reject | None:
+        """Requests that would be late even if they ran alone, now. Ask until there are none."""
+        for level, line in self.queue.fresh_lines():
+            late = []
+            for request in line:
+                if now_ns <= self._last_start_ns(request):
+                    break
+                late.append(request)
+            if late and (reject := self._give_up(late, level, now_ns, self._alone_ns(late[0]))):
+                return reject
+        return None
+
+    def next_shed_ns(self) -> int | None:
+        """When `shed` will next have something to do, if no batch leaves before."""
+        heads = [next(iter(line)) for _, line in self.queue.fresh_lines()]
+        return min(map(self._last_start_ns, heads)) + 1 if heads else None
+
+    def _add(self, request: Request) -> None:
+        self._arrivals.note(request.queued_ns)
+        self.queue.add(request)
+
+    def _alone_ns(self, request: Request) -> float:
+        form = request.form
+        return self.curve.estimate_ns(form.cost if self._selector.pads else form.rows)
+
+    def _last_start_ns(self, request: Request) -> int:
+        due_ns, alone_ns = request.arrived_ns + self._target_ns, self._alone_ns(request)
+        # Only running can correct an estimate, so none may keep an unused model from running.
+        unused = self._free == self._instances and self._ended_ns < request.arrived_ns
+        return due_ns if unused or alone_ns > self._target_ns else due_ns - round(alone_ns)
+
+    def _slacks_ns(self, requests: Sequence[Request], now_ns: int) -> list[float]:
+        """The time that each has left. One that is served though it will be late has no limit."""
+        from_ns = now_ns - self._target_ns
+        slacks: list[float] = [request.arrived_ns - from_ns for request in requests]
+        plain = self.queue.in_arrival_order
+        form, alone_ns = None, 0.0
+        for at, request in enumerate(requests):
+            if request.form is not form:
+                form, alone_ns = request.form, self._alone_ns(request)
+            if slacks[at] < alone_ns - 1 or not (plain or self.queue.is_fresh(request)):
+                slacks[at] = inf
+        return slacks
+
+    def _works(self, requests: list[Request]) -> list[float]:
+        """The work in each front part of a batch, as `observe` will measure it."""
+        works: list[float] = list(accumulate([request.form.rows for request in requests]))
+        if self._selector.pads:
+            extent = requests[0].form.extent
+            for at, request in enumerate(requests):
+                extent = tuple(map(max, extent, request.form.extent))
+                works[at] *= prod(extent)
+        return works
+
+    def _times_ns(self, works: list[float]) -> list[float]:
+        margin = 1 + _JITTERS_OF_MARGIN * self.curve.jitter
+        return [margin * time for time in map(self.curve.estimate_ns, works)]
+
+    def _plan(self, candidate: Candidate, now_ns: int, draining: bool) -> Decision | None:
+        """None if it has delayed some requests, so that the candidate is out of date."""
+        requests = candidate.requests
+        works = self._works(requests)
+        times = self._times_ns(works)
+        slacks = list(accumulate(self._slacks_ns(requests, now_ns), min))
+        fit = max(bisect_right(range(len(times)), 0, key=lambda at: times[at] - slacks[at]), 1)
+        count = self._efficient_count(requests[:fit], times)
+        if count < len(requests):
+            line = self._line(candidate)
+            line_slacks = self._slacks_ns(line, now_ns)
+            outlook = self._outlook(candidate, works, times, sorted(line_slacks))
+            if not outlook.is_safe(count):
+                sizes = range(fit, count, -1)
+                if safe := next(filter(outlook.is_safe, sizes), 0):
+                    count = safe
+                elif victims := self._victims(outlook, count, line, line_slacks):
+                    return self._give_up(victims, victims[0].level, now_ns, None)
+            part = requests[:count]
+            return self._dispatch(part, sum([r.form.size for r in part]), "latency_target")
+        reason: DispatchReason | None = candidate.closed
+        if candidate.size == self._max_size:
+            reason = "full"
+        elif reason is None and draining:
+            reason = "draining"
+        elif reason is None and (until := self._wait_until_ns(works, slacks[-1], now_ns)) > now_ns:
+            return Wait("filling", until)
+        return self._dispatch(requests, candidate.size, reason or "latency_target")
+
+    def _efficient_count(self, requests: list[Request], times_ns: list[float]) -> int:
+        """All of them, unless fewer are quicker for their cost by more than noise explains."""
+        pads = self._selector.pads
+        done = accumulate([r.form.cost if pads else r.form.rows for r in requests])
+        paces = [time / cost if cost else inf for time, cost in zip(times_ns, done)]
+        enough = min(paces) * (1.001 + _JITTERS_OF_MARGIN * self.curve.jitter)
+        return next(count for count in range(len(paces), 0, -1) if paces[count - 1] <= enough)
+
+    def _wait_until_ns(self, works: list[float], slack_ns: float, now_ns: int) -> int:
+        """Wait if the next request would gain more by joining than those in hand would lose."""
+        if self._free > 1 or slack_ns == inf:
+            return now_ns
+        arrivals, count, unit = self._arrivals, len(works), works[-1] / len(works)
+        # The mean is slow to notice that a burst is over, and the last gap is not.
+        gap_ns = max(arrivals.gap_ns, arrivals.last_gap_ns / 4)
+        alone, these, grown = self._times_ns([unit, works[-1], works[-1] + unit])
+        gain_ns = these / self._instances - gap_ns + alone - grown
+        if gain_ns <= count * (gap_ns + grown - these):
+            return now_ns
+        give_up_ns = max(arrivals.last_ns, self._ended_ns) + _GAPS_TO_WAIT * gap_ns
+        # A timer may ring late, so waiting stops well short of the deadline.
+        return int(min(give_up_ns, now_ns + slack_ns - grown - self._target_ns / 4))
+
+    def _line(self, candidate: Candidate) -> list[Request]:
+        """The candidate, and those next in the queue that could take a place in it."""
+        requests = candidate.requests
+        if len(requests) == len(self):
+            return requests
+        chosen, key, level = set(requests), requests[0].form.key, max(r.level for r in requests)
+        front = islice(self.queue, _LOOK_AHEAD_BATCHES * self._max_size)
+        return requests + [
+            r for r in front if r not in chosen and r.form.key == key and r.level <= level
+        ]
+
+    def _outlook(
+        self, candidate: Candidate, works: list[float], times: list[float], slacks: list[float]
+    ) -> Outlook:
+        if candidate.closed is None:
+            count, unit = len(works), works[-1] / len(works)
+            most = count * self._max_size // candidate.size
+            times = times + self._times_ns([unit * more for more in range(count + 1, most + 1)])
+        return Outlook(
+            times,
+            slacks,
+            gap_ns=self._arrivals.gap_ns,
+            target_ns=self._target_ns,
+            instances=self._instances,
+            free=self._free,
+        )
+
+    def _victims(
+        self, outlook: Outlook, count: int, line: list[Request], slacks: list[float]
+    ) -> list[Request]:
+        """Those whose deadlines force batches too small to keep up. Only the lowest level pays."""
+        lowest = max(request.level for request in line)
+        limit = min((s for r, s in zip(line, slacks) if r.level < lowest), default=inf)
+        deep = len(line) >= _LOOK_AHEAD_BATCHES * self._max_size
+        needed_ns = outlook.relief_ns(count, limit, deep)
+        victims = [request for request, slack in zip(line, slacks) if slack < needed_ns]
+        return victims[: len(line) - self._max_size] if deep else victims
+
+    def _give_up(
+        self, requests: list[Request], level: int, now_ns: int, alone_ns: float | None
+    ) -> Reject | None:
+        if self._limits(level).timeout_action == "DELAY":
+            for request in requests:
+                self.queue.delay(request)
+            return None
+        if alone_ns is None:
+            cause = "only a batch too small to keep up with arrivals would have been in time"
+        elif alone_ns:
+            cause = f"the model takes about {alone_ns / 1e9:.3g} s"
+        else:
+            cause = "the model's time is not known yet"
+        waited_ns = now_ns - max(request.arrived_ns for request in requests)
+        problem = (
+            f"The request was shed, since it could not meet latency_target "
+            f"({self._target_ns / 1e9:g} s): it had waited at least {waited_ns / 1e9:.3g} s in a "
+            f"queue of {len(self)}, and {cause}. Send less, add instances, or raise latency_target."
+        )
+        return Reject(requests, QueueTimeout(problem))

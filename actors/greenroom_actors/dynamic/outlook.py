@@ -1,0 +1,76 @@
+"""What would follow from a batch of each size, for a queue that is under pressure."""
+
+from bisect import bisect_left, bisect_right
+
+_HORIZON_BATCHES = 8
+_RATE_MARGIN = 1.0
+
+
+class Outlook:
+    """Treats requests as alike, and those to come as evenly spaced. Times count from now.
+
+    `times_ns[n - 1]` is the time of a batch of n, and `slacks_ns` the time that each waiting
+    request has left, least first.
+    """
+
+    def __init__(
+        self,
+        times_ns: list[float],
+        slacks_ns: list[float],
+        *,
+        gap_ns: float,
+        target_ns: int,
+        instances: int,
+        free: int,
+    ) -> None:
+        self._times_ns = times_ns
+        self._slacks_ns = slacks_ns
+        self._gap_ns = gap_ns
+        self._target_ns = target_ns
+        self._instances = instances
+        self._free = free
+        self._best = most_efficient(times_ns[: max(bisect_right(times_ns, target_ns), 1)])
+
+    def is_safe(self, first: int) -> bool:
+        """Whether everyone left behind by a batch of `first` can still be served in time."""
+        times, slacks, gap = self._times_ns, self._slacks_ns, self._gap_ns
+        served, count, at = 0, first, 0.0
+        for batch in range(1, _HORIZON_BATCHES + 1):
+            served += count
+            if batch >= self._free:
+                at += times[count - 1] / self._instances
+            ahead = served - len(slacks)
+            if (waiting := int(at / gap) - ahead) < 1:
+                return True
+            due = slacks[served] if ahead < 0 else self._target_ns + (ahead + 1) * gap
+            if (fit := bisect_right(times, due - at)) == 0:
+                return False
+            if ahead >= 0 and fit >= min(waiting, self._best):
+                return True
+            count = most_efficient(times[: min(fit, waiting)])
+        return True
+
+    def relief_ns(self, fit: int, limit_ns: float, deep: bool) -> float:
+        """The time of the least batch that keeps up, or else of the most efficient; 0 if `fit` is.
+
+        Those with less slack than that must give way. In a `deep` queue there are more, and
+        fresher, requests behind the ones given.
+        """
+        times, slacks = self._times_ns, self._slacks_ns
+        chosen, pace = 0.0, times[fit - 1] / fit
+        for count in range(fit + 1, self._best + 1):
+            time = times[count - 1]
+            if pace * _RATE_MARGIN <= self._gap_ns * self._instances or time > limit_ns:
+                break
+            if not deep and len(slacks) - bisect_left(slacks, time) < count:
+                break
+            if time / count < pace:
+                chosen, pace = time, time / count
+        return chosen
+
+
+def most_efficient(times_ns: list[float]) -> int:
+    """The count with the least time for each request; of equals, the largest."""
+    paces = [time / count for count, time in enumerate(times_ns, 1)]
+    paces.reverse()
+    return len(paces) - paces.index(min(paces))
