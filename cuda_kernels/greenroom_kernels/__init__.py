@@ -10,6 +10,7 @@ from greenroom_kernels.allocations import (
     allocate_device,
     allocate_pinned,
     is_pinned,
+    within_one_allocation,
 )
 from greenroom_kernels.compiler import compile_cubin
 from greenroom_kernels.copies import CopyKernels, Launch, compile_copy_kernel
@@ -46,4 +47,5 @@ __all__ = [
     "device_count",
     "get_device",
     "is_pinned",
+    "within_one_allocation",
 ]

@@ -50,6 +50,16 @@ def is_pinned(device: Device, address: int, nbytes: int) -> bool:
     return True
 
 
+def within_one_allocation(device: Device, address: int, nbytes: int) -> bool:
+    """Two allocations can happen to be adjacent, but the driver will not copy across them."""
+    asked = [driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR]
+    first, last = (
+        int(device.call("cuPointerGetAttributes", 1, asked, end)[0])
+        for end in (address, address + nbytes - 1)
+    )
+    return first == last != 0
+
+
 class OrderedAllocator:
     """Device memory to give away: neither allocating nor freeing it blocks a thread.
 

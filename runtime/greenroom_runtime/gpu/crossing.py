@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,12 @@ def upload(array: Array, gpu: int) -> DeviceTensor:
         tensor = transfer.new_tensor(array.dtype, array.shape)
         _copy(transfer, tensor, array)
     return tensor
+
+
+def empty(gpu: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> DeviceTensor:
+    """A new, unset tensor on that GPU, which any stream may write at once."""
+    with closing(Transfer(*lane(get_device(gpu)))) as transfer:
+        return transfer.new_tensor(dtype, shape)
 
 
 @functools.cache

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -15,6 +18,8 @@ from greenroom_runtime.tensors import Array, Remote
 MAX_RUNS = 2**20
 """The most separate stretches of memory that a borrowed tensor may lie in."""
 
+_reader: ContextVar[Stream | None] = ContextVar("reader", default=None)
+
 
 class DeviceTensor(Remote):
     """A view of GPU memory, which `owner` keeps valid. Its contents are set once `ready` fires."""
@@ -26,6 +31,14 @@ class DeviceTensor(Remote):
         self.address, self.dtype, self.shape, self.strides = layout
         self.owner = owner
         self.ready = ready
+        # Worked out once, since a gather reads them for every buffer.
+        self._nbytes = prod(self.shape) * self.dtype.itemsize
+        self._outer, self._run_bytes = self._run_split()
+        self.contiguous = self._outer == 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
 
     @classmethod
     def dense(
@@ -61,17 +74,12 @@ class DeviceTensor(Remote):
         layout = Layout(self.address, self.dtype, shape, dense_strides(shape, self.dtype.itemsize))
         return DeviceTensor(self.device, layout, self.owner, self.ready)
 
-    @property
-    def contiguous(self) -> bool:
-        return self._run_split()[0] == 0
-
     def runs(self) -> tuple[NDArray[np.int64], int]:
         """The addresses of its unbroken stretches, in row-major order, and the size of each."""
-        outer, run_bytes = self._run_split()
         addresses = np.array([self.address], np.int64)
-        for size, stride in zip(self.shape[:outer], self.strides):
+        for size, stride in zip(self.shape[: self._outer], self.strides):
             addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
-        return addresses, run_bytes
+        return addresses, self._run_bytes
 
     def to_host(self) -> Array:
         from greenroom_runtime.gpu.crossing import download
@@ -109,27 +117,34 @@ class DeviceTensor(Remote):
         return 0, run_bytes
 
 
-def borrow(value: Any, stream: Stream | None = None) -> DeviceTensor:
+@contextmanager
+def reading_on(stream: Stream) -> Iterator[None]:
+    """Make `borrow` hand tensors over on this stream, so the default one does not wait for it."""
+    token = _reader.set(stream)
+    try:
+        yield
+    finally:
+        _reader.reset(token)
+
+
+def borrow(value: Any) -> DeviceTensor:
     """View another library's CUDA tensor, without waiting for the work that produces it.
 
-    Later work on `stream` may read it. Any other stream must first wait for its `ready` event.
     Raises ValueError with the cause.
     """
-    if isinstance(value, DeviceTensor):
-        return value
     try:
         device = get_device(int(value.__dlpack_device__()[1]))
-        if stream is not None and stream.device is not device:
-            stream = None
+        stream = _reader.get()
+        handle = stream.handle if stream and stream.device is device else DEFAULT_STREAM
         with device:  # PyTorch exports only from its current device.
             if hasattr(value, "is_contiguous") and hasattr(value, "detach"):
                 value = value.detach().contiguous()  # It transposes faster than we could.
-            capsule = value.__dlpack__(stream=stream.handle if stream else DEFAULT_STREAM)
-        ready = None if stream else Event(device, DEFAULT_STREAM)
+            capsule = value.__dlpack__(stream=handle)
+        ready = Event(device, handle)
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"it is on a GPU, and cannot be read there: {error}") from error
     tensor = DeviceTensor(device, read_capsule(capsule), capsule, ready)
-    if (runs := prod(tensor.shape[: tensor._run_split()[0]])) > MAX_RUNS:
+    if (runs := prod(tensor.shape[: tensor._outer])) > MAX_RUNS:
         raise ValueError(
             f"its strides break it into {runs:,} pieces, and the limit is {MAX_RUNS:,}; "
             "make it contiguous first"

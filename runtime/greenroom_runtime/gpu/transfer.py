@@ -4,7 +4,7 @@ import functools
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any, Literal
@@ -137,10 +137,42 @@ class Transfer:
         if destination.nbytes != source.nbytes:
             raise ValueError(f"Cannot copy {source.nbytes} bytes into {destination.nbytes}.")
         offset = 0
-        for part in _parts(source):
+        for part in buffers_of(source):
             if part.nbytes:
                 self._plan(destination, offset, part, request)
                 offset += part.nbytes
+
+    def join(self, destination: DeviceTensor, sources: Sequence[Tensor]) -> None:
+        """Plan to put `sources` end to end in `destination`. The nth serves request n."""
+        if (total := sum([source.nbytes for source in sources])) != destination.nbytes:
+            raise ValueError(f"Cannot copy {total} bytes into {destination.nbytes}.")
+        self.wait_for(destination)
+        local = destination.contiguous and destination.device is self.stream.device
+        rows, offset = self._routes["device"].rows, 0
+        for request, source in enumerate(sources):
+            for part in (source,) if type(source) is DeviceTensor else buffers_of(source):
+                if not (size := part.nbytes):
+                    continue
+                # The first case is only a short cut through the second.
+                if (
+                    local
+                    and type(part) is DeviceTensor
+                    and part.contiguous
+                    and part.device is destination.device
+                ):
+                    self.wait_for(part)
+                    rows.append((destination.address + offset, part.address, size, request))
+                else:
+                    self._plan(destination, offset, part, request)
+                offset += size
+
+    def needs_no_staging(self, array: Array) -> bool:
+        """Whether it is pinned, and large enough that this was worth finding out."""
+        return (
+            array.nbytes >= LARGE_BYTES
+            and array.flags.c_contiguous
+            and is_pinned(self.stream.device, _address(array), array.nbytes)
+        )
 
     def copy_pinned(self, destination: DeviceTensor, source: Array) -> None:
         """As `copy`, for an array from `pinned`, which needs no staging."""
@@ -157,7 +189,8 @@ class Transfer:
         self._stage_downloads()
         routes, self._routes = self._routes, defaultdict(Pieces)
         for route, pieces in routes.items():
-            self._issue(route, pieces)
+            if pieces.rows:
+                self._issue(route, pieces)
         self._done, self._unrecorded = self.stream.record(), False
         return self._done
 
@@ -168,8 +201,8 @@ class Transfer:
             destination[:] = staged
         self._unstage.clear()
 
-    def close(self) -> None:
-        """Wait for the stream, then give everything back.
+    def settle(self) -> None:
+        """Wait for the stream, let go of the tensors, and return the blocks that nothing views.
 
         Work on other streams that uses memory from `on_device` or `pinned` must be over.
         """
@@ -179,11 +212,21 @@ class Transfer:
         self._awaited.clear()
         self._routes.clear()
         loans, self._loans = self._loans, []
-        for pool, lease, still_held in loans:
-            if still_held() is None:
+        for pool, lease, still_viewed in loans:
+            if still_viewed() is None:
                 pool.give_back(lease)
             else:
-                pool.disown(lease)  # It is freed when its last holder lets go.
+                self._loans.append((pool, lease, still_viewed))
+
+    def close(self) -> None:
+        """As `settle`, and a block that is still viewed leaves its pool for good."""
+        self.settle()
+        while self._loans:
+            pool, lease, still_viewed = self._loans.pop()
+            if (loan := still_viewed()) is None:
+                pool.give_back(lease)
+            else:
+                self._pools.disown(pool, lease, loan)
 
     def _wait(self) -> None:
         if self._unrecorded:
@@ -220,11 +263,7 @@ class Transfer:
             local = destination.device is source.device is device
             route: _Route = "device" if local else (destination.device, source.device)
             self._routes[route].add(destination, offset, source, source.nbytes, request)
-        elif (
-            source.nbytes >= LARGE_BYTES
-            and source.flags.c_contiguous
-            and is_pinned(device, _address(source), source.nbytes)
-        ):
+        elif self.needs_no_staging(source):
             self._held.append(source)
             pieces = self._host_route(destination, "pinned")
             pieces.add(destination, offset, _address(source), source.nbytes, request)
@@ -328,9 +367,10 @@ class _Loan:
         self.address = block.address
 
 
-def _parts(source: Tensor) -> list[DeviceTensor | Array]:
+def buffers_of(source: Tensor) -> list[DeviceTensor | Array]:
+    """The buffers that hold a tensor's bytes, in order."""
     if isinstance(source, Buffers):
-        return [part for given in source.parts for part in _parts(given)]
+        return [part for given in source.parts for part in buffers_of(given)]
     return [source if isinstance(source, DeviceTensor) else on_host(source)]
 
 

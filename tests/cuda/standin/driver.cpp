@@ -436,6 +436,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
       *(unsigned*)values[i] = found ? kind : 0;
     } else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
       *(CUdeviceptr*)values[i] = found ? address : 0;
+    } else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) {
+      *(CUdeviceptr*)values[i] = found ? found->base : 0;
     } else {
       return misuse(CUDA_ERROR_NOT_SUPPORTED, "this pointer attribute is not modelled");
     }
@@ -459,6 +461,20 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
     return misuse(CUDA_ERROR_INVALID_VALUE, "wrong context for a peer copy");
   }
   return copy(lock, stream, to, from, size);
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* attributes, size_t*, size_t attribute_count,
+                            CUstream handle) {
+  ENTER(true);
+  OWN_STREAM(handle);
+  if (attribute_count != 1 || attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM) {
+    return misuse(CUDA_ERROR_NOT_SUPPORTED, "these copy attributes are not modelled");
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (CUresult status = copy(lock, stream, to[i], from[i], sizes[i])) return status;
+  }
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count, CUstream handle) {

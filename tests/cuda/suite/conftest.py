@@ -3,15 +3,19 @@
 A test that takes the `standin` fixture uses its controls, so it runs on the stand-in only.
 """
 
+import asyncio
 import gc
+import inspect
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
 import pytest
+from foreign import ForeignFramework
 from standin import StandIn
 
 import greenroom_kernels as gk
+from greenroom_actors.collector import device as device_collector
 from greenroom_kernels import device as device_module
 from greenroom_runtime.gpu import crossing, transfer
 
@@ -31,6 +35,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
+    test = pyfuncitem.obj
+    if inspect.iscoroutinefunction(test):
+        pyfuncitem.obj = lambda **fixtures: asyncio.run(asyncio.wait_for(test(**fixtures), 60))
+    return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -63,18 +75,26 @@ def checked(loaded_standin: StandIn | None, seed: int) -> Iterator[None]:
     before = loaded_standin.live()
     yield
     crossing.lane.cache_clear()
+    device_collector._idle_streams.clear()
     transfer.copy_kernels.cache_clear()
     gc.collect()
     lost = [device for device in device_module._devices.values() if device.fault]
     for device in lost:
         device.fault = None  # Unlike a real device, the stand-in recovers at its next reset.
     assert loaded_standin.problems() == []
-    assert lost or loaded_standin.live() == before
+    after = loaded_standin.live()
+    assert lost or all(now <= was for now, was in zip(after, before)), f"{before} -> {after}"
 
 
 @pytest.fixture
 def standin(loaded_standin: StandIn) -> StandIn:
     return loaded_standin
+
+
+@pytest.fixture
+def foreign_models(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Models on a GPU get `foreign.Foreign` tensors, in place of PyTorch's."""
+    monkeypatch.setattr(device_collector, "framework", ForeignFramework())
 
 
 @pytest.fixture

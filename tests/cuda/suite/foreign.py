@@ -1,7 +1,11 @@
 """Plays another library's CUDA tensor, since PyTorch's own CUDA calls need a real GPU."""
 
+import functools
+import threading
+from contextlib import contextmanager
+
 import numpy as np
-from raw_memory import download, upload
+from raw_memory import build_kernel, download, upload
 
 import greenroom_kernels as gk
 from greenroom_runtime.gpu import DeviceTensor
@@ -13,6 +17,8 @@ class Foreign:
 
     def __init__(self, stream, layout, owner):
         self.stream, self.layout, self.owner = stream, layout, owner
+        self.address, self.dtype, self.shape, _ = layout
+        self.nbytes = int(np.prod(self.shape)) * self.dtype.itemsize
 
     def __dlpack_device__(self):
         return 2, self.stream.device.index
@@ -31,9 +37,7 @@ class Foreign:
         )
 
     def numpy(self):
-        address, dtype, shape, _ = self.layout
-        nbytes = int(np.prod(shape)) * dtype.itemsize
-        return download(self.stream, address, nbytes).view(dtype).reshape(shape)
+        return download(self.stream, self.address, self.nbytes).view(self.dtype).reshape(self.shape)
 
 
 class _Memory:
@@ -64,3 +68,60 @@ def from_dlpack(tensor):
 def read(tensor: DeviceTensor) -> np.ndarray:
     """A contiguous tensor's contents, by way of none of the code under test but its export."""
     return from_dlpack(tensor).numpy()
+
+
+class ForeignFramework:
+    """Stands where PyTorch does: models get `Foreign` tensors, on the thread's current stream."""
+
+    def __init__(self):
+        self._local = threading.local()
+
+    def problem(self):
+        return None
+
+    def wrap(self, tensor):
+        capsule = tensor.__dlpack__(stream=-1)
+        return Foreign(CurrentStream(self._local, tensor.device), read_capsule(capsule), capsule)
+
+    @contextmanager
+    def use(self, stream):
+        self._local.handle = stream.handle
+        try:
+            yield
+        finally:
+            del self._local.handle
+
+
+class CurrentStream(gk.Stream):
+    def __init__(self, local, device):
+        self._local, self.device = local, device
+
+    @property
+    def handle(self):
+        return getattr(self._local, "handle", gk.DEFAULT_STREAM)
+
+
+INCREMENT = """
+extern "C" __global__ void increment(unsigned char* bytes, unsigned count) {
+  const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) bytes[i] += 1;
+}
+"""
+
+
+@functools.cache
+def _increment(device):
+    return build_kernel(device, "increment", "QI", INCREMENT)
+
+
+def increment(tensor):
+    """A model's work: queues a kernel that adds one to every byte, in place, and does not wait."""
+    if nbytes := tensor.nbytes:
+        stream = tensor.stream
+        _increment(stream.device).launch(stream, -(-nbytes // 64), 64, tensor.address, nbytes)
+    return tensor
+
+
+def incremented(array):
+    """What `increment` makes of an array."""
+    return (np.ascontiguousarray(array).view(np.uint8) + 1).view(array.dtype)

@@ -19,7 +19,8 @@ U8 = np.dtype(np.uint8)
 @pytest.fixture
 def pools(device):
     """With no pooling, each buffer is its own allocation, so an overrun cannot hide."""
-    return GpuPools(device, pinned_bytes=0, device_bytes=0)
+    with closing(GpuPools(device, pinned_bytes=0, device_bytes=0)) as made:
+        yield made
 
 
 @pytest.fixture
