@@ -6,11 +6,17 @@ from greenroom_actors.collector.host import HostCollector
 from greenroom_actors.collector.intake import TensorIntake
 from greenroom_actors.collector.layout import Layout
 from greenroom_actors.config import ModelConfig
+from greenroom_actors.errors import ConfigError
 from greenroom_actors.model import InstanceInfo, Model
 
 
 def tensor_blueprint(model: Model, config: ModelConfig) -> Blueprint:
     layout = Layout(config)
+    if layout.padded and not layout.outputs:  # Not checked earlier: `configure` may add them.
+        raise ConfigError(
+            f"Input {next(iter(layout.padded))!r} has a pad_value, so list the outputs too: their "
+            "variable dimensions (-1) say what to trim."
+        )
 
     def make_collector(copy: Model, instance: InstanceInfo) -> Collector:
         if instance.device == "cpu":

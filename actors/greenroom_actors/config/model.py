@@ -129,11 +129,6 @@ class ModelConfig:
         padded = [spec.name for spec in self.inputs if spec.pad_value is not None]
         if padded and not self.max_batch_size:
             fields.refuse(f"input {padded[0]!r} has a pad_value, which needs max_batch_size > 0")
-        if padded and not self.outputs:
-            fields.refuse(
-                f"input {padded[0]!r} has a pad_value, so list the outputs too: their variable "
-                "dimensions (-1) say what to trim"
-            )
         for spec in self.outputs:
             if isinstance(spec.trim, str) and spec.trim not in padded:
                 fields.refuse(
