@@ -6,6 +6,8 @@ The names in `__all__` are the public API. Every other module and package is pri
 from greenroom._batched import batched
 from greenroom._engine import Engine
 from greenroom._handle import ModelHandle
+from greenroom.backends.onnx import OnnxModel
+from greenroom.backends.pytorch import TorchModel
 from greenroom_actors.batch import Batch
 from greenroom_actors.config import (
     BatchHooks,
@@ -52,6 +54,7 @@ __all__ = [
     "ModelConfig",
     "ModelError",
     "ModelHandle",
+    "OnnxModel",
     "Output",
     "QueueFull",
     "QueuePolicy",
@@ -59,6 +62,7 @@ __all__ = [
     "RateLimiter",
     "Response",
     "ResponseCache",
+    "TorchModel",
     "Unavailable",
     "Warmup",
     "batched",

@@ -1,0 +1,1 @@
+"""Adapters for model runtimes. Each imports its runtime only when it is used."""
