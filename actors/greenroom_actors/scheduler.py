@@ -119,7 +119,10 @@ class Scheduler(Actor[Any]):
     async def place(self, groups: Sequence[InstanceGroup]) -> None:
         """Move to these instances, keeping those that match. On an error nothing changes."""
         config = replace(self.config, instance_group=groups)
-        missing = placements(config.instance_group)
+        if all(group.device == "cpu" for group in config.instance_group):
+            missing = placements(config.instance_group)
+        else:  # Starting CUDA takes up to seconds.
+            missing = await asyncio.to_thread(placements, config.instance_group)
         surplus = []
         serving = [instance for instance in self.instances if not instance.retiring]
         for instance in serving:
