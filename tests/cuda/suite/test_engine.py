@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from foreign import Foreign, increment, incremented, on_gpu
+from raw_memory import host_view
 from serving import GPU, config, outcomes, serve, together
 
 import greenroom as gr
@@ -19,7 +20,7 @@ from greenroom_actors.config.sequences import SequenceBatching, State
 from greenroom_actors.job import Job
 from greenroom_actors.records import BatchRecord
 from greenroom_actors.request import Form, Request
-from greenroom_runtime.gpu import DeviceTensor
+from greenroom_runtime.gpu import DeviceTensor, upload
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 
@@ -297,3 +298,46 @@ async def test_a_framework_that_cannot_use_the_gpu_is_a_config_error(monkeypatch
         with pytest.raises(gr.ConfigError, match="CPU build"):
             await engine.load("m", add_one, config(instance_group=GPU))
     assert device_collector.resolve_devices("auto") == ["cpu"]
+
+
+async def test_work_queued_after_the_last_yield_still_has_its_input():
+    def execute(batch):
+        yield {"y": batch["x"]}
+        increment(batch["x"])
+
+    async with serve(execute) as model:
+        for number in range(3):
+            async with model.stream({"x": np.uint8([[number]])}) as responses:
+                assert [response["y"].item() async for response in responses] == [number]
+
+
+async def test_the_first_batch_waits_for_what_load_queued():
+    class Weighted(gr.Model):
+        def load(self, instance):
+            weights = device_collector.framework.wrap(upload(np.uint8([[4]]), 0))
+            self.weights = increment(weights)  # On the default stream.
+
+        def execute(self, batch):
+            return {"y": self.weights}
+
+    async with serve(Weighted()) as model:
+        assert (await model.infer({"x": np.uint8([[0]])}))["y"].item() == 5
+
+
+async def test_a_host_output_is_read_only_after_the_models_own_copy(device):
+    pinned = gk.allocate_pinned(device, 1)
+
+    def execute(batch):
+        batch["x"].stream.copy(pinned.address, batch["x"].address, 1)
+        return {"y": host_view(pinned)[None]}
+
+    async with serve(execute) as model:
+        assert (await model.infer({"x": np.uint8([[7]])}))["y"].item() == 7
+
+
+async def test_an_input_read_in_place_waits_for_its_producer():
+    async with serve(lambda batch: {"y": batch["x"]}, read_only=True) as model:
+        for number in range(3):
+            equal(
+                (await model.infer({"x": on_gpu(np.uint8([[number]]))}))["y"], np.uint8([[number]])
+            )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from foreign import Foreign, increment, on_gpu
-from raw_memory import host_view
+from raw_memory import download, host_view
 from serving import outcomes, serve, together
 
 import greenroom as gr
@@ -133,14 +133,18 @@ async def test_the_models_buffer_is_filled_after_its_event_even_for_staged_batch
     assert [y.tolist() for y in answers] == [[[n + 1] * 3] for n in range(32)]
 
 
-async def test_the_models_buffer_may_be_on_the_host():
-    buffer = np.zeros_like(ARRAY)
+async def test_the_models_buffer_may_be_on_the_host(device, stream):
+    pinned, elsewhere = gk.allocate_pinned(device, 12), gk.allocate_device(device, 12)
+    buffer = host_view(pinned).reshape(ARRAY.shape)
+    buffer[:] = 0
 
     class OnHost(Echo):
         def destination(self, name, shape, dtype):
-            return buffer
+            stream.copy(elsewhere.address, pinned.address, 12)
+            return buffer, stream.record()
 
-    assert await echo(OnHost(), rows_of(on_gpu(ARRAY))) == buffer.tolist() == ARRAY.tolist()
+    assert await echo(OnHost(), rows_of(ARRAY)) == buffer.tolist() == ARRAY.tolist()
+    assert not download(stream, elsewhere.address, 12).any()
 
 
 @pytest.mark.parametrize(
