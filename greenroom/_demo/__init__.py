@@ -1,0 +1,1 @@
+"""`greenroom demo`: one real model, served three ways."""
