@@ -9,20 +9,21 @@ _SAMPLES = 5
 _SIGNIFICANT_BITS = 6  # Every size up to 64 has a point of its own, and then 32 to a doubling.
 _SURPRISE = 1.2
 _SURPRISES_TO_RESCALE = 3
-_SWEEP_BATCHES = 16
+_DOUBTED_BATCHES = 32
+_TRUSTED_BATCHES = 2048
 
 
 class _Point:
     def __init__(self) -> None:
         self.samples: deque[float] = deque(maxlen=_SAMPLES)
-        self.seen_at = 0
+        self.expires_at = 0
 
 
 class CostCurve:
     """A median for each amount of work, joined by straight lines. More work is never quicker.
 
     A size that looks slow is not run again, so only forgetting can correct it. A point therefore
-    expires, and the sooner the fewer samples it has.
+    expires, and soon if it rests on a sample or two that were slower than expected.
     """
 
     def __init__(self) -> None:
@@ -45,6 +46,14 @@ class CostCurve:
         if at == 0:
             return self._below(work)
         return times[at] - self._slope(at - 1, at) * (works[at] - work)
+
+    def bounds_ns(self, work: float) -> tuple[float, float]:
+        """The times of the nearest batches on either side. They are equal if it has been run."""
+        works, times = self._works, self._times_ns
+        at = bisect_left(works, work := _round_up(work))
+        if at < len(works) and works[at] == work:
+            return times[at], times[at]
+        return times[at - 1] if at else 0, times[at] if at < len(works) else inf
 
     def learn(self, work: float, took_ns: float, *, cold: bool = False) -> None:
         """A `cold` run may have compiled or loaded something, so any later run replaces it."""
@@ -69,8 +78,10 @@ class CostCurve:
             self._works.insert(at, work)
             self._times_ns.insert(at, time_ns)
         self._set(at, time_ns)
-        point.seen_at = self._batches = self._batches + 1
-        if self._batches % _SWEEP_BATCHES == 0:
+        self._batches += 1
+        trusted = len(point.samples) > 2 or took_ns <= _SURPRISE * expected_ns
+        point.expires_at = self._batches + (_TRUSTED_BATCHES if trusted else _DOUBTED_BATCHES)
+        if self._batches % _DOUBTED_BATCHES == 0:
             self._forget_stale()
 
     def _slope(self, low: int, high: int) -> float:
@@ -118,12 +129,11 @@ class CostCurve:
             self._times_ns = [time_ns * scale for time_ns in self._times_ns]
             for point in self._points.values():
                 point.samples.clear()
-                point.seen_at = self._batches
+                point.expires_at = self._batches + _DOUBTED_BATCHES
 
     def _forget_stale(self) -> None:
         for at in reversed(range(len(self._works))):
-            point = self._points[self._works[at]]
-            if self._batches - point.seen_at > _SWEEP_BATCHES * 3 ** len(point.samples):
+            if self._points[self._works[at]].expires_at <= self._batches:
                 del self._points[self._works[at]], self._works[at], self._times_ns[at]
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from math import exp, inf, prod
 
 from greenroom_actors.config import DynamicBatching
@@ -21,6 +21,8 @@ _RATE_WINDOW_TARGETS = 8
 _LOOK_AHEAD_BATCHES = 4
 _JITTERS_OF_MARGIN = 3
 _GAPS_TO_WAIT = 2
+_UNTRIED_MARGIN = 1.3
+_TRIAL_GAIN = 1.03
 
 
 class Arrivals:
@@ -162,22 +164,29 @@ class LatencyPolicy(DynamicPolicy):
 
     def _plan(self, candidate: Candidate, now_ns: int, draining: bool) -> Decision | None:
         """None if it has delayed some requests, so that the candidate is out of date."""
-        requests = candidate.requests
+        requests, pads = candidate.requests, self._selector.pads
         works = self._works(requests)
         times = self._times_ns(works)
         slacks = list(accumulate(self._slacks_ns(requests, now_ns), min))
+        costs = list(accumulate([r.form.cost if pads else r.form.rows for r in requests]))
         fit = max(bisect_right(range(len(times)), 0, key=lambda at: times[at] - slacks[at]), 1)
-        count = self._efficient_count(requests[:fit], times)
+        sure = fit
+        while sure > 1 and self._worst_ns(works[sure - 1], times[sure - 1]) > slacks[sure - 1]:
+            sure -= 1
+        count = self._efficient_count(times[:sure], costs)
         if count < len(requests):
             line = self._line(candidate)
             line_slacks = self._slacks_ns(line, now_ns)
             outlook = self._outlook(candidate, works, times, sorted(line_slacks))
-            if not outlook.is_safe(count):
-                sizes = range(fit, count, -1)
-                if safe := next(filter(outlook.is_safe, sizes), 0):
-                    count = safe
-                elif victims := self._victims(outlook, count, line, line_slacks):
-                    return self._give_up(victims, victims[0].level, now_ns, None)
+            trial = self._trial(works[:sure], costs, times[count - 1] / (costs[count - 1] or 1))
+            sizes = chain(trial, [count], range(sure, count, -1))
+            if safe := next(filter(outlook.is_safe, sizes), 0):
+                count = safe
+            elif victims := self._victims(outlook, count, line, line_slacks):
+                return self._give_up(victims, victims[0].level, now_ns, None)
+            else:
+                count = self._efficient_count(times[:fit], costs)
+        if count < len(requests):
             part = requests[:count]
             return self._dispatch(part, sum([r.form.size for r in part]), "latency_target")
         reason: DispatchReason | None = candidate.closed
@@ -189,13 +198,23 @@ class LatencyPolicy(DynamicPolicy):
             return Wait("filling", until)
         return self._dispatch(requests, candidate.size, reason or "latency_target")
 
-    def _efficient_count(self, requests: list[Request], times_ns: list[float]) -> int:
+    def _worst_ns(self, work: float, time_ns: float) -> float:
+        """A size that has not been run may lie just past a step."""
+        return min(self.curve.bounds_ns(work)[1], _UNTRIED_MARGIN * time_ns)
+
+    def _efficient_count(self, times_ns: list[float], costs: list[float]) -> int:
         """All of them, unless fewer are quicker for their cost by more than noise explains."""
-        pads = self._selector.pads
-        done = accumulate([r.form.cost if pads else r.form.rows for r in requests])
-        paces = [time / cost if cost else inf for time, cost in zip(times_ns, done)]
+        paces = [time / cost if cost else inf for time, cost in zip(times_ns, costs)]
         enough = min(paces) * (1.001 + _JITTERS_OF_MARGIN * self.curve.jitter)
         return next(count for count in range(len(paces), 0, -1) if paces[count - 1] <= enough)
+
+    def _trial(self, works: list[float], costs: list[float], pace_ns: float) -> list[int]:
+        """At most one untried count that may beat this pace. Steps end at round numbers."""
+        for count in range(len(works) // 4 * 4, 0, -4):
+            low_ns, high_ns = self.curve.bounds_ns(works[count - 1])
+            if 0 < low_ns < high_ns and low_ns * _TRIAL_GAIN < pace_ns * costs[count - 1]:
+                return [count]
+        return []
 
     def _wait_until_ns(self, works: list[float], slack_ns: float, now_ns: int) -> int:
         """Wait if the next request would gain more by joining than those in hand would lose."""
