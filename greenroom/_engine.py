@@ -19,7 +19,7 @@ from greenroom_actors.errors import ConfigError, NotLoaded, Unavailable, blame
 from greenroom_actors.model import FunctionModel, Model, overrides
 from greenroom_actors.request import RequestId
 from greenroom_actors.shell import Shell
-from greenroom_runtime.threads import WorkerThread
+from greenroom_runtime.threads import run_off_loop
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -215,15 +215,12 @@ async def _configure(name: str, model: Model, config: ModelConfig | None) -> Mod
         raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
     if not overrides(model, "configure"):
         return model.configure(config)
-    thread = WorkerThread(f"greenroom {name} configure")
     try:
-        configured = await thread.call(lambda: model.configure(config), asyncio.get_running_loop())
+        configured = await run_off_loop(f"greenroom {name}", lambda: model.configure(config))
     except (ConfigError, ImportError, asyncio.CancelledError):
         raise
     except BaseException as raised:
         raise blame(f"Model {name!r}, in configure,", raised)  # noqa: B904 - blame sets the cause
-    finally:
-        thread.stop()
     if not isinstance(configured, ModelConfig):
         raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
     return configured

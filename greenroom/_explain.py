@@ -152,6 +152,8 @@ def _explain(registry: Registry, request: Request, records: list[Struct]) -> Exp
 
 def _own_waits(request: Request, records: list[Struct], end_ns: int) -> list[Span]:
     holds = [r for r in records if isinstance(r, Held) and r.request == request.number]
+    if holds and holds[-1].reason == "iterating" and request.batch is not None:
+        end_ns = request.batch.formed_ns
     ends = [hold.at_ns for hold in holds[1:]] + [end_ns]
     return [(hold.reason, hold.at_ns, until) for hold, until in zip(holds, ends) if hold.reason]
 

@@ -1,11 +1,14 @@
 """The handle through which callers use a loaded model."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 from greenroom._map import ordered_map
 from greenroom._registry import Registry
+from greenroom._sequence import SequenceHandle, cancel_sequence, snapshot_sequence
+from greenroom._streaming import streaming
 from greenroom_actors.config import InstanceGroup, ModelConfig
 from greenroom_actors.request import Options, Request, RequestId, SequenceId, make_options
 from greenroom_actors.response import Response
@@ -81,8 +84,7 @@ class ModelHandle:
             shell.cancel(request)
             raise
 
-    @asynccontextmanager
-    async def stream(
+    def stream(
         self,
         inputs: Inputs,
         *,
@@ -93,16 +95,26 @@ class ModelHandle:
         sequence_id: SequenceId | None = None,
         start: bool = False,
         end: bool = False,
-    ) -> AsyncIterator[AsyncIterator[Response]]:
+    ) -> AbstractAsyncContextManager[AsyncIterator[Response]]:
         """For a model that answers many times. Entering admits the request; leaving cancels it."""
         options = make_options(
             request_id, priority, queue_timeout, outputs, b"", sequence_id, start, end, stream=True
         )
-        request = self._submit(inputs, options)
-        try:
-            yield request.reply  # type: ignore[misc]
-        finally:
-            self._shell.cancel(request)
+        return streaming(self._shell, partial(self._submit, inputs, options))
+
+    def sequence(
+        self, sequence_id: SequenceId | None = None, *, resume: bytes | None = None
+    ) -> SequenceHandle:
+        """`async with` this to hold a stateful sequence, new or resumed from a snapshot."""
+        return SequenceHandle(self._shell, sequence_id, resume)
+
+    def cancel_sequence(self, sequence_id: SequenceId) -> None:
+        """End a sequence now. Its unanswered steps fail with InvalidRequest."""
+        cancel_sequence(self._shell, sequence_id)
+
+    async def snapshot(self, sequence_id: SequenceId) -> bytes:
+        """A sequence's state between two steps, for `model.sequence(resume=...)`."""
+        return await snapshot_sequence(self._shell, sequence_id)
 
     def map(
         self,
@@ -129,9 +141,4 @@ class ModelHandle:
         return f"<greenroom model {self.name!r}, version {self.version}>"
 
     def _submit(self, inputs: Inputs, options: Options) -> Request:
-        shell = self._shell
-        if len(shell.schedulers) > 1:  # A sequence may have stayed with an earlier load.
-            for scheduler in shell.schedulers:
-                if scheduler.owns_sequence(options):
-                    return scheduler.submit(inputs, options)
-        return shell.scheduler.submit(inputs, options)
+        return self._shell.scheduler_for(options.sequence_id).submit(inputs, options)

@@ -12,6 +12,7 @@ from greenroom_actors.dynamic.scheduler import DynamicScheduler
 from greenroom_actors.errors import Unavailable, WrongLoop
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.scheduler import Scheduler
+from greenroom_actors.sequence.scheduler import SequenceScheduler
 from greenroom_actors.shell import Shell
 from greenroom_runtime.supervisor import Supervisor
 
@@ -131,6 +132,8 @@ class Registry:
         return [*self._leaving, *self.shells.values()]
 
     def _scheduler(self, shell: Shell, blueprint: Blueprint) -> Scheduler:
+        if blueprint.config.sequence_batching:
+            return SequenceScheduler(shell, blueprint, self._limiter)
         return DynamicScheduler(shell, blueprint, self._limiter)
 
     def _retire(self, scheduler: Scheduler, *, at_once: bool = False) -> asyncio.Future[None]:

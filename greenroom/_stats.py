@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from greenroom._registry import Registry
 from greenroom_actors.instance.actor import Instance
+from greenroom_actors.sequence.scheduler import SequenceScheduler
 from greenroom_actors.shell import Shell
 
 
@@ -13,6 +14,13 @@ class InstanceStats(Struct, frozen=True, kw_only=True):
     index: int
     device: str
     state: str  # "loading", "idle", "busy" or "retiring"
+
+
+class SequenceStats(Struct, frozen=True, kw_only=True):
+    live: int
+    backlog: int
+    slots: int
+    slots_in_use: int
 
 
 class ModelStats(Struct, frozen=True, kw_only=True):
@@ -41,6 +49,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     cache_hits: int
     cache_misses: int
     abandoned: int  # Calls that passed execution_timeout.
+    sequences: SequenceStats | None
 
 
 class ActorStats(Struct, frozen=True, kw_only=True):
@@ -111,6 +120,18 @@ def _model(shell: Shell) -> ModelStats:
         cache_hits=counters.cache_hits,
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,
+        sequences=_sequences([s for s in schedulers if isinstance(s, SequenceScheduler)]),
+    )
+
+
+def _sequences(schedulers: list[SequenceScheduler]) -> SequenceStats | None:
+    if not schedulers:
+        return None
+    return SequenceStats(
+        live=sum(len(s.sequences) for s in schedulers),
+        backlog=sum(len(s.slots.backlog) for s in schedulers),
+        slots=sum(s.slots.per_place * len(s.batchers) for s in schedulers),
+        slots_in_use=sum(s.slots.in_use(batcher) for s in schedulers for batcher in s.batchers),
     )
 
 

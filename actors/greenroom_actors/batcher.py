@@ -210,7 +210,7 @@ class Batcher(Actor[Message]):
         while isolation.suspects and (failed := isolation.next_suspect()):
             self._isolate(failed, now)
         jobs = self._resumable.get(instance) if self._resumable else None
-        if not jobs and instance.retiring:
+        if not jobs and instance.retiring and not self._stateful:  # Sequences stay to their end.
             instance.rest()
             return None
         if not jobs and not isolation.retries and len(self.instances) > 1:
@@ -346,11 +346,12 @@ class Batcher(Actor[Message]):
 
     def _yielded(self, message: Yielded) -> None:
         requests = message.job.requests
-        for request, result in zip(requests, message.results):
+        steps = message.job.steps or [None] * len(requests)
+        for request, step, result in zip(requests, steps, message.results):
             if isinstance(result, Error):
                 self._scheduler.end_early(self, request, result)
             elif result is not NOTHING:
-                self._shell.emit(request, result)
+                self._scheduler.emit(request, step, result)
         for position in message.closing:
             self._scheduler.end_early(self, requests[position], NOTHING)
 

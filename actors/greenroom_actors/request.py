@@ -19,6 +19,7 @@ MAX_ID_LENGTH = 256
 
 RequestId = str | int
 SequenceId = str | int
+Signature = tuple[tuple[str, Any, tuple[int, ...]], ...]  # Each input's name, dtype and shape.
 
 
 class Form(Struct, frozen=True, eq=False, gc=False):
@@ -33,6 +34,8 @@ class Form(Struct, frozen=True, eq=False, gc=False):
     outputs: tuple[str, ...] | None = None
     home: Home | None = None
     plain: bool = True  # Every input is one host array.
+    signature: Signature = ()
+    shape_values: tuple[tuple[str, tuple[int, ...]], ...] = ()  # What its shape tensors say.
 
 
 class Options(Struct, frozen=True, gc=False):
@@ -62,9 +65,14 @@ class Step(Struct, eq=False):
     sequence_id: SequenceId
     start: bool
     end: bool
+    form: Form | None  # As admitted. A step with no rows has that of the step before it.
     rowless: bool = False
     state: dict[Any, Any] = {}
+    state_before: dict[Any, Any] = {}
+    written: dict[str, Any] = {}  # Implicit state, which counts only if the step succeeds.
+    failed: bool = False
     again: bool = False  # Set by an iterative model that wants the request once more.
+    iterations: int = 0
 
 
 class Request(Struct, eq=False, gc=False):

@@ -20,7 +20,8 @@ from greenroom_actors.job import Job
 from greenroom_actors.model import is_generator
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Form, Options, Request, Step
+from greenroom_actors.request import Form, Options, Request, SequenceId, Step
+from greenroom_actors.response import Response
 from greenroom_actors.shell import Shell
 from greenroom_runtime.actor import Actor
 
@@ -92,8 +93,15 @@ class Scheduler(Actor[Any]):
                 "`async with model.stream(inputs) as responses`."
             )
 
-    def owns_sequence(self, options: Options) -> bool:
+    def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
         return False
+
+    def emit(self, request: Request, step: Step | None, response: Response) -> None:
+        """A streaming model has yielded a response."""
+        self.shell.emit(request, response)
+
+    def instance_reset(self, instance: Instance) -> None:
+        """An instance is about to lose its copy of the model."""
 
     def warmup_jobs(self) -> Iterator[Job]:
         for warmup in self.config.model_warmup:

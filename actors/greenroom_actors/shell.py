@@ -24,7 +24,7 @@ from greenroom_actors.errors import (
     copies,
 )
 from greenroom_actors.records import Held, Refused, WaitReason
-from greenroom_actors.request import Form, Options, Request, RequestId
+from greenroom_actors.request import Form, Options, Request, RequestId, SequenceId
 from greenroom_actors.response import Response
 from greenroom_actors.stream import Stream
 from greenroom_runtime.actor import Actor
@@ -82,6 +82,14 @@ class Shell(Actor[Cancel | DeadlineDue]):
         self.scheduler = scheduler
         self._config = config = scheduler.config
         self._max_requests, self._max_bytes = config.max_pending_requests, config.max_pending_bytes
+
+    def scheduler_for(self, sequence_id: SequenceId | None) -> Scheduler:
+        """The newest, unless this sequence has stayed with an earlier load."""
+        if len(self.schedulers) > 1:
+            for scheduler in reversed(self.schedulers):
+                if scheduler.owns_sequence(sequence_id):
+                    return scheduler
+        return self.scheduler
 
     def close(self, why: str) -> None:
         self.closed = self.closed or why
@@ -189,8 +197,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
         if request.deadline_ns is None:
             self._watch_reader(request, stream)
 
-    def hold(self, request: Request, reason: WaitReason | None) -> None:
-        self._record(Held(request.number, reason, self._now()))
+    def hold(self, request: Request, reason: WaitReason | None, at_ns: int | None = None) -> None:
+        self._record(Held(request.number, reason, self._now() if at_ns is None else at_ns))
 
     def set_deadline(self, request: Request, at_ns: int) -> None:
         self.deadlines.add(request, at_ns)

@@ -85,6 +85,15 @@ class WorkerThread:
         _running.discard(self)
 
 
+async def run_off_loop(name: str, function: Callable[[], T]) -> T:
+    """Run one call on a thread that ends with it."""
+    thread = WorkerThread(name)
+    try:
+        return await thread.call(function, asyncio.get_running_loop())
+    finally:
+        thread.stop()
+
+
 @atexit.register
 def _join_at_exit() -> None:
     # A daemon thread that is still inside native code when the interpreter ends can abort it.

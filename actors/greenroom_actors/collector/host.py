@@ -102,7 +102,7 @@ class HostCollector(Collector):
             response = Response()
             response._request = request
             responses.append(response)
-        for name in layout.wanted(returned, None, partial):
+        for name, key in layout.wanted(returned, None, partial):
             output = returned[name]
             if type(output) is not np.ndarray or output.dtype.kind not in "fiub":
                 output = on_host(as_output(name, output))
@@ -110,7 +110,7 @@ class HostCollector(Collector):
             if not shape or shape[0] != len(responses):
                 layout.output_rows(job, name, shape)
             for response, row in zip(responses, map(_copy, output[:, None])):
-                response[name] = row
+                response[key] = row
         return responses
 
     def _join(self, parts: list[Any], shape: Shape, collected: Collected, plain: bool) -> Array:

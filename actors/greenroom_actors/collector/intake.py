@@ -10,13 +10,11 @@ from greenroom_actors.collector.layout import Layout, variable_sizes
 from greenroom_actors.config import Input
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.request import Form, Options
+from greenroom_actors.request import Form, Options, Signature
 from greenroom_runtime.dtypes import describe
 from greenroom_runtime.tensors import Home, Tensor, as_tensor, byte_size, home_of, on_host
 
 _MAX_FORMS = 4096
-
-Signature = tuple[tuple[str, Any, tuple[int, ...]], ...]
 
 
 class TensorIntake:
@@ -65,7 +63,7 @@ class TensorIntake:
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= _MAX_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = self._make_form(payload, outputs, home, plain)
+            form = self._forms[key] = self._make_form(payload, signature, outputs, home, plain)
         if plain and outputs is None and home is None and not contents:
             self._last = len(signature), signature, form
         return payload, form
@@ -73,6 +71,7 @@ class TensorIntake:
     def _make_form(
         self,
         payload: dict[str, Tensor],
+        signature: Signature,
         outputs: tuple[str, ...] | None,
         home: Home | None,
         plain: bool,
@@ -86,9 +85,14 @@ class TensorIntake:
         extent: tuple[int, ...] = ()
         if (measured := layout.measured) and measured.name in payload:
             extent = variable_sizes(measured, payload[measured.name].shape)
-        key = tuple(self._key_part(name, payload[name]) for name in sorted(payload))
+        values = tuple(
+            (name, tuple(on_host(payload[name]).ravel().tolist()))
+            for name in sorted(layout.shape_tensors & payload.keys())
+        )
+        key = values, *(self._key_part(name, payload[name]) for name in sorted(payload))
         nbytes = sum(map(byte_size, payload.values()))
-        return Form(rows, rows, key, nbytes, extent, rows * prod(extent), outputs, home, plain)
+        cost = rows * prod(extent)
+        return Form(rows, rows, key, nbytes, extent, cost, outputs, home, plain, signature, values)
 
     def _check_names(self, payload: dict[str, Tensor], outputs: tuple[str, ...] | None) -> None:
         layout = self._layout
@@ -146,7 +150,7 @@ class TensorIntake:
     def _key_part(self, name: str, tensor: Tensor) -> Hashable:
         layout = self._layout
         if name in layout.shape_tensors:
-            return name, tensor.shape, tuple(on_host(tensor).ravel().tolist())
+            return name, tensor.shape
         if name in layout.ragged or name in layout.padded:
             return name
         return name, tensor.dtype.name, tensor.shape[1:] if layout.max_rows else tensor.shape

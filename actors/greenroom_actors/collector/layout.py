@@ -15,6 +15,7 @@ from greenroom_actors.job import Job
 from greenroom_runtime.dtypes import describe, numpy_type
 
 Shape = tuple[int, ...]
+Wanted = tuple[str, str]
 
 
 class Cut(Struct, frozen=True):
@@ -49,7 +50,7 @@ class Layout:
         variable = [spec for spec in config.inputs if -1 in spec.dims]
         variable.sort(key=lambda spec: (spec.name not in self.padded, spec.name not in self.ragged))
         self.measured = variable[0] if variable else None  # The input whose size is the cost.
-        self._specs = self.outputs | self.kept
+        self._specs = self.kept | self.outputs
         self._dtypes = {name: numpy_type(spec.data_type) for name, spec in self._specs.items()}
         for spec in config.inputs:
             numpy_type(spec.data_type)  # A missing extra should fail the load, not a request.
@@ -86,16 +87,19 @@ class Layout:
         spec = self.inputs[name]
         return _reshape(gathered, spec.dims, spec.reshape or ())
 
-    def wanted(self, names: Any, requested: tuple[str, ...] | None, partial: bool) -> list[str]:
-        """Which of the returned `names` a request gets. Raises WrongReturn for a missing one."""
+    def wanted(self, names: Any, requested: tuple[str, ...] | None, partial: bool) -> list[Wanted]:
+        """Which of the returned `names` a request gets, each with its key in the response.
+
+        Raises WrongReturn for a missing one.
+        """
         if requested is None and not self.outputs:
             if not names and not partial:
                 raise WrongReturn("returned no outputs.")
-            return list(names)
+            return self._with_kept([name for name in names if name not in self.kept], names)
         needed = requested or self.outputs
         if not partial and (missing := [name for name in needed if name not in names]):
             raise WrongReturn(f"returned {list(names)}, without the output {missing[0]!r}.")
-        return [name for name in dict.fromkeys([*needed, *self.kept]) if name in names]
+        return self._with_kept([name for name in needed if name in names], names)
 
     def check_output(self, name: str, dtype: np.dtype[Any], shape: Shape) -> Shape:
         """Check an output's type and dims, and give its shape as callers see it."""
@@ -142,6 +146,10 @@ class Layout:
             f"{job.record.rows} rows. Its first dimension must be {job.record.rows}."
         )
 
+    def _with_kept(self, visible: list[str], names: Any) -> list[Wanted]:
+        kept = [(name, kept_key(name)) for name in self.kept if name in names]
+        return [(name, name) for name in visible] + kept
+
     def _check_type(self, name: str, dtype: np.dtype[Any]) -> None:
         if dtype != self._dtypes[name]:
             raise WrongReturn(
@@ -186,6 +194,11 @@ class Layout:
                 f"{source!r} call for {offset}."
             )
         return cuts
+
+
+def kept_key(name: str) -> str:
+    """The key under which a state output travels, until the scheduler takes it out."""
+    return "\0" + name
 
 
 def variable_sizes(spec: TensorSpec, shape: Shape) -> Shape:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from greenroom_actors.collector.layout import Cut, Layout, Shape
+from greenroom_actors.collector.layout import Cut, Layout, Shape, Wanted
 from greenroom_actors.errors import Error, WrongReturn, blame
 from greenroom_actors.job import NOTHING, Job
 from greenroom_actors.request import Request
@@ -61,8 +61,8 @@ def _split_batch(
     layout: Layout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: Cutter
 ) -> list[Any]:
     results: list[Any] = []
-    takers: dict[str, list[int]] = {}
-    wanted: dict[tuple[str, ...] | None, list[str]] = {}
+    takers: dict[Wanted, list[int]] = {}
+    wanted: dict[tuple[str, ...] | None, list[Wanted]] = {}
     for position, request in enumerate(job.requests):
         if (requested := request.form.outputs) not in wanted:
             try:
@@ -74,17 +74,17 @@ def _split_batch(
                 continue
         results.append(respond(request))
         if job.steps is None or job.steps[position] is not None:
-            for name in wanted[requested]:
-                takers.setdefault(name, []).append(position)
-    for name, positions in takers.items():
+            for taken in wanted[requested]:
+                takers.setdefault(taken, []).append(position)
+    for (name, key), positions in takers.items():
         output = as_output(name, returned[name])
         view, cuts = layout.cuts(job, name, output.dtype, output.shape)
-        pieces = [Piece(cuts[p], job.requests[p].form.home, name in layout.kept) for p in positions]
+        pieces = [Piece(cuts[p], job.requests[p].form.home, key != name) for p in positions]
         for position, tensor in zip(positions, cutter(output, view, pieces)):
             if isinstance(tensor, Error):
                 results[position] = tensor
             elif type(results[position]) is Response:
-                results[position][name] = tensor
+                results[position][key] = tensor
     return results
 
 
@@ -100,14 +100,16 @@ def _own_result(
         if not isinstance(entry, Mapping):
             raise WrongReturn(f"returned a {type(entry).__name__} for a request, not a mapping.")
         response = respond(request)
-        for name in layout.wanted(entry, request.form.outputs, lenient):
+        for name, key in layout.wanted(entry, request.form.outputs, lenient):
             output = as_output(name, entry[name])
             shape = layout.check_output(name, output.dtype, output.shape)
-            piece = Piece(Cut((), shape), request.form.home, name in layout.kept)
+            if key != name and layout.max_rows and request.form.rows not in (0, shape[0]):
+                raise WrongReturn(f"returned {shape[0]} rows of state {name!r} for one step.")
+            piece = Piece(Cut((), shape), request.form.home, key != name)
             (tensor,) = cutter(output, shape, [piece])
             if isinstance(tensor, Error):
                 return tensor
-            response[name] = tensor
+            response[key] = tensor
     except WrongReturn as error:
         return WrongReturn(f"The model {error}")
     return response

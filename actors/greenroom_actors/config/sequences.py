@@ -31,7 +31,7 @@ class Direct:
 class Oldest:
     """An instance holds `max_candidate_sequences`, and batches their next steps dynamically."""
 
-    max_candidate_sequences: int = 1024
+    max_candidate_sequences: int = 16_384
     preferred_batch_size: Sequence[int] = ()
     max_queue_delay: float = 0
     preserve_ordering: bool = False

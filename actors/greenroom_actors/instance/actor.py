@@ -57,6 +57,7 @@ class Instance(Actor[Message]):
         self.jobs: list[Job] = []
         self.ready = False
         self.retiring = False
+        self.dead = False
         self.stages = False
         self.incarnation = 0
         self._scheduler = scheduler
@@ -66,6 +67,7 @@ class Instance(Actor[Message]):
         self._loading = False
         self._parked: set[Job] = set()
         self._abandoned: list[Executor] = []
+        self._owed_releases: list[tuple[SequenceId, str]] = []
         self._warming: asyncio.Future[Done | Failed] | None = None
         self._timeout_ns = to_ns(scheduler.config.execution_timeout or 0)
         self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, Overdue()))
@@ -85,6 +87,8 @@ class Instance(Actor[Message]):
         if self._executor is not executor:
             raise Unavailable(f"{self._culprit} was stopped while it loaded.")
         self._connect(executor)
+        while self._owed_releases:
+            self.release_sequence(*self._owed_releases.pop(0))
         for job in self._scheduler.warmup_jobs():
             await self._warm_up(job)
         self.ready = True
@@ -115,7 +119,11 @@ class Instance(Actor[Message]):
             self._scheduler.limiter.release(self.permit)
 
     def release_sequence(self, sequence_id: SequenceId, why: str) -> None:
-        if self._executor is not None and overrides(self._model, "release"):
+        if not overrides(self._model, "release"):
+            return
+        if self._executor is None or self._loading:
+            self._owed_releases.append((sequence_id, why))
+        else:
             culprit = f"{self._culprit}, in release,"
             called = self._executor.call(culprit, self._model.release, sequence_id, why, slow=False)
             called.add_done_callback(_log_failure)
@@ -251,6 +259,7 @@ class Instance(Actor[Message]):
         self.batcher.wake()
 
     def _abandon(self, error: Error) -> Executor | None:
+        self._scheduler.instance_reset(self)
         if (staged := self.recall()) is not None:
             self.batcher.send(Returned(staged))
         for job in self.jobs:
@@ -262,6 +271,7 @@ class Instance(Actor[Message]):
         log.error("Instance %s is out of service: %s", self.name, why)
         if hasattr(self, "batcher"):
             self._abandon(Unavailable(f"{self._culprit} lost an instance: {why}"))
+            self.dead = True
             self._scheduler.instance_died(self, why)
 
 

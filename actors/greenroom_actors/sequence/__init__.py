@@ -1,0 +1,1 @@
+"""Stateful sequences: each step meets its own state, in order, in the slot of its sequence."""

@@ -1,0 +1,45 @@
+"""The scheduler's record of one sequence."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct, field
+
+from greenroom_actors.request import Form, Request, SequenceId
+from greenroom_runtime.tensors import Array, Tensor
+
+if TYPE_CHECKING:
+    from greenroom_actors.batcher import Batcher
+    from greenroom_actors.sequence.scheduler import SequenceScheduler
+
+Why = Literal[
+    "ended", "closed", "expired", "cancelled", "timed_out", "restarted", "lost", "shutdown"
+]
+
+
+class Sequence(Struct, eq=False):
+    id: SequenceId
+    scheduler: SequenceScheduler
+    held: bool  # By `async with`, so it needs no idle limit to end.
+    id_tensor: Array | None
+    tensors: dict[str, Tensor]  # The implicit state, by input name.
+    state: dict[Any, Any] = {}
+    waiting: deque[Request] = field(default_factory=deque)
+    current: Request | None = None  # The one step that is in its batcher's queue, or running.
+    batcher: Batcher | None = None
+    slot: int = -1
+    last_form: Form | None = None
+    last_reply_ns: int = 0
+    seen: bool = False  # By the model, which is then owed a `release`.
+    owes_start: bool = False  # Its START step failed, so the next step carries the flag.
+    closed: Why | None = None  # It takes no more steps, and finishes when it has none left.
+    finished: bool = False
+    # Sequences that reuse one id run one after another.
+    before: Sequence | None = None
+    after: Sequence | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.current is not None and self.current.batch is not None

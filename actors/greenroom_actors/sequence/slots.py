@@ -1,0 +1,66 @@
+"""Which sequence holds which slot, and which wait for one. Pure bookkeeping."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from heapq import heappop, heappush
+from typing import Generic, TypeVar
+
+Place = TypeVar("Place", bound=Hashable)
+Holder = TypeVar("Holder", bound=Hashable)
+
+
+class _Row(Generic[Holder]):
+    """One instance's slots. Those past `len(owners) + len(freed)` have never been used."""
+
+    def __init__(self) -> None:
+        self.owners: dict[int, Holder] = {}
+        self.freed: list[int] = []
+        self.open = True
+
+    @property
+    def lowest_free(self) -> int:
+        return self.freed[0] if self.freed else len(self.owners)
+
+
+class Slots(Generic[Place, Holder]):
+    def __init__(self, per_place: int) -> None:
+        self.per_place = per_place
+        self.backlog: OrderedDict[Holder, None] = OrderedDict()
+        self._rows: dict[Place, _Row[Holder]] = {}
+
+    def add_place(self, place: Place) -> None:
+        self._rows[place] = _Row()
+
+    def close_place(self, place: Place) -> None:
+        """Its holders stay, but it takes no more."""
+        self._rows[place].open = False
+
+    def remove_place(self, place: Place) -> None:
+        assert not self._rows.pop(place).owners, "a place was removed with slots in use"
+
+    def holders(self, place: Place) -> list[Holder]:
+        return list(self._rows[place].owners.values())
+
+    def in_use(self, place: Place) -> int:
+        return len(self._rows[place].owners)
+
+    def best_place(self) -> Place | None:
+        """The place with the lowest-numbered free slot, which spreads holders over places."""
+        best, lowest = None, self.per_place
+        for place, row in self._rows.items():
+            if row.open and row.lowest_free < lowest:
+                best, lowest = place, row.lowest_free
+        return best
+
+    def take(self, place: Place, holder: Holder) -> int:
+        row = self._rows[place]
+        slot = heappop(row.freed) if row.freed else len(row.owners)
+        assert slot < self.per_place and slot not in row.owners, f"slot {slot} is not free"
+        row.owners[slot] = holder
+        return slot
+
+    def free(self, place: Place, slot: int, holder: Holder) -> None:
+        row = self._rows[place]
+        owner = row.owners.pop(slot)
+        assert owner is holder, f"slot {slot} had another owner"
+        heappush(row.freed, slot)
