@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import closing
 
 import ml_dtypes
 import numpy as np
@@ -14,13 +13,7 @@ from serving import GPU, config, outcomes, serve, together
 import greenroom as gr
 import greenroom_kernels as gk
 from greenroom_actors.collector import device as device_collector
-from greenroom_actors.collector.device import DeviceCollector
-from greenroom_actors.collector.layout import Layout
-from greenroom_actors.config.sequences import SequenceBatching, State
-from greenroom_actors.job import Job
-from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Form, Request
-from greenroom_runtime.gpu import DeviceTensor, upload
+from greenroom_runtime.gpu import upload
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 
@@ -208,28 +201,21 @@ async def test_a_streaming_model_gives_a_snapshot_each_time():
         assert [response["y"].item() async for response in responses] == [1, 2, 3]
 
 
-def test_a_state_output_stays_on_the_device_and_feeds_the_next_step():
-    sequences = SequenceBatching(state=[State("count", "next", "UINT8", [1])])
-    settings = config(sequence_batching=sequences)
-    instance = gr.InstanceInfo(0, "cuda:0", settings)
-    counts = [np.uint8([[0]]), np.uint8([[10]])]
-
+async def test_sequence_state_stays_on_the_device(loaded_standin):
     def execute(batch):
         return {"y": increment(batch["count"]), "next": batch["count"]}
 
-    with closing(DeviceCollector(Layout(settings), gr.Model(), instance)) as collector:
-        for _ in range(3):
-            requests = [Request(n, None, Form(), None, "queue", 0, 0) for n in range(2)]
-            record = BatchRecord(0, "queue", "full", 2, 2, 0, 0)
-            job = Job(requests, [{"count": count} for count in counts], record)
-            collected = collector.collect(job)
-            responses, _ = collector.split(
-                job, collected, collector.call(execute, collected), False
-            )
-            collector.release(collected)
-            counts = [response["next"] for response in responses]
-            assert all(isinstance(count, DeviceTensor) for count in counts)
-    assert [response["y"].item() for response in responses] == [3, 13]
+    async def count_to(model, steps):
+        async with model.sequence() as sequence:
+            x = np.zeros((1, 1), np.float32)
+            return [(await sequence.infer({"x": x}))["y"].item() for _ in range(steps)]
+
+    state = gr.State("count", "next", "UINT8", [1], initial_state=gr.InitialState([1]))
+    async with serve(execute, sequence_batching=gr.SequenceBatching(state=[state])) as model:
+        counted = await asyncio.gather(count_to(model, 4), count_to(model, 2))
+    assert counted == [[1, 2, 3, 4], [1, 2]]
+    if loaded_standin:  # The callers are on the host, so only state takes such memory.
+        assert loaded_standin.count("cuMemAllocFromPoolAsync") >= 6
 
 
 async def test_a_model_that_keeps_its_input_keeps_its_contents():
