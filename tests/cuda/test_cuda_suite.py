@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+REAL_GPU_ONLY = {"test_pytorch.py"}
+FILES = sorted({path.name for path in HERE.glob("suite/test_*.py")} - REAL_GPU_ONLY)
 
 
 def python(*arguments: str, **environment: str) -> subprocess.CompletedProcess[str]:
@@ -33,7 +35,7 @@ def cuda_tools() -> None:
 
 
 @pytest.mark.usefixtures("cuda_tools")
-@pytest.mark.parametrize("file", sorted(path.name for path in HERE.glob("suite/test_*.py")))
+@pytest.mark.parametrize("file", FILES)
 def test_on_the_stand_in_driver(file: str) -> None:
     ran = python("-m", "pytest", "-q", f"suite/{file}")
     assert ran.returncode == 0, ran.stdout
