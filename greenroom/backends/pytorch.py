@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -16,13 +17,15 @@ from greenroom.backends.contract import (
     empty_answers,
     has_no_work,
     returned_outputs,
+    state_outputs,
     supplied_inputs,
 )
 from greenroom.backends.torch_call import Forward, name_outputs
 from greenroom_actors.batch import Batch
-from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.config import InstanceGroup, ModelConfig, Output
 from greenroom_actors.errors import ConfigError, InvalidRequest
 from greenroom_actors.model import InstanceInfo, Model
+from greenroom_runtime.dtypes import numpy_type
 from greenroom_runtime.extras import require
 from greenroom_runtime.tensors import Home, filled, send_home
 
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     import torch
 
 _TORCH = Home("torch")
+_TRIAL_LENGTHS = (8, 13)
 
 
 class TorchModel(Model):
@@ -65,6 +69,8 @@ class TorchModel(Model):
                 Forward(self.module, names := _input_names(made)).plan(names)
             except InvalidRequest as error:
                 raise ConfigError(str(error)) from None
+        if not made.outputs and any(spec.pad_value is not None for spec in made.inputs):
+            made = replace(made, outputs=self._trial_outputs(made))
         return made
 
     def load(self, instance: InstanceInfo) -> None:
@@ -91,6 +97,33 @@ class TorchModel(Model):
     def __repr__(self) -> str:
         return f"TorchModel({type(self.module).__name__})"
 
+    def _trial_outputs(self, config: ModelConfig) -> list[Output]:
+        """Trimming must know which dimensions follow the padding. Two lengths show that."""
+        trial, device = copy.copy(self), self._device()
+        trial.load(InstanceInfo(0, device, config))
+        try:
+            short, long = (trial._run(self._ones(config, n, device)) for n in _TRIAL_LENGTHS)
+            return [
+                Output(name, tensor.dtype, _trial_dims(name, tensor.shape, long[name].shape))
+                for name, tensor in short.items()
+                if name not in state_outputs(config)
+            ]
+        except Exception as error:
+            raise ConfigError(
+                f"An input has a pad_value, and a trial run on ones of lengths {_TRIAL_LENGTHS} "
+                f"could not show which outputs to trim: {error}. List the outputs in the config."
+            ) from error
+
+    def _ones(self, config: ModelConfig, length: int, device: str) -> dict[str, Any]:
+        inputs = {}
+        for spec in config.inputs:
+            dims = spec.dims if spec.reshape is None else spec.reshape
+            shape = [1] * (not spec.is_shape_tensor) + [length if n == -1 else n for n in dims]
+            dtype = numpy_type(spec.data_type)
+            array = filled(shape, dtype, b"1" if dtype.hasobject else 1)
+            inputs[spec.name] = array if dtype.hasobject else self._as_torch(array).to(device)
+        return inputs
+
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
         with self._torch.inference_mode():
             tensors = {name: self._as_torch(tensor) for name, tensor in inputs.items()}
@@ -111,16 +144,24 @@ class TorchModel(Model):
     def _place(self, device: str) -> "torch.nn.Module":
         if device == self._device():
             return self.module
-        if (placed := self._copies.get(device)) is None:
+        placed: torch.nn.Module | None = self._copies.get(device)
+        if placed is None:
             # `to` moves a module in place, and its owner or another instance may be using it.
             placed = self._copies[device] = copy.deepcopy(self.module).to(device)
-            if device != "cpu":
+            if device.startswith("cuda"):
                 self._torch.cuda.synchronize(device)  # Other streams will read these weights.
         return placed
 
 
 def _input_names(config: ModelConfig) -> list[str]:
     return [*(spec.name for spec in config.inputs), *supplied_inputs(config)]
+
+
+def _trial_dims(name: str, short: Sequence[int], long: Sequence[int]) -> list[int]:
+    sizes = list(zip(short[1:], long[1:], strict=True))
+    if any(pair[0] != pair[1] and pair != _TRIAL_LENGTHS for pair in sizes):
+        raise ValueError(f"output {name!r} had the shapes {list(short)} and {list(long)}")
+    return [first if first == second else -1 for first, second in sizes]
 
 
 def _one_row(tensor: Any) -> Any:
