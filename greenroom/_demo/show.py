@@ -89,7 +89,7 @@ async def _compare(path: str, texts: list[str], requests: list[Tokens], callers:
         )
     ours = runs[BY_LENGTH]
     print(
-        f"\nGrouped by length, greenroom's default, ran at "
+        f"\nGrouped by length, greenroom ran at "
         f"{ours.per_second / runs[FIRST_COME].per_second:.2f}x the speed of {FIRST_COME} and "
         f"{ours.per_second / runs[NO_BATCHING].per_second:.2f}x that of {NO_BATCHING}.\n"
     )

@@ -25,7 +25,8 @@ NO_BATCHING, FIRST_COME, BY_LENGTH = "no batching", "first-come batches", "group
 SCHEDULERS: dict[str, Any] = {
     NO_BATCHING: False,
     FIRST_COME: gr.DynamicBatching(group_by_length=False, max_padding=1),
-    BY_LENGTH: gr.DynamicBatching(),
+    # On a CPU a padded token costs as much as a real one, so allow fewer than the default 10%.
+    BY_LENGTH: gr.DynamicBatching(max_padding=0.05),
 }
 
 
