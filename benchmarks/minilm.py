@@ -54,11 +54,13 @@ def measure(
     np.testing.assert_allclose(run.embeddings, reference[0], atol=1e-4)
     return {
         "per s": run.per_second,
+        "per CPU s": len(requests) / run.cpu_seconds,
         "p50 ms": run.latency_ms(50),
         "p99 ms": run.latency_ms(99),
         "batch": run.stats.rows / run.stats.batches,
         "padding %": 100 * run.stats.padding_share,
         "in model %": 100 * run.stats.compute_seconds / (instances * run.seconds),
+        "cores": run.cpu_seconds / run.seconds,  # Fewer than there are: something else was running.
     }
 
 
@@ -86,6 +88,8 @@ def compare(title: str, requests: list[Tokens]) -> None:
     for base, target in TARGETS.items():
         ratios = harness.ratios(samples, best[BY_LENGTH], best[base], "per s")
         harness.print_target(f"{best[BY_LENGTH]} over {best[base]}", ratios, target)
+        per_cpu = harness.ratio(samples, best[BY_LENGTH], best[base], "per CPU s")
+        print(f"  {per_cpu:.2f} for each second of CPU time, which other processes disturb less")
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 from importlib.resources import files
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Measured(Struct, frozen=True):
     embeddings: Array
     latencies: Array
     seconds: float
+    cpu_seconds: float
     stats: ModelStats
 
     @property
@@ -116,12 +117,12 @@ async def embed_all(
             # The engine has trimmed the padding, so a plain mean pools the right tokens.
             embeddings[index] = response["last_hidden_state"][0].mean(axis=0)
 
-    began = perf_counter()
+    began, cpu_began = perf_counter(), process_time()
     await asyncio.gather(*(caller() for _ in range(callers)))
-    seconds = perf_counter() - began
+    seconds, cpu_seconds = perf_counter() - began, process_time() - cpu_began
     pooled = np.stack([embeddings[index] for index in range(len(requests))])
     pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
-    return Measured(pooled, latencies, seconds, engine.stats().models[model.name])
+    return Measured(pooled, latencies, seconds, cpu_seconds, engine.stats().models[model.name])
 
 
 def request_id(model_name: str, index: int) -> str:
