@@ -40,15 +40,19 @@ def returned_outputs(config: ModelConfig) -> list[str]:
 
 
 def has_no_work(batch: Batch, config: ModelConfig) -> bool:
-    """Whether a batch is only last steps with no rows, for a model with no control or state."""
-    sequences = config.sequence_batching
-    return batch.size == 0 and not (sequences and (sequences.control_input or sequences.state))
+    """Whether a batch is only last steps that brought no inputs."""
+    if config.max_batch_size or not config.sequence_batching:
+        return batch.size == 0
+    rows = batch.requests[0].rows  # Without batching, such a step still counts as a batch of one.
+    return bool(rows.start == rows.stop)
 
 
-def empty_answers(batch: Batch, config: ModelConfig) -> list[dict[str, Any]]:
+def empty_answers(batch: Batch, config: ModelConfig) -> list[dict[str, Any] | None]:
     """Outputs with no rows. Many graphs fail on an empty batch, in a reshape to (rows, -1)."""
     outputs = {}
-    for spec in config.outputs:
+    for spec in config.outputs if config.max_batch_size else ():
         dims = spec.dims if spec.reshape is None else spec.reshape
-        outputs[spec.name] = filled([0, *(max(n, 0) for n in dims)], numpy_type(spec.data_type))
-    return [outputs] * len(batch.requests)
+        if not spec.is_shape_tensor:
+            shape = [0, *(max(size, 0) for size in dims)]
+            outputs[spec.name] = filled(shape, numpy_type(spec.data_type))
+    return [outputs or None] * len(batch.requests)

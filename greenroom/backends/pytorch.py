@@ -85,7 +85,7 @@ class TorchModel(Model):
     def execute(self, batch: Batch) -> Any:
         if not has_no_work(batch, self._config):
             return self._run(batch)
-        if self._config.outputs:
+        if self._config.outputs or batch.size or not batch:
             return empty_answers(batch, self._config)
         # Only a run can tell what the outputs look like, and many modules fail on no rows.
         outputs = self._run({name: _one_row(tensor) for name, tensor in batch.items()})

@@ -10,16 +10,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper, save
 
 import greenroom as gr
-from greenroom_actors.config import SequenceBatching, State
+from greenroom_actors.config import InitialState, SequenceBatching, State
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 node, tensor = helper.make_node, helper.make_tensor_value_info
-
-
-class LastStep(dict):
-    """The batch of one last step with no rows."""
-
-    size, requests = 0, (None,)
 
 
 @pytest.fixture
@@ -173,22 +167,33 @@ async def test_an_output_that_is_no_tensor_is_left_out(engine, build):
         await engine.load("n", build(nodes, inputs, [sequence]))
 
 
-def test_state_is_kept_out_of_what_callers_send_and_get(build):
+async def test_implicit_state_is_carried_and_kept_from_callers(engine, build):
     inputs = [tensor("x", FLOAT, ["n", 1]), tensor("before", FLOAT, ["n", 1])]
     outputs = [tensor("y", FLOAT, ["n", 1]), tensor("after", FLOAT, ["n", 1])]
     nodes = [node("Add", ["x", "before"], ["after"]), node("Neg", ["after"], ["y"])]
-    sequences = SequenceBatching(state=[State("before", "after", "FP32", [1])])
-    given = gr.ModelConfig(max_batch_size=4, sequence_batching=sequences)
-    config = build(nodes, inputs, outputs).configure(given)
-    assert [spec.name for spec in (*config.inputs, *config.outputs)] == ["x", "y"]
+    state = State("before", "after", "FP32", [1], initial_state=InitialState([1]))
+    config = gr.ModelConfig(max_batch_size=4, sequence_batching=SequenceBatching(state=[state]))
+    model = await engine.load("m", build(nodes, inputs, outputs), config)
+    assert [spec.name for spec in (*model.config.inputs, *model.config.outputs)] == ["x", "y"]
+    async with model.sequence() as sequence:
+        assert [(await sequence.infer({"x": floats([x])}))["y"].item() for x in (1, 2)] == [-1, -3]
+        assert list(await sequence.end()) == ["y"]
 
 
-def test_a_batch_with_no_rows_is_answered_without_running(build):
+async def test_a_last_step_with_no_rows_gives_outputs_with_no_rows(engine, build):
     ports = [tensor("x", FLOAT, ["n", 2, 2])], [tensor("y", FLOAT, ["n", 4])]
     adapter = build([node("Reshape", ["x", "flat"], ["y"])], *ports, flat=[0, -1])
-    adapter.load(gr.InstanceInfo(0, "cpu", adapter.configure(None)))
-    (answer,) = adapter.execute(LastStep(x=np.empty((0, 2, 2), np.float32)))
-    assert (answer["y"].shape, answer["y"].dtype) == ((0, 4), np.float32)
+    config = gr.ModelConfig(max_batch_size=4, sequence_batching=SequenceBatching())
+    async with (await engine.load("m", adapter, config)).sequence() as sequence:
+        await sequence.infer({"x": np.ones((1, 2, 2), np.float32)})
+        assert (await sequence.end())["y"].shape == (0, 4)
+
+
+async def test_an_unbatched_sequence_ends_without_running_the_graph(engine, scale):
+    config = gr.ModelConfig(sequence_batching=SequenceBatching())
+    async with (await engine.load("m", scale([2]), config)).sequence() as sequence:
+        assert (await sequence.infer({"x": floats(1, 2)}))["y"].tolist() == [2, 4]
+        assert dict(await sequence.end()) == {}
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,6 @@ class Subtract(nn.Module):
         return a - b
 
 
-class LastStep(dict):
-    """The batch of one last step with no rows."""
-
-    size, requests = 0, (None,)
-
-
 def module_of(forward):
     module = nn.Module()
     module.forward = forward
@@ -181,12 +175,13 @@ async def test_padding_is_trimmed_when_the_config_gives_only_a_pad_value(engine)
 
 
 @pytest.mark.parametrize("outputs", [[], [gr.Output("output", "FP32", [4])]])
-def test_a_batch_with_no_rows_gives_outputs_with_no_rows(outputs):
+async def test_a_last_step_with_no_rows_gives_outputs_with_no_rows(engine, outputs):
     adapter = gr.TorchModel(module_of(lambda x: x.view(len(x), -1)))
-    config = adapter.configure(gr.ModelConfig(max_batch_size=2, outputs=outputs))
-    adapter.load(gr.InstanceInfo(0, "cpu", config))
-    answer = adapter.execute(LastStep(x=np.empty((0, 2, 2), np.float32)))
-    assert (answer[0] if outputs else answer)["output"].shape == (0, 4)
+    sequences = gr.SequenceBatching()
+    config = gr.ModelConfig(max_batch_size=2, outputs=outputs, sequence_batching=sequences)
+    async with (await engine.load("m", adapter, config)).sequence() as sequence:
+        await sequence.infer({"x": np.ones((1, 2, 2), np.float32)})
+        assert (await sequence.end())["output"].shape == (0, 4)
 
 
 def test_another_device_gets_a_copy_and_torch_tensors_as_they_are():
