@@ -23,8 +23,8 @@ class Arrivals:
         self._short += 1
         self._long += 1
 
-    @property
-    def gap_ns(self) -> float:
-        """The mean time between requests, as of the last one."""
-        surge = self._short - _SIGMAS * sqrt(self._short / 2)  # What chance does not explain.
+    def gap_ns(self, now_ns: int) -> float:
+        """The mean time between requests. There must have been one."""
+        short = self._short * exp(min(self.last_ns - now_ns, 0) / self._window_ns)
+        surge = short - _SIGMAS * sqrt(short / 2)  # What chance does not explain.
         return self._window_ns / max(self._long / _STEADY_WINDOWS, surge)

@@ -1,6 +1,6 @@
 """How long a model takes for each amount of work, learned from the batches it has run."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from math import ceil, frexp, inf, ldexp
 from statistics import median_low
@@ -9,8 +9,9 @@ _SAMPLES = 5
 _SIGNIFICANT_BITS = 6  # Every size up to 64 has a point of its own, and then 32 to a doubling.
 _SURPRISE = 1.2
 _SURPRISES_TO_RESCALE = 3
-_DOUBTED_BATCHES = 32
-_TRUSTED_BATCHES = 2048
+_SPEED_UP = 1.5
+_DOUBTED_BATCHES = 16
+_TRUSTED_BATCHES = 1024
 
 
 class _Point:
@@ -28,12 +29,12 @@ class CostCurve:
 
     def __init__(self) -> None:
         self.jitter = 0.0  # The mean error of an estimate, as a share of it.
+        self.cold = True  # No run that can be trusted has ended yet.
         self._works: list[float] = []
         self._times_ns: list[float] = []
         self._points: dict[float, _Point] = {}
         self._surprises: list[float] = []
         self._batches = 0
-        self._cold = True
 
     def estimate_ns(self, work: float) -> float:
         """Zero until a batch has run."""
@@ -57,12 +58,14 @@ class CostCurve:
 
     def learn(self, work: float, took_ns: float, *, cold: bool = False) -> None:
         """A `cold` run may have compiled or loaded something, so any later run replaces it."""
-        if work <= 0 or (cold and not self._cold):
+        if work <= 0 or (cold and not self.cold):
             return
-        if self._cold:
-            self._works, self._times_ns, self._points, self._cold = [], [], {}, cold
+        if self.cold:
+            self._works, self._times_ns, self._points, self.cold = [], [], {}, cold
         work = _round_up(work)
         expected_ns = self.estimate_ns(work)
+        if took_ns * _SPEED_UP < expected_ns:  # Accidents make a run slower, never quicker.
+            self._doubt_all()
         at = bisect_left(self._works, work)
         if (point := self._points.get(work)) is not None:
             if expected_ns and took_ns:
@@ -88,13 +91,13 @@ class CostCurve:
         return (self._times_ns[high] - self._times_ns[low]) / (self._works[high] - self._works[low])
 
     def _above(self, work: float) -> float:
-        # Hopeful up to twice the largest batch seen, so that it is tried, and wary past that.
-        works, last = self._works, len(self._works) - 1
-        slope = self._slope(min(bisect_left(works, works[-1] / 2), last - 1), last) if last else 0
-        if last and works[0] <= works[-1] / 2:
-            return self._times_ns[-1] + slope * (work - works[-1])
+        works, last, top_ns = self._works, len(self._works) - 1, self._times_ns[-1]
+        if (half := bisect_right(works, works[-1] / 2)) > 0:
+            return top_ns + self._slope(half - 1, last) * (work - works[-1])
+        # Points this close give no reliable slope. Be hopeful nearby, so that more is tried.
         near = min(work, 2 * works[-1])
-        return (self._times_ns[-1] + slope * (near - works[-1])) * work / near
+        slope = min(self._slope(0, last), top_ns / works[-1]) if last else 0
+        return (top_ns + slope * (near - works[-1])) * work / near
 
     def _below(self, work: float) -> float:
         works, last = self._works, len(self._works) - 1
@@ -129,7 +132,11 @@ class CostCurve:
             self._times_ns = [time_ns * scale for time_ns in self._times_ns]
             for point in self._points.values():
                 point.samples.clear()
-                point.expires_at = self._batches + _DOUBTED_BATCHES
+            self._doubt_all()
+
+    def _doubt_all(self) -> None:
+        for point in self._points.values():
+            point.expires_at = min(point.expires_at, self._batches + _DOUBTED_BATCHES)
 
     def _forget_stale(self) -> None:
         for at in reversed(range(len(self._works))):

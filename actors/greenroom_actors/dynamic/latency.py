@@ -2,47 +2,28 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, chain, islice
-from math import exp, inf, prod
+from heapq import nlargest
+from itertools import accumulate, islice
+from math import inf, prod
 
 from greenroom_actors.config import DynamicBatching
 from greenroom_actors.dynamic.admission import Admission
+from greenroom_actors.dynamic.arrivals import Arrivals
 from greenroom_actors.dynamic.curve import CostCurve
 from greenroom_actors.dynamic.outlook import Outlook
 from greenroom_actors.dynamic.policy import DynamicPolicy
 from greenroom_actors.dynamic.selection import Candidate
 from greenroom_actors.errors import QueueTimeout
 from greenroom_actors.policy import Decision, Dispatch, Reject, Wait
-from greenroom_actors.records import BatchRecord, DispatchReason
+from greenroom_actors.records import BatchRecord
 from greenroom_actors.request import Request
 from greenroom_runtime.clock import to_ns
 
-_RATE_WINDOW_TARGETS = 8
 _LOOK_AHEAD_BATCHES = 4
 _JITTERS_OF_MARGIN = 3
 _GAPS_TO_WAIT = 2
 _UNTRIED_MARGIN = 1.3
 _TRIAL_GAIN = 1.03
-
-
-class Arrivals:
-    """The recent rate of requests. It fades with time, so a pause reads as a low rate."""
-
-    def __init__(self, window_ns: int) -> None:
-        self.last_ns = 0
-        self.last_gap_ns = 0
-        self._window_ns = window_ns
-        self._count = 0.0
-
-    def note(self, at_ns: int) -> None:
-        if (gap_ns := at_ns - self.last_ns) > 0:
-            self._count *= exp(-gap_ns / self._window_ns)
-            self.last_ns, self.last_gap_ns = at_ns, gap_ns
-        self._count += 1
-
-    @property
-    def gap_ns(self) -> float:
-        return self._window_ns / self._count
 
 
 class LatencyPolicy(DynamicPolicy):
@@ -58,7 +39,7 @@ class LatencyPolicy(DynamicPolicy):
         self.add = self._add
         self.curve = CostCurve()
         self._target_ns = max(to_ns(config.latency_target), 1)
-        self._arrivals = Arrivals(_RATE_WINDOW_TARGETS * self._target_ns)
+        self._arrivals = Arrivals(self._target_ns)
         self._limits = Admission(config).limits
         self._instances = self._free = 1
         self._warm: set[int] = set()
@@ -106,7 +87,7 @@ class LatencyPolicy(DynamicPolicy):
 
     def shed(self, now_ns: int) -> Reject | None:
         """Requests that would be late even if they ran alone, now. Ask until there are none."""
-        for level, line in self.queue.fresh_lines():
+        for level, line in self.queue.fresh_lines().items():
             late = []
             for request in line:
                 if now_ns <= self._last_start_ns(request):
@@ -118,7 +99,7 @@ class LatencyPolicy(DynamicPolicy):
 
     def next_shed_ns(self) -> int | None:
         """When `shed` will next have something to do, if no batch leaves before."""
-        heads = [next(iter(line)) for _, line in self.queue.fresh_lines()]
+        heads = [next(iter(line)) for line in self.queue.fresh_lines().values()]
         return min(map(self._last_start_ns, heads)) + 1 if heads else None
 
     def _add(self, request: Request) -> None:
@@ -133,7 +114,9 @@ class LatencyPolicy(DynamicPolicy):
         due_ns, alone_ns = request.arrived_ns + self._target_ns, self._alone_ns(request)
         # Only running can correct an estimate, so none may keep an unused model from running.
         unused = self._free == self._instances and self._ended_ns < request.arrived_ns
-        return due_ns if unused or alone_ns > self._target_ns else due_ns - round(alone_ns)
+        if unused or self.curve.cold or alone_ns > self._target_ns:
+            return due_ns
+        return due_ns - round(alone_ns)
 
     def _slacks_ns(self, requests: Sequence[Request], now_ns: int) -> list[float]:
         """The time that each has left. One that is served though it will be late has no limit."""
@@ -164,39 +147,50 @@ class LatencyPolicy(DynamicPolicy):
 
     def _plan(self, candidate: Candidate, now_ns: int, draining: bool) -> Decision | None:
         """None if it has delayed some requests, so that the candidate is out of date."""
-        requests, pads = candidate.requests, self._selector.pads
+        requests = candidate.requests
+        slacks = self._slacks_ns(requests, now_ns)
+        # `shed` stops at the first that has time, and one behind it may need longer.
+        for request in requests if inf in slacks else ():
+            if self.queue.is_fresh(request) and now_ns > self._last_start_ns(request):
+                return self._give_up([request], request.level, now_ns, self._alone_ns(request))
         works = self._works(requests)
+        choice = self._choose(candidate, works, list(accumulate(slacks, min)), now_ns)
+        if isinstance(choice, list):
+            return self._give_up(choice, choice[0].level, now_ns, None)
+        if choice < len(requests):
+            part = requests[:choice]
+            return self._dispatch(part, sum([r.form.size for r in part]), "latency_target")
+        reason = "full" if candidate.size == self._max_size else candidate.closed
+        if reason or draining:
+            return self._dispatch(requests, candidate.size, reason or "draining")
+        if (until_ns := self._wait_until_ns(works, min(slacks), now_ns)) > now_ns:
+            return Wait("filling", until_ns)
+        return self._dispatch(requests, candidate.size, "latency_target")
+
+    def _choose(
+        self, candidate: Candidate, works: list[float], slacks: list[float], now_ns: int
+    ) -> int | list[Request]:
+        """How many to run, or who must go first. The lists describe each front part."""
+        requests, pads = candidate.requests, self._selector.pads
         times = self._times_ns(works)
-        slacks = list(accumulate(self._slacks_ns(requests, now_ns), min))
         costs = list(accumulate([r.form.cost if pads else r.form.rows for r in requests]))
-        fit = max(bisect_right(range(len(times)), 0, key=lambda at: times[at] - slacks[at]), 1)
+        fit = max(bisect_right(range(len(times)), 0.0, key=lambda at: times[at] - slacks[at]), 1)
         sure = fit
         while sure > 1 and self._worst_ns(works[sure - 1], times[sure - 1]) > slacks[sure - 1]:
             sure -= 1
         count = self._efficient_count(times[:sure], costs)
-        if count < len(requests):
-            line = self._line(candidate)
-            line_slacks = self._slacks_ns(line, now_ns)
-            outlook = self._outlook(candidate, works, times, sorted(line_slacks))
-            trial = self._trial(works[:sure], costs, times[count - 1] / (costs[count - 1] or 1))
-            sizes = chain(trial, [count], range(sure, count, -1))
-            if safe := next(filter(outlook.is_safe, sizes), 0):
-                count = safe
-            elif victims := self._victims(outlook, count, line, line_slacks):
-                return self._give_up(victims, victims[0].level, now_ns, None)
-            else:
-                count = self._efficient_count(times[:fit], costs)
-        if count < len(requests):
-            part = requests[:count]
-            return self._dispatch(part, sum([r.form.size for r in part]), "latency_target")
-        reason: DispatchReason | None = candidate.closed
-        if candidate.size == self._max_size:
-            reason = "full"
-        elif reason is None and draining:
-            reason = "draining"
-        elif reason is None and (until := self._wait_until_ns(works, slacks[-1], now_ns)) > now_ns:
-            return Wait("filling", until)
-        return self._dispatch(requests, candidate.size, reason or "latency_target")
+        if count == len(requests):
+            return count
+        line = self._line(candidate, now_ns)
+        outlook = self._outlook(candidate, works, times, sorted(line.values()), now_ns)
+        trial = self._trial(works[:sure], costs, times[count - 1] / (costs[count - 1] or 1))
+        counts = [count, *range(sure, count, -1)]
+        return (
+            next(filter(outlook.is_safe, trial + counts), 0)
+            or self._victims(outlook, count, line, spared=len(requests))
+            or next((n for n in counts if outlook.is_safe(n, arrivals=False)), 0)
+            or self._efficient_count(times[:fit], costs)
+        )
 
     def _worst_ns(self, work: float, time_ns: float) -> float:
         """A size that has not been run may lie just past a step."""
@@ -205,16 +199,18 @@ class LatencyPolicy(DynamicPolicy):
     def _efficient_count(self, times_ns: list[float], costs: list[float]) -> int:
         """All of them, unless fewer are quicker for their cost by more than noise explains."""
         paces = [time / cost if cost else inf for time, cost in zip(times_ns, costs)]
-        enough = min(paces) * (1.001 + _JITTERS_OF_MARGIN * self.curve.jitter)
+        enough = min(paces) * (1.001 + self.curve.jitter)
         return next(count for count in range(len(paces), 0, -1) if paces[count - 1] <= enough)
 
     def _trial(self, works: list[float], costs: list[float], pace_ns: float) -> list[int]:
-        """At most one untried count that may beat this pace. Steps end at round numbers."""
-        for count in range(len(works) // 4 * 4, 0, -4):
+        """At most one untried count that may beat this pace."""
+        hopeful = []
+        for count in range(2, len(works) + 1, 2):
             low_ns, high_ns = self.curve.bounds_ns(works[count - 1])
             if 0 < low_ns < high_ns and low_ns * _TRIAL_GAIN < pace_ns * costs[count - 1]:
-                return [count]
-        return []
+                hopeful.append(count)
+        # Steps tend to end at round numbers, and the roundest also halves what is unknown.
+        return nlargest(1, hopeful, key=lambda count: count & -count)
 
     def _wait_until_ns(self, works: list[float], slack_ns: float, now_ns: int) -> int:
         """Wait if the next request would gain more by joining than those in hand would lose."""
@@ -222,7 +218,7 @@ class LatencyPolicy(DynamicPolicy):
             return now_ns
         arrivals, count, unit = self._arrivals, len(works), works[-1] / len(works)
         # The mean is slow to notice that a burst is over, and the last gap is not.
-        gap_ns = max(arrivals.gap_ns, arrivals.last_gap_ns / 4)
+        gap_ns = max(arrivals.gap_ns(now_ns), arrivals.last_gap_ns / 4)
         alone, these, grown = self._times_ns([unit, works[-1], works[-1] + unit])
         gain_ns = these / self._instances - gap_ns + alone - grown
         if gain_ns <= count * (gap_ns + grown - these):
@@ -231,19 +227,23 @@ class LatencyPolicy(DynamicPolicy):
         # A timer may ring late, so waiting stops well short of the deadline.
         return int(min(give_up_ns, now_ns + slack_ns - grown - self._target_ns / 4))
 
-    def _line(self, candidate: Candidate) -> list[Request]:
-        """The candidate, and those next in the queue that could take a place in it."""
+    def _line(self, candidate: Candidate, now_ns: int) -> dict[Request, float]:
+        """The slack of those that are due: in the candidate, or near enough to take a place."""
         requests = candidate.requests
-        if len(requests) == len(self):
-            return requests
-        chosen, key, level = set(requests), requests[0].form.key, max(r.level for r in requests)
-        front = islice(self.queue, _LOOK_AHEAD_BATCHES * self._max_size)
-        return requests + [
-            r for r in front if r not in chosen and r.form.key == key and r.level <= level
-        ]
+        if len(requests) < len(self):
+            key, level = requests[0].form.key, max([request.level for request in requests])
+            front = islice(self.queue, _LOOK_AHEAD_BATCHES * self._max_size)
+            requests = requests + [r for r in front if r.form.key == key and r.level <= level]
+        slacks = self._slacks_ns(requests, now_ns)
+        return {request: slack for request, slack in zip(requests, slacks) if slack != inf}
 
     def _outlook(
-        self, candidate: Candidate, works: list[float], times: list[float], slacks: list[float]
+        self,
+        candidate: Candidate,
+        works: list[float],
+        times: list[float],
+        slacks: list[float],
+        now_ns: int,
     ) -> Outlook:
         if candidate.closed is None:
             count, unit = len(works), works[-1] / len(works)
@@ -252,22 +252,25 @@ class LatencyPolicy(DynamicPolicy):
         return Outlook(
             times,
             slacks,
-            gap_ns=self._arrivals.gap_ns,
+            gap_ns=self._arrivals.gap_ns(now_ns),
             target_ns=self._target_ns,
             instances=self._instances,
             free=self._free,
         )
 
     def _victims(
-        self, outlook: Outlook, count: int, line: list[Request], slacks: list[float]
+        self, outlook: Outlook, count: int, line: dict[Request, float], spared: int
     ) -> list[Request]:
         """Those whose deadlines force batches too small to keep up. Only the lowest level pays."""
-        lowest = max(request.level for request in line)
-        limit = min((s for r, s in zip(line, slacks) if r.level < lowest), default=inf)
-        deep = len(line) >= _LOOK_AHEAD_BATCHES * self._max_size
+        lowest = max([request.level for request in line], default=0)
+        limit = min([slack for r, slack in line.items() if r.level < lowest], default=inf)
+        unseen = (
+            len(self.queue.fresh_lines().get(lowest, ())) > _LOOK_AHEAD_BATCHES * self._max_size
+        )
+        deep = unseen and len(line) > spared
         needed_ns = outlook.relief_ns(count, limit, deep)
-        victims = [request for request, slack in zip(line, slacks) if slack < needed_ns]
-        return victims[: len(line) - self._max_size] if deep else victims
+        victims = [request for request, slack in line.items() if slack < needed_ns]
+        return victims[: len(line) - spared] if deep else victims
 
     def _give_up(
         self, requests: list[Request], level: int, now_ns: int, alone_ns: float | None

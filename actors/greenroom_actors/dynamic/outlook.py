@@ -1,9 +1,9 @@
 """What would follow from a batch of each size, for a queue that is under pressure."""
 
 from bisect import bisect_left, bisect_right
+from math import inf
 
 _HORIZON_BATCHES = 8
-_RATE_MARGIN = 1.0
 
 
 class Outlook:
@@ -29,11 +29,15 @@ class Outlook:
         self._target_ns = target_ns
         self._instances = instances
         self._free = free
-        self._best = most_efficient(times_ns[: max(bisect_right(times_ns, target_ns), 1)])
+        self._best_up_to = [1, 1]  # For each limit, the count with the least time for a request.
+        for count, time in enumerate(times_ns[1:], 2):
+            best = self._best_up_to[-1]
+            self._best_up_to.append(count if time * best <= times_ns[best - 1] * count else best)
+        self._best = self._best_up_to[bisect_right(times_ns, target_ns)]
 
-    def is_safe(self, first: int) -> bool:
+    def is_safe(self, first: int, *, arrivals: bool = True) -> bool:
         """Whether everyone left behind by a batch of `first` can still be served in time."""
-        times, slacks, gap = self._times_ns, self._slacks_ns, self._gap_ns
+        times, slacks, gap = self._times_ns, self._slacks_ns, self._gap_ns if arrivals else inf
         served, count, at = 0, first, 0.0
         for batch in range(1, _HORIZON_BATCHES + 1):
             served += count
@@ -47,7 +51,7 @@ class Outlook:
                 return False
             if ahead >= 0 and fit >= min(waiting, self._best):
                 return True
-            count = most_efficient(times[: min(fit, waiting)])
+            count = self._best_up_to[min(fit, waiting)]
         return True
 
     def relief_ns(self, fit: int, limit_ns: float, deep: bool) -> float:
@@ -60,17 +64,10 @@ class Outlook:
         chosen, pace = 0.0, times[fit - 1] / fit
         for count in range(fit + 1, self._best + 1):
             time = times[count - 1]
-            if pace * _RATE_MARGIN <= self._gap_ns * self._instances or time > limit_ns:
+            if pace <= self._gap_ns * self._instances or time > limit_ns:
                 break
             if not deep and len(slacks) - bisect_left(slacks, time) < count:
                 break
             if time / count < pace:
                 chosen, pace = time, time / count
         return chosen
-
-
-def most_efficient(times_ns: list[float]) -> int:
-    """The count with the least time for each request; of equals, the largest."""
-    paces = [time / count for count, time in enumerate(times_ns, 1)]
-    paces.reverse()
-    return len(paces) - paces.index(min(paces))

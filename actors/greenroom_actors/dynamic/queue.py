@@ -50,9 +50,9 @@ class RequestQueue:
     def count_at(self, level: int) -> int:
         return len(self._levels.get(level, ()))
 
-    def fresh_lines(self) -> list[tuple[int, Line]]:
+    def fresh_lines(self) -> dict[int, Line]:
         """For each level that has any, the requests that have not been delayed, oldest first."""
-        return [(number, level.fresh) for number, level in self._levels.items() if level.fresh]
+        return {number: level.fresh for number, level in self._levels.items() if level.fresh}
 
     def is_fresh(self, request: Request) -> bool:
         """It must be queued."""
