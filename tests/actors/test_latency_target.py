@@ -136,7 +136,7 @@ async def test_it_stops_waiting_when_the_expected_request_does_not_come() -> Non
 )
 async def test_a_burst_is_cut_into_the_most_efficient_sizes(curve, burst, sizes) -> None:
     service = Service(curve)
-    await service.teach(1, 1, 2, 4, 8, 12, 14, 16, *[burst] * 12)
+    await service.teach(1, 1, 2, 4, 8, 12, 14, 16, *[burst] * 16)
     assert in_time(await service.start(burst)) == burst
     assert service.sizes == sizes
 
@@ -314,6 +314,16 @@ def test_the_curve_joins_its_points_and_extends_them() -> None:
     curve.learn(16, 1300)
     assert [curve.estimate_ns(work) for work in (2, 8, 12, 32)] == [600, 900, 1100, 2100]
     assert curve.bounds_ns(12) == (900, 1300)
+
+
+def test_the_curve_keeps_a_size_that_is_slow_again_after_it_was_forgotten() -> None:
+    curve = CostCurve()
+    curve.learn(8, 900)
+    for _ in range(2):
+        curve.learn(9, 1700)
+        for _ in range(64):
+            curve.learn(8, 900)
+    assert curve.estimate_ns(9) == 1700
 
 
 def test_the_curve_forgets_a_size_that_was_slow_once() -> None:

@@ -33,6 +33,7 @@ class CostCurve:
         self._works: list[float] = []
         self._times_ns: list[float] = []
         self._points: dict[float, _Point] = {}
+        self._forgotten_ns: dict[float, float] = {}
         self._surprises: list[float] = []
         self._batches = 0
 
@@ -74,6 +75,8 @@ class CostCurve:
             time_ns = median_low(point.samples)
         else:
             point = self._points[work] = _Point()
+            # A size that is as slow as before it was forgotten is a step, and no accident.
+            expected_ns = max(expected_ns, self._forgotten_ns.pop(work, 0))
             point.samples.append(took_ns)
             # One sample may be an outlier, so it cannot move the curve far.
             larger_ns = self._times_ns[at] if at < len(self._works) else inf
@@ -141,6 +144,7 @@ class CostCurve:
     def _forget_stale(self) -> None:
         for at in reversed(range(len(self._works))):
             if self._points[self._works[at]].expires_at <= self._batches:
+                self._forgotten_ns[self._works[at]] = self._times_ns[at]
                 del self._points[self._works[at]], self._works[at], self._times_ns[at]
 
 
