@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Every other module and package is pri
 from greenroom._batched import batched
 from greenroom._engine import Engine
 from greenroom._handle import ModelHandle
+from greenroom._llm import LLM
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom_actors.batch import Batch
@@ -38,11 +39,14 @@ from greenroom_actors.errors import (
     QueueTimeout,
     Unavailable,
 )
+from greenroom_actors.generation.limits import KVCache
+from greenroom_actors.generation.sampling import Sampling
 from greenroom_actors.model import InstanceInfo, Model
 from greenroom_actors.response import Response
 from greenroom_runtime.tensors import Buffers
 
 __all__ = [
+    "LLM",
     "Batch",
     "BatchHooks",
     "BatchInput",
@@ -59,6 +63,7 @@ __all__ = [
     "InstanceGroup",
     "InstanceInfo",
     "InvalidRequest",
+    "KVCache",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -72,6 +77,7 @@ __all__ = [
     "RateLimiter",
     "Response",
     "ResponseCache",
+    "Sampling",
     "SequenceBatching",
     "State",
     "TorchModel",

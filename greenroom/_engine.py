@@ -9,13 +9,17 @@ from typing import Any, Self, TypeVar, overload
 from greenroom._batched import Batched
 from greenroom._explain import Explanation, explain
 from greenroom._handle import ModelHandle
+from greenroom._llm import LLM
+from greenroom._llm_handle import LLMHandle
 from greenroom._registry import TRACE_CAPACITY, Registry
 from greenroom._stats import EngineStats, engine_stats
 from greenroom_actors.batch import Batch
+from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.collector.tensor_model import tensor_blueprint
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_seconds, is_whole
 from greenroom_actors.errors import ConfigError, NotLoaded, Unavailable, blame
+from greenroom_actors.generation.scheduler import GenerationScheduler
 from greenroom_actors.model import FunctionModel, Model, overrides
 from greenroom_actors.request import RequestId
 from greenroom_actors.shell import Shell
@@ -82,6 +86,16 @@ class Engine:
     async def load(
         self,
         name: str,
+        model: LLM,
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> LLMHandle: ...
+
+    @overload
+    async def load(
+        self,
+        name: str,
         model: Model | Callable[[Batch], Any],
         config: ModelConfig | None = None,
         *,
@@ -108,8 +122,11 @@ class Engine:
         if version is not None and not is_whole(version, 1):
             raise ConfigError(f"version must be a whole number, 1 or more, not {version!r}.")
         adopting = isinstance(model, Batched)
-        self._check_same_kind(registry, name, adopting)
-        if not adopting:
+        self._check_same_kind(registry, name, model)
+        blueprint: Blueprint
+        if isinstance(model, LLM):
+            blueprint = await _read_off_loop(name, lambda: model._blueprint(config))
+        elif not adopting:
             model = _as_model(model)
             blueprint = tensor_blueprint(model, await _configure(name, model, config))
         elif config is None:
@@ -121,7 +138,7 @@ class Engine:
         if adopting:
             model._adopt(shell)
             self._handles[shell] = model
-        return self._handles.setdefault(shell, ModelHandle(shell, registry))
+        return self._handle(shell, registry)
 
     async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None:
         """Stop serving one version, or all. Work in hand has `grace` seconds to finish."""
@@ -137,7 +154,7 @@ class Engine:
         """`engine[name]` is the highest version; an adopted function comes back as itself."""
         shell = self._shell(*key) if isinstance(key, tuple) else self._shell(key, None)
         assert self._registry is not None
-        return self._handles.setdefault(shell, ModelHandle(shell, self._registry))  # type: ignore[no-any-return]
+        return self._handle(shell, self._registry)  # type: ignore[no-any-return]
 
     def __contains__(self, name: object) -> bool:
         return self._registry is not None and any(name == n for n, _ in self._registry.shells)
@@ -179,12 +196,19 @@ class Engine:
         loaded = sorted({loaded for loaded, _ in registry.shells})
         raise NotLoaded(f"No model named {name!r} is loaded. The models are {loaded}.")
 
-    def _check_same_kind(self, registry: Registry, name: str, adopting: bool) -> None:
+    def _handle(self, shell: Shell, registry: Registry) -> Any:
+        if isinstance(shell.scheduler, GenerationScheduler):
+            return self._handles.setdefault(shell, LLMHandle(shell))
+        return self._handles.setdefault(shell, ModelHandle(shell, registry))
+
+    def _check_same_kind(self, registry: Registry, name: str, model: object) -> None:
+        kind = isinstance(model, Batched), isinstance(model, LLM)
         for version in registry.versions(name):
-            if isinstance(self._handles.get(registry.shells[name, version]), Batched) != adopting:
+            handle = self._handles.get(registry.shells[name, version])
+            if (isinstance(handle, Batched), isinstance(handle, LLMHandle)) != kind:
                 raise ConfigError(
-                    f"A @batched function and a tensor model cannot share the name {name!r}. "
-                    "Unload it first, or choose another name."
+                    "A @batched function, a tensor model and a language model cannot share the "
+                    f"name {name!r}. Unload it first, or choose another name."
                 )
 
 
@@ -215,12 +239,16 @@ async def _configure(name: str, model: Model, config: ModelConfig | None) -> Mod
         raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
     if not overrides(model, "configure"):
         return model.configure(config)
+    configured = await _read_off_loop(name, lambda: model.configure(config))
+    if not isinstance(configured, ModelConfig):
+        raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
+    return configured
+
+
+async def _read_off_loop(name: str, configure: Callable[[], Result]) -> Result:
     try:
-        configured = await run_off_loop(f"greenroom {name}", lambda: model.configure(config))
+        return await run_off_loop(f"greenroom {name}", configure)
     except (ConfigError, ImportError, asyncio.CancelledError):
         raise
     except BaseException as raised:
         raise blame(f"Model {name!r}, in configure,", raised)  # noqa: B904 - blame sets the cause
-    if not isinstance(configured, ModelConfig):
-        raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
-    return configured

@@ -1,12 +1,22 @@
 """`engine.explain`: joins a request's record with its batches and its batcher's waits."""
 
+from copy import copy
 from itertools import pairwise
 
 from msgspec import Struct
 
 from greenroom._registry import Registry
 from greenroom_actors.errors import UnknownRequest
-from greenroom_actors.records import BatchRecord, DispatchReason, Held, Refused, Waited, WaitReason
+from greenroom_actors.generation.work import Generation
+from greenroom_actors.records import (
+    BatchRecord,
+    DispatchReason,
+    Held,
+    Progress,
+    Refused,
+    Waited,
+    WaitReason,
+)
 from greenroom_actors.request import Request, RequestId
 
 _WAIT_WORDS: dict[WaitReason, str] = {
@@ -25,6 +35,10 @@ _WAIT_WORDS: dict[WaitReason, str] = {
     "candidate_limit": "in the backlog, at the candidate limit (max_candidate_sequences)",
     "previous_step": "for the step before it in its sequence",
     "iterating": "through its earlier iterations",
+    "tokenizing": "while its prompt was read and checked",
+    "token_budget": "because others had used the step's tokens (max_num_tokens)",
+    "kv_blocks": "for room in the KV cache",
+    "preempted": "to resume, after giving up its place and its KV blocks",
 }
 _DISPATCH_WORDS: dict[DispatchReason, str] = {
     "full": "it was full",
@@ -42,6 +56,8 @@ _DISPATCH_WORDS: dict[DispatchReason, str] = {
     "draining": "the model was being stopped or replaced",
     "isolation": "it was part of a batch that failed",
     "warmup": "it was a warm-up",
+    "next_step": "the instance was ready for its next step",
+    "token_budget": "it had used the step's tokens (max_num_tokens)",
 }
 
 Span = tuple[WaitReason, int, int]
@@ -71,12 +87,15 @@ class Explanation(Struct, frozen=True, kw_only=True):
     failure: str | None
     seconds: float
     waits: tuple[Wait, ...] = ()
-    batches: tuple[Run, ...] = ()
+    batches: tuple[Run, ...] = ()  # Of a generation's steps, only the first.
+    generation: Progress | None = None
 
     def __str__(self) -> str:
         outcome = self.outcome + (f" ({self.failure})" if self.failure else "")
         steps = [(wait.start, 0, _wait_line(wait)) for wait in self.waits]
         steps += [(run.start, 1, _run_line(run)) for run in self.batches]
+        if (made := self.generation) is not None and made.steps:
+            steps.append((self.seconds, 2, _generation_line(made)))
         lines = [f"Request {self.id!r} to {self.model!r}: {outcome} after {_time(self.seconds)}."]
         return "\n  ".join(lines + [line for *_, line in sorted(steps, key=lambda s: s[:2])])
 
@@ -106,7 +125,8 @@ def _explain(registry: Registry, request: Request, records: list[Struct]) -> Exp
     ended = request.ended_ns >= 0
     end_ns = request.ended_ns if ended else registry.supervisor.clock.now()
     batches: list[BatchRecord] = []
-    batch = request.batch
+    progress = _progress(request, records)
+    batch = (progress and progress.first_step) or request.batch
     while batch is not None:
         batches.insert(0, batch)
         batch = batch.retry_of
@@ -147,7 +167,15 @@ def _explain(registry: Registry, request: Request, records: list[Struct]) -> Exp
             )
             for batch in ran
         ),
+        generation=copy(progress),
     )
+
+
+def _progress(request: Request, records: list[Struct]) -> Progress | None:
+    if isinstance(request.payload, Generation):
+        return request.payload.progress
+    found = (r for r in records if isinstance(r, Progress) and r.request == request.number)
+    return next(found, None)
 
 
 def _own_waits(request: Request, records: list[Struct], end_ns: int) -> list[Span]:
@@ -215,6 +243,14 @@ def _run_line(run: Run) -> str:
         + f", which left because {_DISPATCH_WORDS[run.reason]}"  # type: ignore[index]
         + ("" if run.reason == "isolation" else f", with {queued} queued")
         + (f", and failed ({run.failure})." if run.failure else ".")
+    )
+
+
+def _generation_line(made: Progress) -> str:
+    return (
+        f"Made {made.new_tokens} tokens in {made.steps} steps, from a prompt of "
+        f"{made.prompt_tokens} ({made.cached_tokens} found in the cache). "
+        f"Pre-emptions: {made.preemptions}."
     )
 
 

@@ -10,6 +10,7 @@ from weakref import WeakSet, WeakValueDictionary
 from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.dynamic.scheduler import DynamicScheduler
 from greenroom_actors.errors import Unavailable, WrongLoop
+from greenroom_actors.generation.scheduler import GenerationBlueprint, GenerationScheduler
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.scheduler import Scheduler
 from greenroom_actors.sequence.scheduler import SequenceScheduler
@@ -132,6 +133,8 @@ class Registry:
         return [*self._leaving, *self.shells.values()]
 
     def _scheduler(self, shell: Shell, blueprint: Blueprint) -> Scheduler:
+        if isinstance(blueprint, GenerationBlueprint):
+            return GenerationScheduler(shell, blueprint, self._limiter)
         if blueprint.config.sequence_batching:
             return SequenceScheduler(shell, blueprint, self._limiter)
         return DynamicScheduler(shell, blueprint, self._limiter)

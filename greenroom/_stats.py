@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
+from greenroom._llm_stats import GenerationStats, generation_stats
 from greenroom._registry import Registry
 from greenroom_actors.instance.actor import Instance
 from greenroom_actors.sequence.scheduler import SequenceScheduler
@@ -50,6 +51,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     cache_misses: int
     abandoned: int  # Calls that passed execution_timeout.
     sequences: SequenceStats | None
+    generation: GenerationStats | None
 
 
 class ActorStats(Struct, frozen=True, kw_only=True):
@@ -121,6 +123,7 @@ def _model(shell: Shell) -> ModelStats:
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,
         sequences=_sequences([s for s in schedulers if isinstance(s, SequenceScheduler)]),
+        generation=generation_stats(shell),
     )
 
 

@@ -22,6 +22,7 @@ class Counters(Struct):
     cache_hits: int = 0
     cache_misses: int = 0
     abandoned: int = 0
+    generation: Counter[str] = field(default_factory=Counter)
 
     def count_batch(self, batch: BatchRecord) -> None:
         self.batches[batch.rows, batch.reason] += 1

@@ -22,6 +22,8 @@ DispatchReason = Literal[
     "draining",
     "isolation",
     "warmup",
+    "next_step",
+    "token_budget",
 ]
 
 WaitReason = Literal[
@@ -40,6 +42,10 @@ WaitReason = Literal[
     "candidate_limit",
     "previous_step",
     "iterating",
+    "tokenizing",
+    "token_budget",
+    "kv_blocks",
+    "preempted",
 ]
 
 
@@ -82,6 +88,18 @@ class Held(Struct, frozen=True, gc=False):
     request: int
     reason: WaitReason | None
     at_ns: int
+
+
+class Progress(Struct, eq=False, gc=False):
+    """How far one generation has come. It is recorded once, and then kept up to date."""
+
+    request: int
+    prompt_tokens: int
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    first_step: BatchRecord | None = None
 
 
 class Refused(Struct, frozen=True, gc=False):

@@ -1,0 +1,32 @@
+"""What a slot asks of the sampler for one row of logits, and what it gets back."""
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from greenroom_actors.generation.sampling import Sampling
+
+
+class Bias(Struct, frozen=True):
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+
+class Draw(Struct, frozen=True, gc=False):
+    sampling: Sampling
+    prompt: list[int]
+    output: list[int]
+    bias: Bias | None
+    banned: list[int]
+    allowed: NDArray[np.bool_] | None
+    uniform: float | None  # From the request's own generator. None takes the likeliest token.
+    candidates: int  # For a beam, how many of the best tokens to return. Otherwise 0.
+
+
+class Drawn(Struct, frozen=True, gc=False):
+    """No tokens means that none is possible. `broken` logits were not numbers."""
+
+    tokens: list[int]
+    logprobs: list[float] | None = None
+    top: dict[int, float] | None = None
+    broken: bool = False

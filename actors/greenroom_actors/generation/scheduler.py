@@ -1,0 +1,267 @@
+"""The generation scheduler: prepares requests, and passes on what each step gives them."""
+
+import asyncio
+from collections import Counter
+from functools import partial
+from typing import Any, cast
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from greenroom_actors.batcher import Batcher
+from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.dynamic.admission import Admission
+from greenroom_actors.dynamic.scheduler import batching_of
+from greenroom_actors.errors import Error, Unavailable, WrongLoop, blame
+from greenroom_actors.generation.intake import Call, GenerationIntake
+from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.policy import GenerationPolicy
+from greenroom_actors.generation.results import Beam, Completion, Usage
+from greenroom_actors.generation.slot import Slot
+from greenroom_actors.generation.work import Advance, Generation
+from greenroom_actors.instance.actor import Instance
+from greenroom_actors.job import Job
+from greenroom_actors.rate_limiter import Limiter
+from greenroom_actors.records import BatchRecord, Progress, WaitReason
+from greenroom_actors.request import Options, Request, Step
+from greenroom_actors.response import Response, respond
+from greenroom_actors.scheduler import Scheduler
+from greenroom_actors.shell import Shell
+from greenroom_actors.stream import Stream
+from greenroom_runtime.clock import to_ns
+from greenroom_runtime.threads import WorkerThread
+
+COMPLETION = "completion"
+"""The one output of every response."""
+
+
+class GenerationBlueprint(Blueprint, frozen=True):
+    limits: Limits
+
+
+class Prepared(Struct, frozen=True):
+    request: Request
+    slot: Slot | Error
+
+
+class StepBatcher(Batcher):
+    """Its instance is nearly always busy, so the policy has the better reason for a wait."""
+
+    policy: GenerationPolicy
+
+    def settle(self) -> None:
+        super().settle()
+        shell, policy = self._shell, self.policy
+        for request, reason in policy.holds:
+            shell.hold(request, reason)
+        policy.holds.clear()
+        if policy.preemptions:
+            shell.counters.generation["preemptions"] += policy.preemptions
+            policy.preemptions = 0
+
+    def _note_wait(self, reason: WaitReason | None, now: int) -> None:
+        if reason == "instance_busy":
+            reason = self.policy.blocked or reason
+        super()._note_wait(reason, now)
+
+
+class GenerationScheduler(Scheduler):
+    def __init__(self, shell: Shell, blueprint: GenerationBlueprint, limiter: Limiter) -> None:
+        super().__init__(shell, blueprint, limiter)
+        batching = batching_of(self.config)
+        self.limits = blueprint.limits
+        self._intake = cast(GenerationIntake, blueprint.intake)
+        self._admission = Admission(batching)
+        make_policy = partial(GenerationPolicy, self.limits, to_ns(batching.priority_aging or 0))
+        self._batcher = StepBatcher(f"{self.name}/steps", self, make_policy, stateful=True)
+        self.batchers.append(self._batcher)
+        self._tokenizer: WorkerThread | None = None
+        self._preparing: dict[Request, asyncio.Future[Error | None]] = {}
+        self._preparing_at: Counter[int] = Counter()  # By priority level.
+
+    @property
+    def policy(self) -> GenerationPolicy:
+        return self._batcher.policy
+
+    @property
+    def idle(self) -> bool:
+        return super().idle and not self._preparing
+
+    def submit(self, inputs: Call, options: Options | None) -> Request:
+        shell, admission, options = self.shell, self._admission, options or Options()
+        try:
+            shell.check_caller()
+            self.check_options(options)
+            call, form = self._intake.check(inputs, options)
+            level = admission.level(options)
+            admission.check_room(level, self._waiting_at(level))
+            # Behind any that are still being prepared, so that arrivals keep their order.
+            quick = not self._preparing and self._intake.is_quick(call)
+            slot = self._intake.make_slot(call, options.cache_salt) if quick else None
+            request = shell.admit(None, form, self._batcher.name, options)
+        except WrongLoop:
+            raise
+        except Error as error:
+            shell.refused(error, options)
+            raise
+        request.level = level
+        if timeout_ns := admission.timeout_ns(level, options):
+            shell.set_deadline(request, request.arrived_ns + timeout_ns)
+        if slot is None:
+            self._prepare(request, call, options.cache_salt)
+        else:
+            self._enqueue(request, slot)
+        return request
+
+    async def accepted(self, request: Request) -> None:
+        """Wait until the request's prompt has been read, and raise if that is as far as it got."""
+        if (prepared := self._preparing.get(request)) is not None and (error := await prepared):
+            raise error
+
+    def receive(self, message: Prepared) -> None:
+        request, slot = message.request, message.slot
+        if request not in self._preparing:
+            return
+        if self.broken or isinstance(slot, Error):
+            self.shell.abort(
+                [request], slot if isinstance(slot, Error) else Unavailable(self.broken)
+            )
+        else:
+            self._end_preparing(request, None)
+            self._enqueue(request, slot)
+
+    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+        if request in self._preparing:
+            self._end_preparing(request, error)
+            self.wake()
+        elif request.queue == self._batcher.name:
+            self._batcher.withdraw(request)
+
+    def spare(self, request: Request) -> bool:
+        if request.queue != self._batcher.name:
+            return False
+        if self._admission.limits(request.level).timeout_action != "DELAY":
+            return False
+        self.policy.queue.delay(request)
+        return True
+
+    def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
+        for request, generation, result in zip(job.requests, job.payloads, results):
+            if request.reply is not None:
+                if isinstance(result, Advance):
+                    self._advance(request, generation, result, job.record)
+                else:
+                    self.shell.finish([request], [result], clean=False)
+            if request.reply is None:
+                self.policy.release(request)
+
+    def end_early(self, batcher: Batcher, request: Request, result: Any) -> None:
+        raise AssertionError("A step is answered once.")
+
+    def belongs_in(self, batcher: Batcher, request: Request) -> bool:
+        return request.queue == batcher.name and request not in self._preparing
+
+    def instance_reset(self, instance: Instance) -> None:
+        self.policy.forget_cache()
+
+    def halt(self) -> None:
+        if not self.supervisor.loop.is_closed():
+            for request in list(self._preparing):
+                self._end_preparing(request, Unavailable(self.shell.closed))
+        if self._tokenizer is not None:
+            self._tokenizer.stop()
+        # A handle may keep this scheduler for good, but must not keep its requests' prompts.
+        self._batcher.policy = GenerationPolicy(self.limits)
+        super().halt()
+
+    def _attach(self, instance: Instance) -> None:
+        instance.batcher = self._batcher
+        self._batcher.instances.append(instance)
+        self._batcher.wake()
+
+    def _detach(self, instance: Instance) -> None:
+        instance.retiring = True
+        self.dismiss(instance)
+
+    def _waiting_at(self, level: int) -> int:
+        return self.policy.queue.count_at(level) + self._preparing_at[level]
+
+    def _prepare(self, request: Request, call: Call, salt: bytes) -> None:
+        loop = self.supervisor.loop
+
+        def prepare() -> None:
+            if request.reply is None:
+                return
+            slot: Slot | Error
+            try:
+                slot = self._intake.make_slot(call, salt)
+            except BaseException as raised:
+                slot = blame("Reading the request", raised)
+            try:
+                loop.call_soon_threadsafe(self.send, Prepared(request, slot))
+            except RuntimeError:  # The loop is closed.
+                pass
+
+        self._preparing[request] = loop.create_future()
+        self._preparing_at[request.level] += 1
+        self.shell.hold(request, "tokenizing")
+        self._tokenizer = self._tokenizer or WorkerThread(f"greenroom {self.name} tokenizer")
+        self._tokenizer.submit(prepare)
+
+    def _end_preparing(self, request: Request, error: Error | None) -> None:
+        self._preparing_at[request.level] -= 1
+        self.shell.hold(request, None)
+        if not (prepared := self._preparing.pop(request)).done():
+            prepared.set_result(error)
+
+    def _enqueue(self, request: Request, slot: Slot) -> None:
+        progress = Progress(request.number, len(slot.prompt) + slot.source_length)
+        self.supervisor.trace.record(progress)
+        request.payload = Generation(slot, progress, isinstance(request.reply, Stream))
+        self._batcher.enqueue(request)
+
+    def _advance(
+        self, request: Request, generation: Generation, advance: Advance, step: BatchRecord
+    ) -> None:
+        slot, progress, totals = (
+            generation.slot,
+            generation.progress,
+            self.shell.counters.generation,
+        )
+        if not progress.steps:
+            progress.first_step = step
+            totals["prompt_tokens"] += progress.prompt_tokens
+            totals["cached_tokens"] += progress.cached_tokens
+        progress.steps += 1
+        new_tokens = slot.known - len(slot.prompt)
+        totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
+        progress.new_tokens = new_tokens
+        self.policy.commit(request, advance.parents)
+        if advance.news is None:
+            return
+        response = _response(request, generation, advance.news)
+        if slot.outputs:
+            self.shell.finish([request], [response], clean=True)
+        elif isinstance(stream := request.reply, Stream):
+            stream.produced += 1
+            self.shell.emit(request, response)
+            if stream.behind and request.reply is not None:
+                self.policy.pause(request, True)
+                stream.on_room = partial(self._resume, request)
+
+    def _resume(self, request: Request) -> None:
+        if request.reply is not None:
+            self.policy.pause(request, False)
+            self._batcher.wake()
+
+
+def _response(request: Request, generation: Generation, news: Beam) -> Response:
+    progress, usage = generation.progress, None
+    if beams := tuple(output.result() for output in generation.slot.outputs):
+        usage = Usage(
+            prompt_tokens=progress.prompt_tokens,
+            completion_tokens=progress.new_tokens,
+            cached_tokens=progress.cached_tokens,
+        )
+    completion = Completion(**asdict(news), id=request.id, usage=usage, beams=beams)
+    return respond(request, {COMPLETION: completion})

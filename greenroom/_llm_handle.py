@@ -1,0 +1,103 @@
+"""The handle through which callers use a loaded language model."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Self, cast
+
+from numpy.typing import ArrayLike
+
+from greenroom_actors.generation.intake import Call
+from greenroom_actors.generation.results import Completion
+from greenroom_actors.generation.sampling import Sampling
+from greenroom_actors.generation.scheduler import COMPLETION, GenerationScheduler
+from greenroom_actors.request import RequestId, make_options
+from greenroom_actors.shell import Shell
+from greenroom_actors.stream import Stream
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
+
+_DEFAULT_SAMPLING = Sampling()
+
+
+class LLMHandle:
+    """What `engine.load` returns for a `gr.LLM`. It stays valid when the model is reloaded."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+
+    @property
+    def name(self) -> str:
+        return self._shell.model_name
+
+    @property
+    def version(self) -> int:
+        return self._shell.version
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+    ) -> Completion:
+        """Continue text, token ids or chat messages. With an encoder, the prompt is its input.
+
+        Cancelling frees the request's place and blocks by the next step. Raises InvalidRequest,
+        QueueFull, QueueTimeout, ModelError or Unavailable.
+        """
+        call = _call(prompt, sampling, decoder_prompt, cross_attention_mask)
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt)
+        request = self._shell.scheduler.submit(call, options)
+        try:
+            return cast(Completion, (await request.reply)[COMPLETION])  # type: ignore[misc]
+        except BaseException:
+            self._shell.cancel(request)
+            raise
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+    ) -> AsyncIterator[AsyncIterator[Completion]]:
+        """As `generate`, a token at a time. Entering admits the request; leaving cancels it."""
+        call = _call(prompt, sampling, decoder_prompt, cross_attention_mask)
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
+        scheduler = cast(GenerationScheduler, self._shell.scheduler)
+        request = scheduler.submit(call, options)
+        chunks = _Chunks(cast(Stream, request.reply))
+        try:
+            await scheduler.accepted(request)
+            yield chunks
+        finally:
+            self._shell.cancel(request)
+
+    def __repr__(self) -> str:
+        return f"<greenroom language model {self.name!r}, version {self.version}>"
+
+
+class _Chunks:
+    def __init__(self, responses: Stream) -> None:
+        self._responses = responses
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion:
+        return cast(Completion, (await anext(self._responses))[COMPLETION])
+
+
+def _call(prompt: Prompt, sampling: Sampling | None, decoder_prompt: Any, mask: Any) -> Call:
+    return Call(prompt, _DEFAULT_SAMPLING if sampling is None else sampling, decoder_prompt, mask)

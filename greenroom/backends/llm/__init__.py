@@ -1,0 +1,1 @@
+"""Runs transformers' language models over a paged KV cache. Needs the `llm` extra."""

@@ -1,0 +1,53 @@
+"""What an attention backend is given, and what it must do."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """Each is [KV heads, cells, channels]. Block b is the cells from b * tokens_per_block on."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Context:
+    """What each sequence of a step may see in one pool.
+
+    With `causal`, a sequence's queries belong to its last keys, and each sees those up to its own:
+    the last `window` of them, and the first `sinks`.
+    """
+
+    cells: Tensor  # [sequences, most keys]. A shorter row repeats its last cell.
+    key_counts: Tensor
+    new_cells: Tensor  # Where the step's new keys and values go.
+    host_key_counts: list[int]
+    query_starts: list[int]  # For each sequence, and then the end.
+    causal: bool
+    window: int | None = None
+    sinks: int = 0
+    key_places: Tensor | None = None  # Like `cells`: how many tokens come before each key.
+    distance_bias: Tensor | None = None  # [heads, distance], added to the scores.
+    mask: Tensor | None = None  # [tokens, most keys]
+    packed_mask: Tensor | None = None  # The same as bits, for a backend that asks for it.
+    packed_row_starts: Tensor | None = None
+
+
+class Attention(Protocol):
+    """An attention backend. One is made for each pool in each step, and serves all its layers."""
+
+    reads_packed_mask: bool
+
+    def __init__(self, context: Context) -> None: ...
+
+    def attend(
+        self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
+        """Store the new keys and values, then attend. Tensors are [tokens, heads, channels].
+
+        A sequence with no keys gets zeros.
+        """

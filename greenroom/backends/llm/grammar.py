@@ -1,0 +1,61 @@
+"""Keeps an output within a JSON schema, through llguidance."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import llguidance
+import llguidance.hf
+import numpy as np
+from numpy.typing import NDArray
+
+from greenroom_actors.errors import InvalidRequest
+from greenroom_actors.generation.spec import ModelSpec
+
+
+def grammar_vocabulary(tokenizer: Any, spec: ModelSpec) -> llguidance.LLTokenizer:
+    size = max(spec.vocab_size, len(tokenizer))
+    return llguidance.hf.from_tokenizer(tokenizer, size, list(spec.end_ids) or None)
+
+
+class JsonGrammar:
+    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._check()
+
+    @classmethod
+    def from_schema(cls, schema: Mapping[str, Any] | str, vocabulary: Any, vocab_size: int) -> Self:
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(
+                schema if isinstance(schema, str) else dict(schema),
+                # Given the chance, a small model writes white space until its length runs out.
+                defaults={
+                    "whitespace_flexible": False,
+                    "item_separator": ", ",
+                    "key_separator": ": ",
+                },
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"json_schema is not JSON: {error}") from None
+        return cls(llguidance.LLMatcher(vocabulary, grammar, log_level=0), vocab_size)
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def fork(self) -> Self:
+        return type(self)(self._matcher.deep_copy(), self._vocab_size)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            problem = self._matcher.get_error().partition("\n")[0]
+            raise InvalidRequest(f"json_schema cannot be followed: {problem}")

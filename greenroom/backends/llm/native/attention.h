@@ -1,0 +1,246 @@
+// Attention over the paged cache. One layer's keys, and its values, are [kv head][cell][channel].
+
+#pragma once
+
+#include <stdlib.h>
+
+#include "linear.h"
+
+// What every layer of a pool has in common during one step.
+typedef struct {
+  const i64* cells;          // [sequences][widest]: where each key that a sequence sees is kept.
+  const i64* key_counts;     // With `causal`, its queries are the last of these.
+  const i64* query_starts;   // [sequences + 1]
+  const i64* new_cells;      // Where each token's key and value go.
+  i64 sequences, widest, pool_cells;
+  i64 causal, window, sinks;
+  i64 half;  // Whether the cache is bfloat16.
+} Context;
+
+// One sequence and one KV head, with the `group` query heads that share it.
+typedef struct {
+  const Context* context;
+  const char *keys, *values;
+  const i64* cells;
+  const float* queries;
+  float* out;
+  i64 query_stride, out_stride, group, size;
+  float scale;
+} Head;
+
+enum { QUERIES_PER_TASK = 64, KEYS_AHEAD = 8, VALUE_SPAN = 4 };
+
+INLINE float element(const char* row, i64 at, const int half) {
+  return half ? widen(((const bf16*)row)[at]) : ((const float*)row)[at];
+}
+
+// The nth PANEL channels of a row. In bfloat16 they come as the even ones, then the odd ones.
+INLINE void load_pair(const char* row, i64 nth, const int half, floats* left, floats* right) {
+  if (half) {
+    const words pairs = ((const words*)row)[nth];
+    *left = low_halves(pairs), *right = high_halves(pairs);
+  } else {
+    *left = ((const floats*)row)[2 * nth], *right = ((const floats*)row)[2 * nth + 1];
+  }
+}
+
+INLINE i64 channel_at(i64 place, const int half) {
+  return half ? place / PANEL * PANEL + place % LANES * 2 + place % PANEL / LANES : place;
+}
+
+// Turns the scores of the first `seen` keys into weights, and the rest of `padded` into zeros.
+// Returns the factor that makes them add up to one.
+static float soften(const Context* context, float* scores, i64 seen, i64 padded) {
+  if (context->window)
+    for (i64 key = context->sinks; key < seen - context->window; key++) scores[key] = -INFINITY;
+  const i64 whole = DIVIDE_UP(seen, LANES) * LANES;
+  for (i64 key = seen; key < whole; key++) scores[key] = -INFINITY;
+  floats tops = splat(-INFINITY), totals = {0};
+  for (i64 key = 0; key < whole; key += LANES)
+    tops = choose(load(scores + key) > tops, load(scores + key), tops);
+  float top = tops[0];
+  for (int lane = 1; lane < LANES; lane++) top = MAX(top, tops[lane]);
+  for (i64 key = 0; key < whole; key += LANES) {
+    const floats weights = exponential(load(scores + key) - top);
+    store(scores + key, weights);
+    totals += weights;
+  }
+  for (i64 key = whole; key < padded; key++) scores[key] = 0;
+  return 1 / sum_lanes(totals);
+}
+
+INLINE void weigh_values(const Head* h, const int half, const int span, i64 first,
+                         const float* weights, i64 seen, float factor, float* out) {
+  floats sums[2 * VALUE_SPAN] = {{0}};
+  for (i64 key = 0; key < seen; key++) {
+    const char* row = h->values + h->cells[key] * h->size * (half ? 2 : 4);
+#pragma GCC unroll 4
+    for (int nth = 0; nth < span; nth++) {
+      floats left, right;
+      load_pair(row, first + nth, half, &left, &right);
+      sums[2 * nth] += weights[key] * left;
+      sums[2 * nth + 1] += weights[key] * right;
+    }
+  }
+  float flat[2 * VALUE_SPAN * LANES];
+#pragma GCC unroll 8
+  for (int part = 0; part < 2 * span; part++) store(flat + part * LANES, sums[part] * factor);
+  for (i64 at = 0; at < span * PANEL; at++) out[first * PANEL + channel_at(at, half)] = flat[at];
+}
+
+// One query, which reads the cache where it lies.
+INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 seen,
+                            float* scratch) {
+  const i64 pairs = size / PANEL, row_bytes = size * (half ? 2 : 4);
+  const i64 padded = DIVIDE_UP(seen, LANES) * LANES;
+  float *queries = scratch, *scores = scratch + h->group * size;
+  for (i64 at = 0; at < h->group * size; at++)
+    queries[at] = h->queries[channel_at(at, half)] * h->scale;
+  for (i64 key = 0; key < seen; key++) {
+    const i64 offset = h->cells[key] * row_bytes;
+    const i64 later = h->cells[MIN(key + KEYS_AHEAD, seen - 1)] * row_bytes;
+    for (i64 line = 0; line < row_bytes; line += 64) {
+      __builtin_prefetch(h->keys + later + line);
+      __builtin_prefetch(h->values + offset + line, 0, 2);
+    }
+    for (i64 member = 0; member < h->group; member++) {
+      floats first = {0}, second = {0};
+#pragma GCC unroll 8
+      for (i64 nth = 0; nth < pairs; nth++) {
+        floats left, right;
+        load_pair(h->keys + offset, nth, half, &left, &right);
+        first += left * load(queries + member * size + nth * PANEL);
+        second += right * load(queries + member * size + nth * PANEL + LANES);
+      }
+      scores[member * padded + key] = sum_lanes(first + second);
+    }
+  }
+  for (i64 member = 0; member < h->group; member++) {
+    float *weights = scores + member * padded, *out = h->out + member * size;
+    const float factor = soften(h->context, weights, seen, padded);
+    i64 nth = 0;
+    for (; nth + VALUE_SPAN <= pairs; nth += VALUE_SPAN)
+      weigh_values(h, half, VALUE_SPAN, nth, weights, seen, factor, out);
+    for (; nth < pairs; nth++) weigh_values(h, half, 1, nth, weights, seen, factor, out);
+  }
+}
+
+static void attend_one(const Head* h, i64 seen, float* scratch) {
+#define FOR_SIZE(size) \
+  (h->context->half ? attend_in_place(h, 1, size, seen, scratch) \
+                    : attend_in_place(h, 0, size, seen, scratch))
+  if (h->size == 64) FOR_SIZE(64);
+  else if (h->size == 128) FOR_SIZE(128);
+  else FOR_SIZE(h->size);
+}
+
+INLINE void pack_panels(const Head* h, const int half, i64 seen, i64 padded, float* keys,
+                        float* values) {
+  const i64 size = h->size, row_bytes = size * (half ? 2 : 4);
+  for (i64 key = 0; key < padded; key++) {
+    const i64 offset = h->cells[MIN(key, seen - 1)] * row_bytes;
+    float* column = keys + key / PANEL * size * PANEL + key % PANEL;
+    for (i64 at = 0; at < size; at++) column[at * PANEL] = element(h->keys + offset, at, half) * h->scale;
+    for (i64 first = 0; first < size; first += PANEL) {
+      float* row = values + first * padded + key * PANEL;
+      if (first + PANEL <= size)
+        for (i64 at = 0; at < PANEL; at++) row[at] = element(h->values + offset, first + at, half);
+      else
+        for (i64 at = 0; at < PANEL; at++)
+          row[at] = first + at < size ? element(h->values + offset, first + at, half) : 0;
+    }
+  }
+}
+
+// Several queries, of which the last sees `seen` keys. They repay packing those into panels.
+static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
+  const i64 size = h->size, padded = DIVIDE_UP(seen, PANEL) * PANEL, causal = h->context->causal;
+  float *keys = scratch, *values = keys + padded * size, *scores = values + padded * (size + PANEL);
+  if (h->context->half) pack_panels(h, 1, seen, padded, keys, values);
+  else pack_panels(h, 0, seen, padded, keys, values);
+  const Prefetch nothing = {(const char*)scores, 0};
+  for (i64 first = 0; first < count; first += TILE_ROWS)
+    for (i64 member = 0; member < h->group; member++) {
+      const i64 rows = MIN(TILE_ROWS, count - first);
+      const i64 reach = seen - causal * (count - first - rows);
+      const float* queries = h->queries + first * h->query_stride + member * size;
+      float factors[TILE_ROWS];
+      Tile sums;
+      for (i64 key = 0; key < reach; key += PANEL) {
+        multiply_tile(sums, rows, 0, queries, h->query_stride, keys + key * size, size, nothing);
+        for (i64 row = 0; row < rows; row++)
+          memcpy(scores + row * padded + key, sums[row], sizeof sums[row]);
+      }
+      for (i64 row = 0; row < rows; row++)
+        factors[row] =
+            soften(h->context, scores + row * padded, reach - causal * (rows - 1 - row), reach);
+      for (i64 at = 0; at < size; at += PANEL) {
+        multiply_tile(sums, rows, 0, scores, padded, values + at * padded, reach, nothing);
+        for (i64 row = 0; row < rows; row++) {
+          float* to = h->out + (first + row) * h->out_stride + member * size + at;
+          write_columns(to, sums[row][0] * factors[row], size - at, 0);
+          write_columns(to + LANES, sums[row][1] * factors[row], size - at - LANES, 0);
+        }
+      }
+    }
+}
+
+INLINE void keep(char* pool, i64 cell, const float* row, i64 size, int half) {
+  if (half)
+    for (i64 at = 0; at < size; at++) ((bf16*)pool)[cell * size + at] = narrow(row[at]);
+  else
+    memcpy((float*)pool + cell * size, row, size * sizeof *row);
+}
+
+// Stores `new_count` keys and values, then attends. Strides are between tokens, in floats.
+// Returns 0 if there was no memory to work in.
+int attend(const Context* c, char* keys, char* values, const float* queries, i64 query_stride,
+           const float* new_keys, i64 key_stride, const float* new_values, i64 value_stride,
+           i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size, double scale,
+           i64 threads) {
+  const i64 group = heads / kv_heads, head_bytes = c->pool_cells * size * (c->half ? 2 : 4);
+  const i64 scratch_floats = (c->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
+  i64 most_parts = 0;
+  for (i64 sequence = 0; sequence < c->sequences; sequence++) {
+    const i64 count = c->query_starts[sequence + 1] - c->query_starts[sequence];
+    most_parts = MAX(most_parts, DIVIDE_UP(count, QUERIES_PER_TASK));
+  }
+  const i64 scratch_bytes = DIVIDE_UP(scratch_floats, 16) * 64;
+  char* scratches = aligned_alloc(64, threads * scratch_bytes);
+  if (!scratches) return 0;
+#pragma omp parallel num_threads(threads)
+  {
+    float* scratch = (float*)(scratches + omp_get_thread_num() * scratch_bytes);
+#pragma omp for schedule(static)
+    for (i64 token = 0; token < new_count; token++)
+      for (i64 head = 0; head < kv_heads; head++) {
+        const i64 cell = head * c->pool_cells + c->new_cells[token];
+        keep(keys, cell, new_keys + token * key_stride + head * size, size, c->half);
+        keep(values, cell, new_values + token * value_stride + head * size, size, c->half);
+      }
+    // The longest tasks are the last, so they are dealt first.
+#pragma omp for schedule(dynamic) nowait
+    for (i64 task = most_parts * c->sequences * kv_heads - 1; task >= 0; task--) {
+      const i64 head = task % kv_heads, sequence = task / kv_heads % c->sequences;
+      const i64 end = c->query_starts[sequence + 1];
+      const i64 first = c->query_starts[sequence] + task / kv_heads / c->sequences * QUERIES_PER_TASK;
+      const i64 count = MIN(QUERIES_PER_TASK, end - first);
+      const i64 seen = c->key_counts[sequence] - c->causal * (end - first - count);
+      if (count <= 0) continue;
+      const Head h = {c, keys + head * head_bytes, values + head * head_bytes,
+                      c->cells + sequence * c->widest,
+                      queries + first * query_stride + head * group * size,
+                      out + (first * heads + head * group) * size,
+                      query_stride, heads * size, group, size, scale};
+      if (!seen)
+        for (i64 row = 0; row < count; row++)
+          memset(h.out + row * h.out_stride, 0, group * size * sizeof *out);
+      else if (count == 1 && size % PANEL == 0)
+        attend_one(&h, seen, scratch);
+      else
+        attend_many(&h, count, seen, scratch);
+    }
+  }
+  free(scratches);
+  return 1;
+}

@@ -1,0 +1,130 @@
+"""The KV cache's memory, and one step's way into it: from block tables to cells."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenroom.backends.llm.context import Attention, Context, LayerCache
+from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
+from greenroom_actors.generation.limits import Limits, PoolSpec
+
+
+class KVMemory:
+    """Never cleared, since attention reads no cell that its own sequence has not filled."""
+
+    def __init__(
+        self, limits: Limits, kv_heads: int, head_size: int, dtype: torch.dtype, device: str
+    ) -> None:
+        def allocate(pool: PoolSpec) -> dict[int, LayerCache]:
+            cells = (pool.blocks + 1) * limits.block_tokens
+            shape = len(pool.layers), 2, kv_heads, cells, head_size
+            memory = torch.empty(shape, dtype=dtype, device=device)
+            return {layer: LayerCache(*halves) for layer, halves in zip(pool.layers, memory)}
+
+        self.limits = limits
+        self.layers = {
+            layer: (index, cache)
+            for index, pool in enumerate(limits.pools)
+            for layer, cache in allocate(pool).items()
+        }
+        self.cross_layers = allocate(limits.cross_pool) if limits.cross_pool else {}
+
+
+class PagedStep:
+    """Passed through a model's layers to their attention. `tensors` are the buffers, uploaded."""
+
+    def __init__(
+        self,
+        memory: KVMemory,
+        backend: type[Attention],
+        buffers: StepBuffers,
+        tensors: Mapping[str, Tensor],
+        distance_bias: Tensor | None,
+    ) -> None:
+        self.logit_rows = tensors["logit_rows"]
+        self.scratch: Any = None  # For layers that share their working memory.
+        self._memory = memory
+        self._limits = memory.limits
+        self._buffers = buffers
+        self._tensors = tensors
+        self._starts = [0, *buffers.query_lengths.cumsum().tolist()]
+        self._pools = [
+            backend(self._context(index, pool.window, distance_bias))
+            for index, pool in enumerate(memory.limits.pools)
+        ]
+        if buffers.cross is not None and not buffers.cross.skip:
+            context = self._cross_context(buffers.cross)
+            self._cross, self._new_sources = backend(context), len(context.new_cells)
+
+    def attend(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
+        pool, cache = self._memory.layers[layer]
+        return self._pools[pool].attend(cache, queries, keys, values, scale)
+
+    def attend_source(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
+        """The keys and values are those of the sources encoded in this step, then a spare row."""
+        cache, new = self._memory.cross_layers[layer], slice(self._new_sources)
+        return self._cross.attend(cache, queries, keys[new], values[new], scale)
+
+    def _context(self, pool: int, window: int | None, distance_bias: Tensor | None) -> Context:
+        tensors, size, sinks = self._tensors, self._limits.block_tokens, self._limits.sink_tokens
+        counts = tensors["past_lengths"] + tensors["query_lengths"]
+        host_counts = self._buffers.past_lengths + self._buffers.query_lengths
+        own_keys, owners = tensors["token_places"], tensors["token_sequences"]
+        if window:
+            # The keys between the sinks and the first query's window are left out.
+            gaps = (tensors["past_lengths"] - (window - 1 + sinks)).clamp(min=0)
+            host_counts -= np.maximum(self._buffers.past_lengths - (window - 1 + sinks), 0)
+            counts, own_keys = counts - gaps, own_keys - gaps[owners]
+        places = _up_to(counts, int(host_counts.max()))
+        if window:
+            places = places + (places >= sinks) * gaps[:, None]
+        columns = places // size
+        offsets = places - columns * size
+        if window:
+            columns -= (columns >= self._limits.sink_columns) * tensors[f"passed {pool}"][:, None]
+        lanes = tensors["first_lanes"][:, None]
+        if "indirection" in tensors:
+            lanes = lanes + tensors["indirection"].gather(1, places)
+        cells = offsets.add_(tensors[f"blocks {pool}"][lanes, columns], alpha=size)
+        return Context(
+            cells=cells,
+            key_counts=counts,
+            new_cells=cells[owners, own_keys],
+            host_key_counts=host_counts.tolist(),
+            query_starts=self._starts,
+            causal=True,
+            window=window,
+            sinks=sinks,
+            key_places=places,
+            distance_bias=distance_bias,
+        )
+
+    def _cross_context(self, cross: CrossBuffers) -> Context:
+        tensors, size = self._tensors, self._limits.block_tokens
+        counts, host_counts = tensors["source_lengths"], cross.lengths.tolist()
+        places = _up_to(counts.clamp(min=1), max(host_counts))
+        cells = (places % size).add_(tensors["cross_blocks"].gather(1, places // size), alpha=size)
+        new = [cells[sequence, : host_counts[sequence]] for sequence, _ in cross.sources]
+        return Context(
+            cells=cells,
+            key_counts=counts,
+            new_cells=torch.cat([cells[0, :0], *new]),
+            host_key_counts=host_counts,
+            query_starts=self._starts,
+            causal=False,
+            mask=tensors.get("cross_mask"),
+            packed_mask=tensors.get("packed_mask"),
+            packed_row_starts=tensors.get("packed_row_starts"),
+        )
+
+
+def _up_to(counts: Tensor, most: int) -> Tensor:
+    """A row for each count: 0, 1, and so on, and then its last value again."""
+    return torch.minimum(torch.arange(most, device=counts.device), counts[:, None] - 1)
