@@ -131,7 +131,7 @@ def _sequences(schedulers: list[SequenceScheduler]) -> SequenceStats | None:
     if not schedulers:
         return None
     return SequenceStats(
-        live=sum(len(s.sequences) for s in schedulers),
+        live=sum(not sequence.finished for s in schedulers for sequence in s.sequences),
         backlog=sum(len(s.slots.backlog) for s in schedulers),
         slots=sum(s.slots.per_place * len(s.batchers) for s in schedulers),
         slots_in_use=sum(s.slots.in_use(batcher) for s in schedulers for batcher in s.batchers),

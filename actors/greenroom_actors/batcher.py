@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from msgspec import Struct
 
-from greenroom_actors.errors import Error, ModelError, copies
+from greenroom_actors.errors import Error, ModelError, Unavailable, copies
 from greenroom_actors.instance.runner import readers_behind
 from greenroom_actors.isolation import Isolation
 from greenroom_actors.job import (
@@ -145,6 +145,8 @@ class Batcher(Actor[Message]):
         now = self._now()
         if self._shell.deadlines.heap:
             self._shell.expire(now)  # On a busy loop their timer may not have had its turn.
+        if self._scheduler.broken:
+            self._fail_waiting(Unavailable(self._scheduler.broken))
         wait = None
         for instance in self.instances:
             if instance.ready and not instance.jobs:
@@ -169,8 +171,9 @@ class Batcher(Actor[Message]):
             del self._parked[job]
             self.send(Failed(job, error, retry=False))
 
-    def fail_unplaced(self, error: Error) -> None:
-        """Fail the jobs that wait for an instance, when none is left."""
+    def _fail_waiting(self, error: Error) -> None:
+        """Fail all that waits for an instance, when none is left."""
+        self._shell.abort(list(self.policy), error)
         isolation = self._isolation
         jobs = [*isolation.retries, *(failed.job for failed in isolation.suspects)]
         isolation.retries.clear()

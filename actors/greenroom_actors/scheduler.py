@@ -173,9 +173,8 @@ class Scheduler(Actor[Any]):
         self.wake()
         if all(other.retiring for other in self.instances):
             self.broken = f"Model {self.shell.model_name!r} has no instance left: {why}"
-            for batcher in list(self.batchers):
-                self.shell.abort(list(batcher.policy), Unavailable(self.broken))
-                batcher.fail_unplaced(Unavailable(self.broken))
+            for batcher in self.batchers:
+                batcher.wake()
 
     def halt(self) -> None:
         """Unload every instance now, whatever it is doing."""

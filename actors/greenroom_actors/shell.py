@@ -17,6 +17,7 @@ from greenroom_actors.deadlines import Deadlines
 from greenroom_actors.errors import (
     Error,
     InvalidRequest,
+    ModelError,
     QueueFull,
     QueueTimeout,
     Unavailable,
@@ -265,6 +266,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
             request.deadline_ns = None
 
     def _fail(self, request: Request, reply: Any, error: Error) -> None:
+        if isinstance(error, ModelError) and type(error) is not ModelError:
+            (error,) = copies(error, 1)  # Its subclasses are private.
         request.failure = _describe(error)
         if isinstance(error, Cancelled):
             self.counters.cancelled += 1

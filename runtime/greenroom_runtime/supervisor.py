@@ -38,10 +38,10 @@ class Supervisor:
         self.stopped = False
         self._on_stop = on_stop
         self._group: TaskGroup | None = None
-        self._early: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self._unstarted: dict[asyncio.Future[Any], Coroutine[Any, Any, None]] = {}
         self._results: set[asyncio.Future[Any]] = set()
         self._task = self.loop.create_task(self._supervise(), name="greenroom", context=Context())
-        self._task.add_done_callback(lambda _: self.stop(), context=Context())
+        self._task.add_done_callback(self._ended, context=Context())
         # A loop closed without cancelling its tasks is the host's choice, not worth a warning.
         self._task._log_destroy_pending = False  # type: ignore[attr-defined]
 
@@ -78,6 +78,7 @@ class Supervisor:
         result: asyncio.Future[T] = self.loop.create_future()
 
         async def run() -> None:
+            del self._unstarted[result]
             try:
                 value = await work()
             except Exception as error:
@@ -92,10 +93,9 @@ class Supervisor:
             return result
         self._results.add(result)
         result.add_done_callback(self._results.discard)
-        if self._group is None:
-            self._early.append(run)
-        else:
-            Context().run(self._group.start_soon, run)
+        self._unstarted[result] = run()
+        if self._group is not None:
+            Context().run(self._group.start_soon, self._unstarted.__getitem__, result)
         return result
 
     def stop(self) -> None:
@@ -118,11 +118,16 @@ class Supervisor:
         """Wait until the supervisor's task has ended."""
         await asyncio.wait([self._task])
 
+    def _ended(self, _: object) -> None:
+        self.stop()
+        while self._unstarted:  # Cancelled before their first step, as the loop shut down.
+            self._unstarted.popitem()[1].close()
+
     async def _supervise(self) -> None:
         try:
             async with anyio.create_task_group() as self._group:
-                while self._early:
-                    self._group.start_soon(self._early.pop(0))
+                for result in list(self._unstarted):
+                    self._group.start_soon(self._unstarted.__getitem__, result)
                 try:
                     await self.loop.create_future()
                 finally:

@@ -75,7 +75,7 @@ class HostCollector(Collector):
         self, job: Job, collected: Collected, returned: Any, partial: bool
     ) -> tuple[list[Any], bool]:
         layout, requests = self._layout, job.requests
-        if layout.simple and type(returned) is dict and job.record.rows == len(requests):
+        if layout.simple and isinstance(returned, dict) and job.record.rows == len(requests):
             forms = {request.form for request in requests}
             if all(f.rows == 1 and f.outputs is None and f.home is None for f in forms):
                 return self._split_single_rows(job, returned, partial), True

@@ -20,7 +20,7 @@ from greenroom_actors.dynamic.cache import (
 from greenroom_actors.dynamic.latency import LatencyPolicy
 from greenroom_actors.dynamic.policy import DynamicPolicy
 from greenroom_actors.dynamic.shedding import SheddingBatcher
-from greenroom_actors.errors import Error, InvalidRequest, Unavailable, WrongLoop, copies
+from greenroom_actors.errors import Error, InvalidRequest, WrongLoop, copies
 from greenroom_actors.instance.actor import Instance
 from greenroom_actors.job import NOT_RUN, Job
 from greenroom_actors.rate_limiter import Limiter
@@ -223,5 +223,3 @@ class DynamicScheduler(Scheduler):
         leader.queued_ns = self.supervisor.clock.now()
         self.shell.hold(leader, None)
         self._batcher.enqueue(leader)
-        if self.broken:
-            self.shell.abort([leader], Unavailable(self.broken))

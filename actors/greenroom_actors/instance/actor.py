@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from greenroom_actors.errors import DeviceLost, Error, ModelError, Unavailable
-from greenroom_actors.instance.executor import Executor
+from greenroom_actors.instance.executor import Executor, Role
 from greenroom_actors.instance.loop_executor import LoopExecutor
 from greenroom_actors.instance.placement import Placement
+from greenroom_actors.instance.releases import Releases
 from greenroom_actors.instance.runner import Runner
 from greenroom_actors.instance.thread_executor import ThreadExecutor
 from greenroom_actors.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
@@ -67,7 +68,7 @@ class Instance(Actor[Message]):
         self._loading = False
         self._parked: set[Job] = set()
         self._abandoned: list[Executor] = []
-        self._owed_releases: list[tuple[SequenceId, str]] = []
+        self.releases = Releases(self.supervisor.loop)
         self._warming: asyncio.Future[Done | Failed] | None = None
         self._timeout_ns = to_ns(scheduler.config.execution_timeout or 0)
         self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, Overdue()))
@@ -79,16 +80,22 @@ class Instance(Actor[Message]):
 
     async def start(self) -> None:
         """Load and warm up a fresh copy of the model. Raises ModelError or ConfigError."""
+        if self.stopped:
+            raise Unavailable(f"{self._culprit} was stopped before it loaded.")
         executor = self._spawn()
         if overrides(self._model, "load"):
             self._loading = True
-            await executor.call(f"{self._culprit}, while loading,", self._model.load, self._info)
+            culprit = f"{self._culprit}, while loading,"
+            try:
+                await executor.call("load", culprit, self._model.load, self._info)
+            except ModelError:
+                if self._executor is executor:
+                    raise
             self._loading = False
         if self._executor is not executor:
             raise Unavailable(f"{self._culprit} was stopped while it loaded.")
         self._connect(executor)
-        while self._owed_releases:
-            self.release_sequence(*self._owed_releases.pop(0))
+        self.releases.connect(partial(self._call_hook, executor, "quick", "release"))
         for job in self._scheduler.warmup_jobs():
             await self._warm_up(job)
         self.ready = True
@@ -118,22 +125,23 @@ class Instance(Actor[Message]):
         if self.permit is not None:
             self._scheduler.limiter.release(self.permit)
 
-    def release_sequence(self, sequence_id: SequenceId, why: str) -> None:
+    def release_sequence(self, sequence_id: SequenceId, why: str) -> asyncio.Future[None] | None:
+        """Call the model's hook, if it has one. The future ends with the call, or with the copy."""
         if not overrides(self._model, "release"):
-            return
-        if self._executor is None or self._loading:
-            self._owed_releases.append((sequence_id, why))
-        else:
-            culprit = f"{self._culprit}, in release,"
-            called = self._executor.call(culprit, self._model.release, sequence_id, why, slow=False)
-            called.add_done_callback(_log_failure)
+            return None
+        released = self.releases.add(sequence_id, why)
+        if not self.jobs:
+            self.releases.make_calls()
+        return released
 
     def unload(self) -> asyncio.Future[None]:
         """Stop for good. The future does not wait for a model that is still inside a call."""
         busy = bool(self.jobs) or self._loading
         if self._warming is not None and not self._warming.done():
             self._warming.set_exception(Unavailable(f"{self._culprit} was stopped."))
+        self.releases.make_calls()
         executor = self._disconnect()
+        self.releases.disconnect(for_good=True)
         if self.permit is not None:
             self._scheduler.limiter.leave(self.permit)
         self.stop()
@@ -149,6 +157,8 @@ class Instance(Actor[Message]):
                 self.jobs.remove(job)
                 if self.permit is not None:
                     self.rest()
+                if self.releases.owed:
+                    self.releases.make_calls()
             if self._timeout_ns:
                 self._watch()
             if type(message) is not Done:
@@ -194,12 +204,20 @@ class Instance(Actor[Message]):
         self.jobs.clear()
         while self._parked:
             executor.discard(self._parked.pop())
-        if overrides(self._model, "unload") and not self._loading:
-            called = executor.call(f"{self._culprit}, while unloading,", self._model.unload)
-            called.add_done_callback(_log_failure)
+        if overrides(self._model, "unload"):
+            self._call_hook(executor, "unload", "unload")
         self._loading = False
         executor.stop(executor.runner.collector.close if hasattr(executor, "runner") else None)
         return executor
+
+    def _call_hook(
+        self, executor: Executor, role: Role, hook: str, *args: Any
+    ) -> asyncio.Future[Any]:
+        """For a hook whose failure has no caller to go to."""
+        culprit = f"{self._culprit}, in {hook},"
+        called = executor.call(role, culprit, getattr(self._model, hook), *args)
+        called.add_done_callback(_log_failure)
+        return called
 
     async def _warm_up(self, job: Job) -> None:
         self._warming = self.supervisor.loop.create_future()
@@ -251,14 +269,14 @@ class Instance(Actor[Message]):
 
     async def _start_again(self) -> None:
         try:
-            if not self.stopped:
-                await self.start()
+            await self.start()
         except Exception as error:
             if not self.stopped:
                 self._die(f"its replacement failed to load: {error}")
         self.batcher.wake()
 
     def _abandon(self, error: Error) -> Executor | None:
+        self.releases.disconnect(for_good=False)
         self._scheduler.instance_reset(self)
         if (staged := self.recall()) is not None:
             self.batcher.send(Returned(staged))
@@ -272,6 +290,7 @@ class Instance(Actor[Message]):
         if hasattr(self, "batcher"):
             self._abandon(Unavailable(f"{self._culprit} lost an instance: {why}"))
             self.dead = True
+            self.releases.disconnect(for_good=True)
             self._scheduler.instance_died(self, why)
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from greenroom_actors.instance.runner import Runner
 from greenroom_actors.job import Job
+
+Role = Literal["load", "unload", "quick"]  # Only a quick hook may block the loop.
 
 
 class Executor(Protocol):
@@ -21,15 +23,15 @@ class Executor(Protocol):
     def submit(self, job: Job) -> None: ...
 
     def call(
-        self, culprit: str, hook: Callable[..., Any], *args: Any, slow: bool = True
+        self, role: Role, culprit: str, hook: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
-        """Run user code in its turn. Only a hook that is not `slow` may block the loop."""
+        """Run a hook in its turn. An "unload" is skipped if the "load" before it failed."""
 
     def discard(self, job: Job) -> None:
         """Close a stream that was set aside."""
 
     def interrupt(self) -> None:
-        """Cancel the running call, if that can be done."""
+        """Cancel its load or its jobs, if that can be done. Other hooks still run."""
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
         """End once everything queued, and then `last`, has run."""

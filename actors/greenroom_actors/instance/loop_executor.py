@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from greenroom_actors.errors import blame
+from greenroom_actors.instance.executor import Role
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
 from greenroom_actors.job import Job, Outcome, Parked
 from greenroom_actors.model import is_async
 from greenroom_runtime.threads import WorkerThread
 
 T = TypeVar("T")
+Call = Callable[[], Coroutine[Any, Any, None]]
 
 _JOIN_SECONDS = 0.05
 
@@ -31,7 +33,9 @@ class LoopExecutor:
         self._name = name
         self._loop = loop
         self._deliver = deliver
-        self._calls: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
+        self._calls: deque[tuple[Call, bool]] = deque()
+        self._loaded = True
+        self._interruptible = self._interrupted = False
         self._task: asyncio.Task[None] | None = None
         self._thread: WorkerThread | None = None  # For what would block the loop.
         self._ended: asyncio.Future[Any] | None = None
@@ -41,18 +45,22 @@ class LoopExecutor:
         return self._task is not None
 
     def submit(self, job: Job) -> None:
-        self._queue(partial(self._run, job))
+        self._queue(partial(self._run, job), interruptible=True)
 
     def call(
-        self, culprit: str, hook: Callable[..., Any], *args: Any, slow: bool = True
+        self, role: Role, culprit: str, hook: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = self._loop.create_future()
 
         async def run() -> None:
             try:
-                call = partial(hook, *args)
-                result = await self._off_loop(call) if slow and not is_async(hook) else call()
-                result = await result if inspect.isawaitable(result) else result
+                result = None
+                if role != "unload" or self._loaded:
+                    self._loaded &= role != "load"
+                    call, blocks = partial(hook, *args), role != "quick" and not is_async(hook)
+                    result = await self._off_loop(call) if blocks else call()
+                    result = await result if inspect.isawaitable(result) else result
+                    self._loaded |= role == "load"
             except BaseException as raised:
                 if not future.done() and not self._loop.is_closed():
                     future.set_exception(blame(culprit, raised))
@@ -60,14 +68,15 @@ class LoopExecutor:
                 if not future.done():
                     future.set_result(result)
 
-        self._queue(run)
+        self._queue(run, interruptible=role == "load")
         return future
 
     def discard(self, job: Job) -> None:
-        self._queue(partial(self._close, job))
+        self._queue(partial(self._close, job), interruptible=False)
 
     def interrupt(self) -> None:
-        if self._task is not None and not self._loop.is_closed():
+        self._interrupted = True
+        if self._task is not None and self._interruptible and not self._loop.is_closed():
             # On the next turn, since a task cancelled before its first step cleans nothing up.
             self._loop.call_soon(self._task.cancel)
 
@@ -81,7 +90,7 @@ class LoopExecutor:
         if self._task is None or self._loop.is_closed():
             end()
         else:
-            self._ended = self.call(self._name, end, slow=False)
+            self._ended = self.call("quick", self._name, end)
 
     async def stopped(self) -> None:
         if self._ended is not None:
@@ -89,17 +98,19 @@ class LoopExecutor:
         if self._thread is not None:
             self._thread.join(_JOIN_SECONDS)
 
-    def _queue(self, call: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._calls.append(call)
+    def _queue(self, call: Call, *, interruptible: bool) -> None:
+        self._calls.append((call, interruptible))
         if self._task is None:
             self._next()
 
     def _next(self, _: object = None) -> None:
         self._task = None
         if self._calls and not self._loop.is_closed():
-            call = self._calls.popleft()
+            call, self._interruptible = self._calls.popleft()
             self._task = self._loop.create_task(call(), name=self._name, context=Context())
             self._task.add_done_callback(self._next)
+            if self._interrupted:
+                self.interrupt()
 
     async def _run(self, job: Job) -> None:
         runner = self.runner

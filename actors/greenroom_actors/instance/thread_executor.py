@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from greenroom_actors.errors import blame
+from greenroom_actors.instance.executor import Role
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
 from greenroom_actors.job import Job, Outcome, Parked
 from greenroom_runtime.threads import WorkerThread
@@ -27,6 +28,7 @@ class ThreadExecutor:
         self._thread = WorkerThread(f"greenroom {name}")
         self._transfers: WorkerThread | None = None
         self._ended: asyncio.Future[None] | None = None
+        self._loaded = True
 
     @property
     def alive(self) -> bool:
@@ -39,9 +41,17 @@ class ThreadExecutor:
             self._thread.submit(partial(self._run, job))
 
     def call(
-        self, culprit: str, hook: Callable[..., Any], *args: Any, slow: bool = True
+        self, role: Role, culprit: str, hook: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
-        return self._thread.call(partial(self._guarded, culprit, hook, args), self._loop)
+        def run() -> Any:
+            if role == "unload" and not self._loaded:
+                return None
+            self._loaded &= role != "load"
+            result = self._guarded(culprit, hook, args)
+            self._loaded |= role == "load"
+            return result
+
+        return self._thread.call(run, self._loop)
 
     def discard(self, job: Job) -> None:
         self._thread.submit(partial(self._close, job))

@@ -26,11 +26,12 @@ class Cleanup(Actor[Retire]):
 
     def settle(self) -> None:
         for batcher in list(self.leaving):
-            if batcher.idle and not self._slots.in_use(batcher):
+            (instance,) = batcher.instances
+            if batcher.idle and not self._slots.in_use(batcher) and not instance.releases.pending:
                 self.leaving.remove(batcher)
                 self._slots.remove_place(batcher)
                 self._scheduler.batchers.remove(batcher)
-                self._scheduler.dismiss(batcher.instances[0])
+                self._scheduler.dismiss(instance)
                 batcher.stop()
 
     def give_up(self, error: Exception) -> None:

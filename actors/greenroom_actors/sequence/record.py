@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,6 +34,7 @@ class Sequence(Struct, eq=False):
     last_form: Form | None = None
     last_reply_ns: int = 0
     seen: bool = False  # By the model, which is then owed a `release`.
+    restart_released: asyncio.Future[None] | None = None
     owes_start: bool = False  # Its START step failed, so the next step carries the flag.
     closed: Why | None = None  # It takes no more steps, and finishes when it has none left.
     finished: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,6 +52,10 @@ class ReaderCaughtUp(Struct, frozen=True):
     sequence: Sequence
 
 
+class Released(Struct, frozen=True):
+    sequence: Sequence
+
+
 class SequenceScheduler(Scheduler):
     skips_failed_instances = True
 
@@ -60,7 +65,7 @@ class SequenceScheduler(Scheduler):
         self._inputs = StepInputs(blueprint.config)
         super().__init__(shell, blueprint, limiter)
         self.settings = settings
-        self.sequences: dict[Sequence, None] = {}  # All that have not finished.
+        self.sequences: dict[Sequence, None] = {}  # Until they finish, and are released.
         self._oldest = None if settings.direct else settings.oldest or Oldest()
         self.slots: Slots[Batcher, Sequence] = Slots(
             self._oldest.max_candidate_sequences
@@ -94,7 +99,7 @@ class SequenceScheduler(Scheduler):
         """The open sequence with this id. Raises InvalidRequest, saying why there is none."""
         if (sequence := self._latest.get(sequence_id)) is None:
             raise self._endings.refusal(sequence_id, self._now())
-        if not even_if_closed:
+        if sequence.finished or not even_if_closed:
             self.check_open(sequence)
         return sequence
 
@@ -236,9 +241,11 @@ class SequenceScheduler(Scheduler):
             step is not None and step.sequence.current is request and request.queue == batcher.name
         )
 
-    def receive(self, message: ReaderCaughtUp) -> None:
+    def receive(self, message: ReaderCaughtUp | Released) -> None:
         sequence = message.sequence
-        if (request := sequence.current) is not None and request.queue == self.name:
+        if isinstance(message, Released):
+            self._forget(sequence)
+        elif (request := sequence.current) is not None and request.queue == self.name:
             self._enqueue(sequence, request)
 
     def settle(self) -> None:
@@ -255,7 +262,7 @@ class SequenceScheduler(Scheduler):
             if successor._terms() == self._terms():
                 self._successor = successor
                 for sequence in sorted(self.sequences, key=lambda s: s.batcher is None):
-                    if not sequence.running and self._should_move(sequence):
+                    if not (sequence.running or sequence.finished) and self._should_move(sequence):
                         self._move(sequence, successor)
         super().hand_over(successor)
 
@@ -284,7 +291,8 @@ class SequenceScheduler(Scheduler):
 
     def halt(self) -> None:
         for sequence in self.sequences:
-            sequence.closed, sequence.finished = "shutdown", True
+            sequence.closed = sequence.closed if sequence.finished else "shutdown"
+            sequence.finished = True
             sequence.seen |= sequence.running
             self._release(sequence, "shutdown")
             _drop_contents(sequence)
@@ -439,7 +447,7 @@ class SequenceScheduler(Scheduler):
         step, batcher = request.step, sequence.batcher
         assert step is not None and batcher is not None
         if step.start and sequence.seen:
-            self._release(sequence, "restarted")
+            sequence.restart_released = self._release(sequence, "restarted")
             sequence.state, sequence.tensors = {}, self._inputs.initial
         if sequence.owes_start:
             step.start, sequence.owes_start = True, False
@@ -476,13 +484,24 @@ class SequenceScheduler(Scheduler):
 
     def _finish(self, sequence: Sequence, why: Why) -> None:
         sequence.finished = True
-        self._release(sequence, why)
+        released = self._release(sequence, why) or sequence.restart_released
+        self._vacate(sequence)
+        sequence.state, sequence.tensors = {}, {}
+        if released is None or released.done():
+            self._forget(sequence)
+        else:
+            # Its id may start again on another instance, which must not overtake the hook.
+            released.add_done_callback(lambda _: self.deliver(Released(sequence)))
+        self._fill_slots()
+
+    def _forget(self, sequence: Sequence) -> None:
+        assert sequence.closed is not None
         self._leave(sequence)
         before, after = sequence.before, sequence.after
         if before is not None:
             before.after = after
         if after is None:
-            self._endings.note(sequence.id, why, sequence.last_reply_ns, self._idle_ns)
+            self._endings.note(sequence.id, sequence.closed, sequence.last_reply_ns, self._idle_ns)
             if before is not None:
                 before.scheduler._latest[sequence.id] = before
         else:
@@ -491,19 +510,25 @@ class SequenceScheduler(Scheduler):
         if after is not None and before is None:
             after.scheduler.slots.backlog[after] = None
             after.scheduler._fill_slots()
-        self._fill_slots()
 
-    def _release(self, sequence: Sequence, why: Why) -> None:
+    def _release(self, sequence: Sequence, why: Why) -> asyncio.Future[None] | None:
         if sequence.seen:
             sequence.seen = False
-            instances = [*(sequence.batcher.instances if sequence.batcher else ()), *self.instances]
-            if instance := next((i for i in instances if not i.dead), None):
-                instance.release_sequence(sequence.id, why)
+            for instance in (
+                *(sequence.batcher.instances if sequence.batcher else ()),
+                *self.instances,
+            ):
+                if not instance.dead and hasattr(instance, "batcher"):
+                    return instance.release_sequence(sequence.id, why)
+        return None
 
     def _leave(self, sequence: Sequence) -> None:
         del self.sequences[sequence]
         if self._latest.get(sequence.id) is sequence:
             del self._latest[sequence.id]
+        self._vacate(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
         self._reaper.idle.pop(sequence, None)
         self.slots.backlog.pop(sequence, None)
         if sequence.batcher is not None:
@@ -516,6 +541,8 @@ class SequenceScheduler(Scheduler):
         successor = self._successor
         if successor is None or successor.draining or successor.broken:
             return False
+        if sequence.restart_released and not sequence.restart_released.done():
+            return False  # Elsewhere, its new START could overtake the hook.
         return not sequence.seen or bool(self.settings.state)
 
     def _move(self, sequence: Sequence, target: SequenceScheduler) -> None:

@@ -39,12 +39,16 @@ class _Tensor(Struct, tag="tensor"):
     kind: Literal["array", "scalar", "torch"] = "array"
 
 
+class _Bytes(Struct, tag="bytes"):
+    data: bytes
+
+
 class _Items(Struct, tag="items"):
     kind: Literal["list", "tuple", "set", "dict"]
     items: "list[_Value]"  # A dict's keys and values alternate.
 
 
-_Value = None | bool | int | float | str | bytes | _Tensor | _Items
+_Value = None | bool | int | float | str | _Bytes | _Tensor | _Items
 
 
 class _Body(Struct):
@@ -117,8 +121,10 @@ def decode(data: object) -> Snapshot:
 def _pack(value: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    if value is None or type(value) in (bool, int, float, str, bytes):
+    if value is None or type(value) in (bool, int, float, str):
         return value
+    if type(value) is bytes:
+        return _Bytes(value)
     if type(value) in (list, tuple, set, dict):
         items = [part for pair in value.items() for part in pair] if type(value) is dict else value
         return _Items(type(value).__name__, [_pack(item, depth + 1) for item in items])  # type: ignore[arg-type]
@@ -143,6 +149,8 @@ def _unpack(value: Any) -> Any:
         if value.kind == "dict":
             return dict(zip(items[::2], items[1::2], strict=True))
         return {"list": list, "tuple": tuple, "set": set}[value.kind](items)
+    if isinstance(value, _Bytes):
+        return value.data
     if not isinstance(value, _Tensor):
         return value
     array = _unpack_array(value)

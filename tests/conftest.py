@@ -1,0 +1,28 @@
+import logging
+import os
+
+import pytest
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_crashes(request):
+    """A restart would hide a crash from the test that caused it, unless the log is checked."""
+    records = []
+
+    class Collect(logging.Handler):
+        def emit(self, record):
+            if record.name == "asyncio" or record.msg == "Actor %s crashed":
+                records.append(self.format(record))
+
+    handler = Collect(logging.ERROR)
+    logging.getLogger().addHandler(handler)
+    yield
+    logging.getLogger().removeHandler(handler)
+    if not request.node.get_closest_marker("crashes"):
+        assert not records, "\n".join(records)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "crashes: makes an actor crash on purpose")
