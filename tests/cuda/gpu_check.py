@@ -19,10 +19,12 @@ SOURCES = [ROOT, ROOT / "actors", ROOT / "runtime", ROOT / "cuda_kernels"]
 # By import name. PyTorch for CUDA brings cuda-bindings and NVRTC itself.
 SMALL_PACKAGES = {
     "anyio": "anyio>=4.4",
+    "llguidance": "llguidance>=1.7",
     "ml_dtypes": "ml_dtypes>=0.5",
     "msgspec": "msgspec>=0.19",
     "numpy": "numpy>=2.0",
     "pytest": "pytest>=8.4",
+    "transformers": "transformers>=5.27,<6",
 }
 
 PROBE = """

@@ -60,10 +60,14 @@ class LanguageModel(Model):
             torch.cuda.empty_cache()
 
     def _place(self, buffers: dict[str, Buffer]) -> dict[str, Tensor]:
-        if self._uploader is not None:
-            uploaded = self._uploader.upload(buffers)
-            return {name: torch.from_dlpack(tensor) for name, tensor in uploaded.items()}
-        return {
-            name: torch.from_numpy(buffer.dense() if isinstance(buffer, Patchwork) else buffer)
-            for name, buffer in buffers.items()
-        }
+        if self._uploader is None:
+            return on_host(buffers)
+        uploaded = self._uploader.upload(buffers)
+        return {name: torch.from_dlpack(tensor) for name, tensor in uploaded.items()}
+
+
+def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
+    return {
+        name: torch.from_numpy(buffer.dense() if isinstance(buffer, Patchwork) else buffer)
+        for name, buffer in buffers.items()
+    }

@@ -34,16 +34,7 @@ INLINE float element(const char* row, i64 at, const int half) {
   return half ? widen(((const bf16*)row)[at]) : ((const float*)row)[at];
 }
 
-// The nth PANEL channels of a row. In bfloat16 they come as the even ones, then the odd ones.
-INLINE void load_pair(const char* row, i64 nth, const int half, floats* left, floats* right) {
-  if (half) {
-    const words pairs = ((const words*)row)[nth];
-    *left = low_halves(pairs), *right = high_halves(pairs);
-  } else {
-    *left = ((const floats*)row)[2 * nth], *right = ((const floats*)row)[2 * nth + 1];
-  }
-}
-
+// In bfloat16, `load_pair` gives a row's even channels and then its odd ones.
 INLINE i64 channel_at(i64 place, const int half) {
   return half ? place / PANEL * PANEL + place % LANES * 2 + place % PANEL / LANES : place;
 }

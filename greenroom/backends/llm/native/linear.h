@@ -57,9 +57,9 @@ static void multiply(const Weights* w, const float* x, i64 rows, float* out, Epi
     const i64 first = block * tiles / blocks, last = (block + 1) * tiles / blocks;
     const char* weights = w->panels + panel * panel_bytes;
     // The tiles share the fetching of the next panel, so that memory works while they compute.
-    const i64 pace = DIVIDE_UP(2 * step_bytes, last - first);
+    const i64 pace = DIVIDE_UP(step_bytes, last - first);
     const char* next = last - first > 1 ? weights + panel_bytes : weights + 2048;
-    for (i64 tile = first; tile < last; tile++, next += depth / 2 * pace) {
+    for (i64 tile = first; tile < last; tile++, next += depth * pace) {
       const i64 row = tile * rows / tiles, count = (tile + 1) * rows / tiles - row;
       Tile sums;
       multiply_tile(sums, count, w->half, x + row * depth, depth, weights, depth,

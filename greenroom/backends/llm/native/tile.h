@@ -10,39 +10,27 @@ enum { PANEL = 2 * LANES, TILE_ROWS = 6 };
 typedef floats Tile[TILE_ROWS][2];
 
 typedef struct {
-  const char* next;  // Memory to fetch meanwhile, `pace` bytes for each two steps of depth.
+  const char* next;  // Memory to fetch meanwhile, `pace` bytes for each step of depth.
   i64 pace;
 } Prefetch;
-
-INLINE void add_step(Tile sums, const int rows, const int half, const float* x, i64 stride,
-                     const void* panel, i64 at) {
-  floats left, right;
-  if (half) {
-    const words pairs = ((const words*)panel)[at];
-    left = low_halves(pairs), right = high_halves(pairs);
-  } else {
-    left = ((const floats*)panel)[2 * at], right = ((const floats*)panel)[2 * at + 1];
-  }
-#pragma GCC unroll 6
-  for (int row = 0; row < rows; row++) {
-    const floats factor = splat(x[row * stride + at]);
-    sums[row][0] += factor * left;
-    sums[row][1] += factor * right;
-  }
-}
 
 // Each sum runs in the same order whatever `rows` is, so a row's neighbours cannot change it.
 INLINE void multiply_fixed(Tile out, const int rows, const int half, const float* x, i64 stride,
                            const void* panel, i64 depth, Prefetch ahead) {
   Tile sums = {{{0}}};
-  i64 at = 0;
-  for (; at + 2 <= depth; at += 2, ahead.next += ahead.pace) {
+  // Unrolled, this loop needs more than AVX2's sixteen registers.
+#pragma GCC unroll 1
+  for (i64 at = 0; at < depth; at++, ahead.next += ahead.pace) {
     __builtin_prefetch(ahead.next, 0, 2);
-    if (!half) __builtin_prefetch(ahead.next + ahead.pace / 2, 0, 2);
-    add_step(sums, rows, half, x, stride, panel, at);
-    add_step(sums, rows, half, x, stride, panel, at + 1);
+    floats left, right;
+    load_pair(panel, at, half, &left, &right);
+#pragma GCC unroll 6
+    for (int row = 0; row < rows; row++) {
+      const floats factor = splat(x[row * stride + at]);
+      sums[row][0] += factor * left;
+      sums[row][1] += factor * right;
+    }
   }
-  if (at < depth) add_step(sums, rows, half, x, stride, panel, at);
 #pragma GCC unroll 6
   for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }

@@ -36,9 +36,15 @@ INLINE floats choose(ints mask, floats yes, floats no) {
   return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
-// A word holds two bfloat16 values, and each widens with one instruction.
-INLINE floats low_halves(words pairs) { return (floats)(pairs << 16); }
-INLINE floats high_halves(words pairs) { return (floats)(pairs & 0xffff0000u); }
+// The nth pair of vectors. A word holds a bfloat16 of each, which widens with one instruction.
+INLINE void load_pair(const void* from, i64 nth, const int half, floats* left, floats* right) {
+  if (half) {
+    const words pairs = ((const words*)from)[nth];
+    *left = (floats)(pairs << 16), *right = (floats)(pairs & 0xffff0000u);
+  } else {
+    *left = ((const floats*)from)[2 * nth], *right = ((const floats*)from)[2 * nth + 1];
+  }
+}
 
 INLINE float widen(bf16 value) {
   union { uint32_t bits; float number; } cast = {(uint32_t)value << 16};

@@ -1,0 +1,83 @@
+"""The C kernels against PyTorch, at every vector width, and life without a compiler."""
+
+import itertools
+import logging
+
+import pytest
+import torch
+
+import greenroom as gr
+from generation.scripted import greedy
+from generation.tiny import CONFIGS, build, generate, loaded, prompts
+from greenroom.backends.llm.attention import TorchAttention
+from greenroom.backends.llm.context import Context, LayerCache
+from greenroom.backends.llm.native.attention import NativeAttention
+from greenroom.backends.llm.native.library import load_kernels
+from greenroom.backends.llm.native.linear import PanelLinear
+
+
+@pytest.fixture(params=[4, 8, 16])
+def lanes(request, monkeypatch):
+    """The widths of NEON, AVX2 and AVX-512. The compiler makes each from whatever this CPU has."""
+    monkeypatch.setenv("CC", f"cc -DLANES={request.param}")
+    assert load_kernels().vector_lanes() == request.param
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("exact_in_bfloat16", [False, True])
+def test_linear_layers(lanes, exact_in_bfloat16):
+    for rows, inputs, outputs in (0, 8, 8), (1, 1, 1), (5, 33, 47), (13, 64, 64), (131, 1100, 70):
+        weight, bias, x = (
+            torch.randn(outputs, inputs),
+            torch.randn(outputs),
+            torch.randn(rows, inputs),
+        )
+        weight = weight.bfloat16().float() if exact_in_bfloat16 else weight
+        linear = PanelLinear(weight, bias)
+        assert linear.weights.half == exact_in_bfloat16
+        torch.testing.assert_close(linear(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
+        assert torch.equal(linear(x)[-1:], linear(x[-1:])), "a row's neighbours changed it"
+        assert torch.equal(linear.rows(torch.arange(outputs)).float(), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention(lanes, dtype):
+    queries, keys = [1, 70, 1, 2, 7], [1, 150, 333, 2, 40]
+    starts = [0, *itertools.accumulate(queries)]
+    sights = {"causal": True}, {"causal": True, "window": 9, "sinks": 2}, {"causal": False}
+    for size, sight in itertools.product([6, 64, 96, 128], sights):
+        cells = torch.randperm(5 * 333).view(5, 333)
+        new = [cells[s, keys[s] - queries[s] : keys[s]] for s in range(5)]
+        context = Context(
+            cells=cells,
+            key_counts=torch.tensor(keys),
+            new_cells=torch.cat(new),
+            host_key_counts=keys,
+            query_starts=starts,
+            **sight,
+        )
+        pools = torch.randn(2, 2, 5 * 333, size).to(dtype)
+        inputs = torch.randn(starts[-1], 10, size).split([6, 2, 2], 1)
+        ours, theirs = pools.clone(), pools.clone()
+        got = NativeAttention(context).attend(LayerCache(*ours), *inputs, 0.3)
+        expected = TorchAttention(context).attend(LayerCache(*theirs), *inputs, 0.3)
+        torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-5)
+        assert torch.equal(ours, theirs)
+
+
+async def test_fused_layers(lanes, tmp_path):
+    model, (prompt,) = build(CONFIGS["llama"](), tmp_path), prompts(20)
+    async with loaded(tmp_path, backend="native") as (_, llm):
+        assert [(await llm.generate(prompt, greedy(8))).token_ids] == generate(model, prompt, 8)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+async def test_with_no_compiler_pytorch_takes_over(compiler, tmp_path, monkeypatch, caplog):
+    model, (prompt,) = build(CONFIGS["llama"](), tmp_path), prompts(20)
+    monkeypatch.setenv("CC", compiler)
+    with caplog.at_level(logging.WARNING, "greenroom"):
+        async with loaded(tmp_path) as (engine, llm):
+            assert [(await llm.generate(prompt, greedy(8))).token_ids] == generate(model, prompt, 8)
+            with pytest.raises(gr.ConfigError, match=compiler):
+                await engine.load("m", gr.LLM(tmp_path, backend="native"))
+    assert "Generating in plain PyTorch" in caplog.text
