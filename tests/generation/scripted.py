@@ -108,8 +108,12 @@ class Script(gr.Model):
         self.memory = KVMemory(self.limits, 1, 1, torch.int64, "cpu")
         for _, cache in self.memory.layers.values():
             cache.keys.fill_(-1)
+        self.warm = False
 
     async def execute(self, step):
+        if not self.warm:  # The warm-up takes no time, and is not one of `steps`.
+            self.warm = True
+            return sample(torch.zeros(len(step.draws), VOCABULARY), step.draws)
         buffers = step.buffers
         tensors = on_host(buffers.named(packed_mask=False))
         paged = PagedStep(self.memory, TokenStore, buffers, tensors, None)

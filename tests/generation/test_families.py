@@ -112,6 +112,7 @@ async def test_an_unsupported_architecture_is_refused_by_name(tmp_path):
         ({"kv_cache": gr.KVCache(attention_windows=[4] * 4)}, None, "has 3 layers"),
         ({"kv_cache": gr.KVCache(sink_tokens=2)}, None, "Set attention_windows too"),
         ({"kv_cache": gr.KVCache(max_encoder_tokens=64)}, None, "has no encoder"),
+        ({"max_seq_len": 2}, None, "no room for any request"),
         ({"backend": "flash"}, None, "backend must be"),
         ({"backend": "native", "dtype": "float16"}, None, "float32 and bfloat16 on a CPU"),
         ({"dtype": "int4"}, None, "dtype must be"),
@@ -129,6 +130,17 @@ async def test_an_option_that_cannot_be_met_is_refused(options, config, message,
     async with gr.Engine() as engine:
         with pytest.raises(gr.ConfigError, match=message):
             await engine.load("m", gr.LLM(tmp_path, **options), config)
+
+
+async def test_a_model_that_fails_its_warm_up_is_not_swapped_in(tmp_path):
+    model = build(CONFIGS["gpt2"](), tmp_path / "good")
+    spoilt = build(CONFIGS["gpt2"](), tmp_path / "spoilt")
+    spoilt.transformer.ln_f.weight.fill_(torch.nan)
+    spoilt.save_pretrained(tmp_path / "spoilt")
+    async with loaded(tmp_path / "good") as (engine, llm):
+        with pytest.raises(gr.ModelError, match=r"warm-up failed.*not numbers"):
+            await engine.load("m", gr.LLM(tmp_path / "spoilt"))
+        assert [(await llm.generate([5], greedy(3))).token_ids] == generate(model, [5], 3)
 
 
 async def test_a_folder_with_no_tokenizer_takes_only_token_ids(tmp_path):

@@ -160,10 +160,10 @@ async def test_cross_attention_is_skipped_when_no_one_has_a_source(backend, tmp_
         FAMILIES["t5"], loader="OptionalSourceModel", skip_keyword="skip_cross_attention"
     )
     monkeypatch.setattr(tf, "OptionalSourceModel", OptionalSourceModel, raising=False)
-    monkeypatch.setattr(OptionalSourceModel, "skips", [])
     monkeypatch.setitem(FAMILIES, "t5", family)
     source, start = prompts(7, 5)
     async with loaded(tmp_path, backend=backend) as (_, llm):
+        OptionalSourceModel.skips.clear()
         sampling = greedy(100, logprobs=True, ignore_eos=True)
         async with llm.stream([], sampling, decoder_prompt=start) as chunks:
             await anext(chunks)

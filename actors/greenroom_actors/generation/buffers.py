@@ -46,7 +46,7 @@ Buffer = NDArray[Any] | Patchwork
 
 class BlockTable(Struct, frozen=True):
     blocks: NDArray[np.int32]  # [lanes, columns in use]
-    passed: Ints  # For each sequence, the columns that were cut out after the sinks.
+    passed: Ints | None  # With a window: for each sequence, the columns cut out after the sinks.
 
 
 class CrossBuffers(Struct, frozen=True):
@@ -74,7 +74,9 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
         """All that must be on the model's device."""
         named: dict[str, Buffer] = {name: getattr(self, name) for name in _VECTORS}
         for pool, table in enumerate(self.tables):
-            named[f"blocks {pool}"], named[f"passed {pool}"] = table.blocks, table.passed
+            named[f"blocks {pool}"] = table.blocks
+            if table.passed is not None:
+                named[f"passed {pool}"] = table.passed
         if self.indirection is not None:
             named["indirection"] = self.indirection
         if (cross := self.cross) is None or cross.skip:
@@ -125,9 +127,11 @@ def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> 
         tables=[
             BlockTable(
                 _matrix([lane for work in step for lane in work.lease.tables[pool].lanes]),
-                _ints([work.lease.tables[pool].passed for work in sequences]),
+                _ints([work.lease.tables[pool].passed for work in sequences])
+                if table.window
+                else None,
             )
-            for pool in range(len(step[0].lease.tables))
+            for pool, table in enumerate(step[0].lease.tables)
         ],
         indirection=Patchwork(widest, np.int32(0), indirection) if indirection else None,
         cross=_cross_buffers(sequences) if cross else None,

@@ -126,10 +126,11 @@ class PagedCache:
         usable = np.ones(most + 1, bool)
         for table in lease.tables:
             misses = np.cumsum([0, *(keys[column] not in table.pool for column in range(most))])
+            # A prefix of n blocks needs its sinks, and those that its window has not passed.
             passed = [self.limits.passed_columns(table.window, n * size) for n in range(most + 1)]
-            ends = np.arange(most + 1)
-            sink_ends = np.minimum(ends, sinks)
-            usable &= (misses[sink_ends] == 0) & (misses == misses[sink_ends + passed])
+            sink_ends = np.minimum(np.arange(most + 1), sinks)
+            window_starts = sink_ends + np.array(passed, np.int64)
+            usable &= (misses[sink_ends] == 0) & (misses == misses[window_starts])
         lease.published = columns = int(np.flatnonzero(usable)[-1])
         lease.computed = columns * size
         for table in lease.tables:

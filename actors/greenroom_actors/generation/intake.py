@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from greenroom_actors.errors import InvalidRequest
+from greenroom_actors.errors import ConfigError, InvalidRequest
 from greenroom_actors.generation import prompts
 from greenroom_actors.generation.beams import BeamSearch
 from greenroom_actors.generation.hypothesis import Ending, Hypothesis
@@ -73,6 +73,15 @@ class GenerationIntake:
             and not sampling.bad_words
             and all(part is None for part in heavy)
         )
+
+    def trial_slot(self) -> Slot:
+        """For a warm-up: about the smallest request there is. Raises ConfigError."""
+        audio = self._spec.encoder is not None and self._spec.encoder.audio
+        prompt = np.zeros(1, np.float32) if audio else [0, 0]
+        try:
+            return self.make_slot(Call(prompt, Sampling(max_new_tokens=1, temperature=0)), b"")
+        except InvalidRequest as error:
+            raise ConfigError(f"The limits leave no room for any request. {error}") from None
 
     def make_slot(self, call: Call, salt: bytes) -> Slot:
         """Raises InvalidRequest."""

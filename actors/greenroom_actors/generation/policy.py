@@ -138,7 +138,7 @@ class GenerationPolicy:
             level = max(new.level - aged, min(new.level, 1))
             if resumable is None or level < resumable.payload.level:
                 return new, level
-        return resumable and (resumable, resumable.payload.level)
+        return None if resumable is None else (resumable, resumable.payload.level)
 
     def _join(self, request: Request, level: int, ahead: deque[Request]) -> WaitReason | None:
         """Give a waiting request a place among the running, or say why not."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -23,7 +24,7 @@ from greenroom_actors.instance.actor import Instance
 from greenroom_actors.job import Job
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.records import BatchRecord, Progress, WaitReason
-from greenroom_actors.request import Options, Request, Step
+from greenroom_actors.request import Form, Options, Request, Step
 from greenroom_actors.response import Response, respond
 from greenroom_actors.scheduler import Scheduler
 from greenroom_actors.shell import Shell
@@ -160,6 +161,14 @@ class GenerationScheduler(Scheduler):
 
     def belongs_in(self, batcher: Batcher, request: Request) -> bool:
         return request.queue == batcher.name and request not in self._preparing
+
+    def warmup_jobs(self) -> Iterator[Job]:
+        """One step, planned apart so that it leaves nothing in the cache's books."""
+        generation = Generation(self._intake.trial_slot(), Progress(0, 0), streams=False)
+        policy = GenerationPolicy(self.limits)
+        policy.add(request := self._warmup_request(generation, Form()))
+        policy.decide(0, draining=False)
+        yield Job([request], [generation], BatchRecord(0, self.name, "warmup", 1, 1, 0, 0))
 
     def instance_reset(self, instance: Instance) -> None:
         self.policy.forget_cache()

@@ -14,6 +14,10 @@ class Transcript:
     space or be part of a character. `context` is the end of the prompt, for the first token.
     """
 
+    _recent: list[int]  # The context, and the tokens since.
+    _context_length: int
+    _taken: int  # The characters of their decoding that need no adding to `text`.
+
     def __init__(
         self, decode: Callable[[list[int]], str], stops: Sequence[str], context: list[int]
     ) -> None:

@@ -41,7 +41,7 @@ class TorchAttention:
         for group in self._groups:
             seen_keys, seen_values = (
                 pool.index_select(1, group.cells.view(-1))
-                .unflatten(1, group.cells.shape)
+                .view(len(pool), *group.cells.shape, -1)
                 .transpose(0, 1)
                 .to(queries.dtype)
                 for pool in (cache.keys, cache.values)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from greenroom.backends.llm.checkpoint import Checkpoint
 from greenroom.backends.llm.network import Network
@@ -63,7 +64,7 @@ class LanguageModel(Model):
         if self._uploader is None:
             return on_host(buffers)
         uploaded = self._uploader.upload(buffers)
-        return {name: torch.from_dlpack(tensor) for name, tensor in uploaded.items()}
+        return {name: from_dlpack(tensor) for name, tensor in uploaded.items()}
 
 
 def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:

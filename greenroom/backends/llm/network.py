@@ -14,7 +14,7 @@ from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
 from greenroom_actors.generation.limits import Limits
 
 _PLUG = "greenroom"
-_ATTENTION_INTERFACE: Any = transformers.AttentionInterface()
+_ATTENTION_INTERFACE: Any = transformers.AttentionInterface()  # type: ignore[no-untyped-call]
 
 
 def _attend(

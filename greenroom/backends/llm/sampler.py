@@ -1,6 +1,7 @@
 """From logits to tokens. Each row follows its own request's rules, and no other's."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -52,7 +53,8 @@ def _constrain(all_scores: Tensor, row: int, draw: Draw, dtype: torch.dtype) -> 
         before = all_scores[row, seen]
         all_scores[row, seen] = torch.where(before < 0, before * penalty, before / penalty)
     if draw.output and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = torch.tensor(draw.output, device=device).unique(return_counts=True)
+        said = Counter(draw.output)
+        seen, counts = torch.tensor([list(said), list(said.values())], device=device)
         all_scores[row, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if draw.banned:
         all_scores[row, draw.banned] = -math.inf

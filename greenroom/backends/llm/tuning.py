@@ -34,9 +34,10 @@ class PrepackedLinear(nn.Module):
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
         self._bias = bias
-        self._outputs = len(weight)
+        self._outputs, self._dtype = len(weight), weight.dtype
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self._dtype)  # In float16, T5 keeps some layers in float32.
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self._outputs)
         out: Tensor = torch.ops.mkldnn._linear_pointwise(

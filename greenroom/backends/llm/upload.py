@@ -7,6 +7,7 @@ from greenroom_actors.errors import DeviceLost
 from greenroom_actors.generation.buffers import Buffer, Patchwork
 from greenroom_kernels import DEFAULT_STREAM, CudaError, Event, Stream, get_device
 from greenroom_runtime.gpu import DeviceTensor, GpuPools, Transfer
+from greenroom_runtime.gpu.transfer import copy_kernels
 
 POOL_BYTES = 64 * 2**20
 """For each of pinned and device memory. A larger step allocates the rest."""
@@ -21,6 +22,7 @@ class Uploader:
 
     def __init__(self, gpu: int) -> None:
         self._device = get_device(gpu)
+        copy_kernels(self._device)  # Compile now, not in the first step.
         self._pools = GpuPools(self._device, pinned_bytes=POOL_BYTES, device_bytes=POOL_BYTES)
         self._stream = Stream(self._device)
         self._last: Transfer | None = None

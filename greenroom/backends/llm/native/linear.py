@@ -34,11 +34,11 @@ class PanelLinear(nn.Module):
         self._lanes = lanes = self._kernels.vector_lanes()
         self.outputs, inputs = weight.shape
         step = max(_PACKED_AT_ONCE // inputs // (2 * lanes), 1)
-        parts = weight.split(step * 2 * lanes)
+        parts = torch.split(weight, step * 2 * lanes)
         self._half = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in parts)
         shape = -(-self.outputs // (2 * lanes)), inputs, 2 * lanes
         self._panels = torch.empty(shape, dtype=torch.bfloat16 if self._half else torch.float32)
-        for into, part in zip(self._panels.split(step), parts):
+        for into, part in zip(torch.split(self._panels, step), parts):
             halves = pad_rows(part, 2 * lanes).view(-1, 2, lanes, inputs)
             ordered = halves.permute(0, 3, 2, 1) if self._half else halves.permute(0, 3, 1, 2)
             into.view(ordered.shape).copy_(ordered)

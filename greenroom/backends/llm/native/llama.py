@@ -26,7 +26,8 @@ class _Scratch:
 
     def __init__(self, layer: _Layer, rotation: tuple[Tensor, Tensor]) -> None:
         self.cosines, self.sines = (part.float().contiguous() for part in rotation)
-        rows = self.cosines.shape[-2]
+        rows, rotated = self.cosines.shape[-2:]
+        assert rotated == layer.head_size, "the kernel rotates whole heads"
         self.normed, self.qkv, self.gated = (
             self.cosines.new_empty(rows, width)
             for width in (layer.qkv.inputs, layer.qkv.outputs, layer.down.inputs)
