@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from greenroom._registry import TRACE_CAPACITY, Registry
 from greenroom_actors.blueprint import Blueprint
-from greenroom_actors.collector.items import ItemCollector, ItemIntake
+from greenroom_actors.collector.items import ANY_ITEM, ItemCollector, ItemIntake
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.errors import Unavailable
 from greenroom_actors.model import FunctionModel
@@ -48,7 +48,9 @@ class FunctionQueue:
     def blueprint(self) -> Blueprint:
         name, (config, cost) = self.name, (self._settings.config, self._settings.cost)
         model = FunctionModel(self._function)
-        return Blueprint(model, config, ItemIntake(cost), lambda *_: ItemCollector(name))
+        return Blueprint(
+            model, config, ItemIntake(cost) if cost else ANY_ITEM, lambda *_: ItemCollector(name)
+        )
 
     def shell_for_this_loop(self) -> Shell:
         loop = asyncio.get_running_loop()

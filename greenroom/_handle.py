@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from greenroom._map import ordered_map
 from greenroom._registry import Registry
@@ -15,6 +15,19 @@ from greenroom_actors.response import Response
 from greenroom_actors.shell import Shell
 
 Inputs = Mapping[str, Any]
+
+
+class InferOptions(TypedDict, total=False):
+    """Taken as `**options`, since filling in eight defaults would cost each plain call 5%."""
+
+    outputs: Iterable[str] | None
+    priority: int
+    queue_timeout: float | None
+    request_id: RequestId | None
+    cache_salt: str | bytes
+    sequence_id: SequenceId | None
+    start: bool
+    end: bool
 
 
 class ModelHandle:
@@ -36,48 +49,21 @@ class ModelHandle:
     def config(self) -> ModelConfig:
         return self._shell.scheduler.config
 
-    async def infer(
-        self,
-        inputs: Inputs,
-        *,
-        outputs: Iterable[str] | None = None,
-        priority: int = 0,
-        queue_timeout: float | None = None,
-        request_id: RequestId | None = None,
-        cache_salt: str | bytes = b"",
-        sequence_id: SequenceId | None = None,
-        start: bool = False,
-        end: bool = False,
-    ) -> Response:
+    async def infer(self, inputs: Inputs, **options: Unpack[InferOptions]) -> Response:
         """Run one request, and return its outputs in the library and on the device of its inputs.
+
+        The options are `outputs`, `priority`, `queue_timeout`, `request_id`, `cache_salt`,
+        `sequence_id`, `start` and `end`.
 
         The inputs are borrowed until the call ends. Cancelling takes the request out of the queue,
         or drops its result. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or
         Unavailable.
         """
         shell = self._shell
-        if (
-            outputs is None
-            and queue_timeout is None
-            and request_id is None
-            and sequence_id is None
-            and not (priority or cache_salt or start or end)
-        ):
-            request = shell.scheduler.submit(inputs, None)
+        if options:
+            request = self._submit(inputs, make_options(**options, stream=False))
         else:
-            request = self._submit(
-                inputs,
-                make_options(
-                    request_id,
-                    priority,
-                    queue_timeout,
-                    outputs,
-                    cache_salt,
-                    sequence_id,
-                    start,
-                    end,
-                ),
-            )
+            request = shell.scheduler.submit(inputs, None)
         try:
             return await request.reply  # type: ignore[misc, no-any-return]
         except BaseException:

@@ -127,7 +127,8 @@ class Batcher(Actor[Message]):
             self._isolation.budget = self._isolation.full_budget
             self._shell.counters.count_batch(job.record)
             self.policy.observe(job.record)
-            self._complete(job, message.results, message.clean)
+            results = message.results
+            self._complete(job, results() if callable(results) else results, message.clean)
         elif isinstance(message, Failed):
             self._failed(message)
         elif isinstance(message, Yielded):
@@ -151,13 +152,11 @@ class Batcher(Actor[Message]):
         for instance in self.instances:
             if instance.ready and not instance.jobs:
                 wait = self._feed(instance, now) or wait
-        reason = None
         if len(self.policy):
-            if wait is None:
-                self._stage(now)
-                wait = _BUSY if any(instance.ready for instance in self.instances) else _LOADING
-            reason = wait.reason
-        self._note_wait(reason, now)
+            wait = wait or self._stage(now)
+            self._note_wait(wait.reason, now)
+        elif self.waiting is not None:
+            self._note_wait(None, now)
         if (until_ns := wait.until_ns if wait else None) is not None or self._alarm_ns is not None:
             self._alarm_ns = until_ns
             self._alarm.set(until_ns)
@@ -240,18 +239,20 @@ class Batcher(Actor[Message]):
             instance.rest()
         return None
 
-    def _stage(self, now: int) -> None:
-        isolation = self._isolation
-        if self._shell.deadlines.heap or isolation.suspects or isolation.retries or self._parked:
-            return
+    def _stage(self, now: int) -> Wait:
+        """With no instance free: hand each its next batch early, and say why the rest wait."""
+        isolation, wait = self._isolation, _LOADING
+        may = not (self._shell.deadlines.heap or isolation.suspects or isolation.retries)
         for instance in self.instances:
-            if instance.stages and len(instance.jobs) == 1 and len(self.policy):
+            wait = _BUSY if instance.ready else wait
+            if may and instance.stages and len(instance.jobs) == 1 and len(self.policy):
                 if (dispatch := self.policy.decide_early(now)) is None:
-                    return
+                    break
                 job = self._cut(dispatch, now)
                 job.claim = [True]
                 job.record.staged = True
                 instance.submit(job)
+        return wait
 
     def _recall_staged(self) -> None:
         """Take back the oldest staged batch, so that none waits while an instance is idle."""
@@ -285,7 +286,7 @@ class Batcher(Actor[Message]):
         if self._shell.deadlines.heap:
             for request in requests:
                 request.deadline_ns = None
-        job = Job(requests, [request.payload for request in requests], record)
+        job = Job(requests, [request.payload for request in requests], record, None, dispatch.form)
         if self._stateful:
             job.steps = [request.step for request in requests]
         self._jobs.add(job)
@@ -302,7 +303,8 @@ class Batcher(Actor[Message]):
     def _complete(self, job: Job, results: list[Any], clean: bool) -> None:
         self._scheduler.complete(self, job, results, clean)
         self._jobs.discard(job)
-        self._report_dropped(job)
+        if job.dropped:
+            self._report_dropped(job)
 
     def _report_dropped(self, job: Job) -> None:
         if dropped := job.dropped:

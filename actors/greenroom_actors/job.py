@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
 
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from greenroom_actors.errors import Error
 from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Request, Step
+from greenroom_actors.request import Form, Request, Step
 
 
 class _Marker(Enum):
@@ -20,6 +21,8 @@ class _Marker(Enum):
 NOTHING = _Marker.NOTHING
 NOT_RUN = _Marker.NOT_RUN
 
+Results = list[Any] | Callable[[], list[Any]]  # Clean results may be left for the loop to make.
+
 
 class Job(Struct, eq=False):
     """It holds the payloads itself, so they outlive a cancellation while a thread reads them."""
@@ -28,11 +31,16 @@ class Job(Struct, eq=False):
     payloads: list[Any]
     record: BatchRecord
     steps: list[Step | None] | None = None  # For sequences; None marks a filler.
+    form: Form | None = None  # Set if it is known that the requests all share one.
     claim: list[bool] | None = None  # While staged: whoever pops this owns the job.
     dropped: list[Request] | None = None  # Left out by the executor, having ended while staged.
     collected: Any = None
     responses: Any = None  # A streaming model's generator.
     closing: set[int] | None = None  # Positions whose streams the model has finished.
+
+    def forms(self) -> Iterable[Form]:
+        """Each distinct form. Reading the requests costs a thread a cache miss for each."""
+        return (self.form,) if self.form else {request.form for request in self.requests}
 
     def take(self) -> bool:
         """Claim a staged job. Its thread and the loop may race for it, and only one wins."""
@@ -48,7 +56,7 @@ class Done(Struct, frozen=True):
     """One result for each request: an output, an Error or NOTHING. If `clean`, only outputs."""
 
     job: Job
-    results: list[Any]
+    results: Results
     clean: bool
 
 

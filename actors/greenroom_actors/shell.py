@@ -67,15 +67,20 @@ class Shell(Actor[Cancel | DeadlineDue]):
         self.counters = Counters()
         self.closed: str | None = None  # Why new work is refused.
         self.numbers = numbers
-        self._named: dict[RequestId, Request] = {}
+        self._named: dict[RequestId | None, Request] = {}
         self._config = ModelConfig()
         self._max_requests = self._max_bytes = 0
         self._thread: int | None = get_ident()
         self._process = os.getpid()
-        self._loop_is_running = supervisor.loop.is_running
-        self._create_future = supervisor.loop.create_future
         self._now = supervisor.clock.now
         self._record = supervisor.trace.record
+        # Unpacked at once in `admit`, which is quicker than looking up each.
+        self._calls = (
+            supervisor.loop.is_running,
+            self._now,
+            supervisor.loop.create_future,
+            self._record,
+        )
         self._alarm = Alarm(supervisor.clock, partial(self.deliver, DeadlineDue()))
 
     def install(self, scheduler: Scheduler) -> None:
@@ -120,19 +125,20 @@ class Shell(Actor[Cancel | DeadlineDue]):
     ) -> Request:
         """Enter a request in the table, or raise. `ongoing` work is still taken while draining."""
         # The same as asking for the running loop, which costs a system call.
-        if get_ident() != self._thread or not self._loop_is_running():
+        is_running, clock, create_future, record = self._calls
+        if get_ident() != self._thread or not is_running():
             self.check_caller(even_if_closed=ongoing)
         live = self.live
         live_bytes = self.live_bytes + form.nbytes
         if len(live) >= self._max_requests or live_bytes > self._max_bytes:
             raise self._over_limit(form)
-        now = self._now()
-        request = Request(next(self.numbers), payload, form, self._create_future(), queue, now, now)
+        now = clock()
+        request = Request(next(self.numbers), payload, form, create_future(), queue, now, now)
         if options is not None:
             self._apply(options, request)
         live.add(request)
         self.live_bytes = live_bytes
-        self._record(request)
+        record(request)
         return request
 
     def refused(self, error: Error, options: Options | None, rows: int = 0) -> None:
@@ -147,14 +153,12 @@ class Shell(Actor[Cancel | DeadlineDue]):
         for request, result in zip(requests, results):
             if (reply := request.reply) is None:
                 continue
-            request.reply = request.payload = None
+            request.reply = request.payload = request.deadline_ns = None
             request.ended_ns = now
             nbytes += request.form.nbytes
-            if (options := request.options) is not None:
+            if request.options is not None:
                 request.step = None
-                if options.request_id is not None:
-                    del self._named[options.request_id]
-            request.deadline_ns = None
+                self._named.pop(request.options.request_id, None)
             if clean or not isinstance(result, Error):
                 count += 1
                 arrived_ns += request.arrived_ns

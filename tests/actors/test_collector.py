@@ -12,7 +12,8 @@ from greenroom_actors.collector import gather
 from greenroom_runtime.dtypes import numpy_type
 from support import Gate, batching, rows, serving
 
-NUMERIC = [
+NUMERIC = [f"{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)]
+NUMERIC += ["BOOL", "FP16", "FP32", "FP64", "BF16"]
     "BOOL",
     "UINT8",
     "UINT16",

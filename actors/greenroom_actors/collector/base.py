@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from greenroom_actors.errors import Error
-from greenroom_actors.job import Job
+from greenroom_actors.job import Job, Results
 
 
 class Collected(Struct, eq=False):
@@ -36,7 +36,7 @@ class Collector(ABC):
     @abstractmethod
     def split(
         self, job: Job, collected: Collected, returned: Any, partial: bool
-    ) -> tuple[list[Any], bool]:
+    ) -> tuple[Results, bool]:
         """One result for each request, and whether none of them is an Error or NOTHING.
 
         Raises WrongReturn, with a message that continues "Model 'name' ...". A `partial` return is

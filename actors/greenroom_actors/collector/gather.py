@@ -72,6 +72,8 @@ class Copier:
         self._lock = threading.Lock()
 
     def copy(self, destination: Array, parts: Sequence[Tensor]) -> None:
+        if destination.nbytes < THREADED_BYTES and _concatenate(destination, parts):
+            return
         flat = destination.reshape(-1)
         ends = list(accumulate(part.nbytes // flat.itemsize for part in parts))
         moves = list(zip([0, *ends], ends, parts))
@@ -99,6 +101,17 @@ class Copier:
 
 
 Move = tuple[int, int, Tensor]
+
+
+def _concatenate(destination: Array, parts: Sequence[Tensor]) -> bool:
+    """One call for all the parts, if they are host arrays that differ only in their rows."""
+    if set(map(type, parts)) != {np.ndarray}:
+        return False
+    try:
+        np.concatenate(parts, out=destination)  # type: ignore[arg-type]
+    except ValueError:
+        return False
+    return True
 
 
 def _move(flat: Array, moves: list[Move]) -> None:

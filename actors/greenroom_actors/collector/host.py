@@ -1,25 +1,30 @@
 """The collector of an instance that runs on the CPU."""
 
+import functools
 import sys
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from greenroom_actors.batch import make_batch
+from greenroom_actors.batch import Batch
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.batch_inputs import make_batch_input
 from greenroom_actors.collector.gather import POOLED_BYTES, Copier, coalesced, join_small, pad_into
-from greenroom_actors.collector.layout import Layout, Shape
+from greenroom_actors.collector.layout import Layout, Shape, Wanted
 from greenroom_actors.collector.splitting import Piece, as_output, split_returned
 from greenroom_actors.errors import Error, ModelError
-from greenroom_actors.job import Job
+from greenroom_actors.job import Job, Results
+from greenroom_actors.request import Request
 from greenroom_actors.response import Response
 from greenroom_runtime.memory import Lease, Pool
 from greenroom_runtime.tensors import Array, Buffers, Tensor, filled, on_host, send_home
 
 HOST_POOL_BYTES = 256 * 2**20
 _LOOP_COPY_BYTES = 16 * 2**20  # A larger copy would stall the loop for milliseconds.
+# Many small rows cost more to hand out than to copy. The loop does that, while the model runs on.
+_CUT_ON_LOOP_BYTES = 64 * 2**10
+_CUT_ON_LOOP_REQUESTS = 4
 
 _copy = np.ndarray.copy
 
@@ -29,6 +34,7 @@ class HostCollector(Collector):
         self._layout = layout
         self._copier = Copier()
         self.pool: Pool[Array] = Pool(_allocate, _free, HOST_POOL_BYTES)
+        self._wanted: tuple[object, list[Wanted]] = None, []  # For the names last returned.
         self._returned: list[Lease[Array]] = []
 
     def blocks(self, job: Job) -> bool:
@@ -39,15 +45,19 @@ class HostCollector(Collector):
 
     def collect(self, job: Job) -> Collected:
         layout, payloads = self._layout, job.payloads
-        collected = Collected(batch := make_batch(job, {}))
-        plain = all([request.form.plain for request in job.requests])  # noqa: C419 - it is faster
+        batch = Batch()
+        batch._job = job
+        collected = Collected(batch)
+        plain = True
+        for form in job.forms():
+            plain &= form.plain
         try:
-            for name, first in payloads[0].items():
+            for name in payloads[0]:
                 parts = [payload[name] for payload in payloads]
                 if not plain:
                     parts = _fetch(name, parts, collected)
                 if layout.simple:
-                    shape = (job.record.rows, *first.shape[1:])
+                    shape = (job.record.rows, *parts[0].shape[1:])
                     batch[name] = self._join(parts, shape, collected, plain)
                 else:
                     batch[name] = self.gather(name, parts, collected, plain)
@@ -73,12 +83,14 @@ class HostCollector(Collector):
 
     def split(
         self, job: Job, collected: Collected, returned: Any, partial: bool
-    ) -> tuple[list[Any], bool]:
-        layout, requests = self._layout, job.requests
-        if layout.simple and isinstance(returned, dict) and job.record.rows == len(requests):
-            forms = {request.form for request in requests}
-            if all(f.rows == 1 and f.outputs is None and f.home is None for f in forms):
-                return self._split_single_rows(job, returned, partial), True
+    ) -> tuple[Results, bool]:
+        layout = self._layout
+        if layout.simple and isinstance(returned, dict) and not (partial or collected.failures):
+            for form in job.forms():
+                if form.rows != 1 or form.outputs is not None or form.home is not None:
+                    break
+            else:
+                return self._split_single_rows(job, returned), True
         return split_returned(layout, job, returned, partial, cut_on_host)
 
     def release(self, collected: Collected) -> None:
@@ -94,24 +106,27 @@ class HostCollector(Collector):
         self.pool.close()
         self._copier.close()
 
-    def _split_single_rows(self, job: Job, returned: dict[str, Any], partial: bool) -> list[Any]:
+    def _split_single_rows(self, job: Job, returned: dict[str, Any]) -> Results:
         """The common case, with the least work for each request."""
-        layout = self._layout
-        responses = []
-        for request in job.requests:
-            response = Response()
-            response._request = request
-            responses.append(response)
-        for name, key in layout.wanted(returned, None, partial):
+        layout, requests = self._layout, job.requests
+        if (names := (*returned,)) != self._wanted[0]:
+            self._wanted = names, layout.wanted(returned, None, False)
+        outputs, nbytes = {}, 0
+        for name, key in self._wanted[1]:
             output = returned[name]
             if type(output) is not np.ndarray or output.dtype.kind not in "fiub":
                 output = on_host(as_output(name, output))
             layout.check_output(name, output.dtype, shape := output.shape)
-            if not shape or shape[0] != len(responses):
+            if not shape or shape[0] != len(requests):
                 layout.output_rows(job, name, shape)
-            for response, row in zip(responses, map(_copy, output[:, None])):
-                response[key] = row
-        return responses
+            outputs[key] = output
+            nbytes += output.nbytes
+        if nbytes > _CUT_ON_LOOP_BYTES or len(requests) < _CUT_ON_LOOP_REQUESTS:
+            return _respond_by_row(requests, outputs)
+        # The model may reuse its buffers, so the loop gets a copy.
+        for key, output in outputs.items():
+            outputs[key] = output.copy()
+        return functools.partial(_respond_by_row, requests, outputs)
 
     def _join(self, parts: list[Any], shape: Shape, collected: Collected, plain: bool) -> Array:
         dtype = parts[0].dtype
@@ -141,6 +156,22 @@ class HostCollector(Collector):
                 self.pool.give_back(lease)
             else:
                 self.pool.disown(lease)
+
+
+def _respond_by_row(requests: list[Request], outputs: dict[str, Array]) -> list[Any]:
+    responses: list[Response] = []
+    for key, output in outputs.items():
+        rows = map(_copy, output[:, None])
+        if responses:
+            for response, row in zip(responses, rows):
+                response[key] = row
+            continue
+        for request, row in zip(requests, rows):
+            response = Response()
+            response._request = request
+            response[key] = row
+            responses.append(response)
+    return responses
 
 
 def cut_on_host(output: Tensor, view: Shape, pieces: list[Piece], /) -> list[Any]:

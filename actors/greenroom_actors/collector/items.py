@@ -38,6 +38,9 @@ class ItemIntake:
         return inputs, form
 
 
+ANY_ITEM = ItemIntake(None)
+
+
 class ItemCollector(Collector):
     def __init__(self, name: str) -> None:
         self._culprit = f"Model {name!r}, for one item,"

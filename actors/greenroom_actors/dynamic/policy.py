@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from greenroom_actors.config import DynamicBatching
-from greenroom_actors.dynamic.queue import RequestQueue
+from greenroom_actors.dynamic.queue import PlainQueue, RequestQueue
 from greenroom_actors.dynamic.selection import Candidate, Selector, padding_costs
 from greenroom_actors.policy import Decision, Dispatch, Reject, Wait
 from greenroom_actors.records import BatchRecord, DispatchReason
@@ -18,16 +18,19 @@ class DynamicPolicy:
     def __init__(
         self, max_size: int, config: DynamicBatching, pads: bool, *, stateful: bool = False
     ) -> None:
-        self.queue = RequestQueue(to_ns(config.priority_aging or 0))
+        limits = config.default_queue_policy
+        plain = not config.priority_levels and limits.timeout_action == "REJECT"
+        self.queue = PlainQueue() if plain else RequestQueue(to_ns(config.priority_aging or 0))
         self.add: Callable[[Request], None] = self.queue.add
         self.remove: Callable[[Request], bool] = self.queue.remove
+        self._view = self.queue.view
         self._selector = Selector(max_size, config, pads)
         self._max_size = max_size
         self._stateful = stateful
         self._preferred = frozenset(config.preferred_batch_size)
         self._target = max(self._preferred, default=max_size)
         self._delay_ns = to_ns(config.max_queue_delay)
-        limits = config.default_queue_policy
+        self._eager = not (self._preferred or self._delay_ns or stateful or pads)
         self._stages = not (
             stateful
             or config.priority_levels > 1
@@ -38,22 +41,25 @@ class DynamicPolicy:
         )
 
     def __len__(self) -> int:
-        return self.queue.count
+        return len(self._view)
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self.queue)
 
     def decide(self, now_ns: int, draining: bool) -> Decision:
         if not self._max_size:
-            first = next(iter(self.queue))
+            first = next(iter(self._view))
             return Dispatch([first], first.form.rows, "unbatched")
-        candidate = self._selector.select(self.queue)
+        candidate = self._selector.select(self._view)
         if isinstance(candidate, Reject):
             return candidate
+        if self._eager and candidate.form is not None:  # The usual case, with nothing to weigh.
+            reason = "full" if candidate.size == self._max_size else candidate.closed or "no_delay"
+            return Dispatch(candidate.requests, candidate.size, reason, 0, 0, candidate.form)
         return self._time(candidate, now_ns, draining)
 
     def decide_early(self, now_ns: int) -> Dispatch | None:
-        if not self._stages or self.queue.count * next(iter(self.queue)).form.size < self._target:
+        if not self._stages or len(self._view) * next(iter(self._view)).form.size < self._target:
             return None
         decision = self.decide(now_ns, False)
         # Once its delay has passed, a batch may grow past the largest preferred size.

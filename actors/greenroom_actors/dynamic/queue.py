@@ -39,6 +39,14 @@ class RequestQueue:
     def in_arrival_order(self) -> bool:
         return len(self._numbers) == 1 and not self._levels[self._numbers[0]].delayed
 
+    @property
+    def view(self) -> "Line | RequestQueue":
+        """The queue itself, or something that counts and iterates like it, only faster."""
+        return self
+
+    def __len__(self) -> int:
+        return self.count
+
     def __iter__(self) -> Iterator[Request]:
         if len(self._numbers) == 1:
             return iter(self._levels[self._numbers[0]])
@@ -104,3 +112,36 @@ class RequestQueue:
     def _prune(self) -> None:
         self._levels = {number: level for number, level in self._levels.items() if level}
         self._numbers = [number for number in self._numbers if number in self._levels]
+
+
+class PlainQueue(RequestQueue):
+    """For requests that all have level 0, and are never delayed. Adding one runs no Python."""
+
+    in_arrival_order = True
+
+    def __init__(self) -> None:
+        self._levels, self._numbers = {0: Level()}, [0]
+        self._line = line = self._levels[0].fresh
+        self.add = line.setdefault  # type: ignore[method-assign, assignment]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self._line)
+
+    @property
+    def view(self) -> "Line | RequestQueue":
+        return self._line
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._line)
+
+    def remove(self, request: Request) -> bool:
+        return self._line.pop(request, False) is None
+
+    def remove_all(self, requests: list[Request]) -> None:
+        line = self._line
+        if len(requests) == len(line):
+            line.clear()
+        else:
+            for request in requests:
+                del line[request]

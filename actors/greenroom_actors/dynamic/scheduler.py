@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from greenroom_actors.batcher import Batcher
 from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.collector.items import ANY_ITEM, ITEM
 from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
 from greenroom_actors.dynamic.admission import Admission
 from greenroom_actors.dynamic.cache import (
@@ -58,7 +59,7 @@ class DynamicScheduler(Scheduler):
         config, batching = self.config, batching_of(self.config)
         self.cache = Cache(config.response_cache.max_bytes) if config.response_cache else None
         self._admission = Admission(batching)
-        self._check = blueprint.intake.check
+        self._check = None if blueprint.intake is ANY_ITEM else blueprint.intake.check
         self._batcher = (SheddingBatcher if batching.latency_target else Batcher)(
             f"{self.name}/batcher",
             self,
@@ -66,12 +67,14 @@ class DynamicScheduler(Scheduler):
             ordered=batching.preserve_ordering,
         )
         self.batchers.append(self._batcher)
-        self._unconditional = self._admission.unconditional and not self.cache and not self.streams
+        self._unconditional = self._admission.unconditional and not (
+            self.cache or self.streams or batching.preserve_ordering
+        )
 
     def submit(self, inputs: Any, options: Options | None) -> Request:
-        batcher, form = self._batcher, None
+        batcher, check, form = self._batcher, self._check, None
         try:
-            payload, form = self._check(inputs, options)
+            payload, form = (inputs, ITEM) if check is None else check(inputs, options)
             if options is not None or not self._unconditional or self.broken:
                 return self._submit_checked(payload, form, options)
             request = self.shell.admit(payload, form, batcher.name, None)
@@ -80,7 +83,10 @@ class DynamicScheduler(Scheduler):
         except Error as error:
             self.shell.refused(error, options, form.rows if form else 0)
             raise
-        batcher.enqueue(request)
+        add = batcher.policy.add  # `enqueue`, without the call.
+        add(request)
+        if not batcher.awake:
+            batcher.wake()
         return request
 
     def withdraw(self, request: Request, step: Step | None, error: Error) -> None:

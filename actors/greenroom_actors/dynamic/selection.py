@@ -1,6 +1,7 @@
 """Which queued requests may share the next batch. When it leaves is decided elsewhere."""
 
 import logging
+from collections.abc import Iterable
 from itertools import islice
 from math import inf, log, prod
 from typing import Any
@@ -8,11 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from greenroom_actors.config import BatchHooks, DynamicBatching
-from greenroom_actors.dynamic.queue import RequestQueue
 from greenroom_actors.errors import blame
 from greenroom_actors.policy import Reject
 from greenroom_actors.records import DispatchReason
-from greenroom_actors.request import Request
+from greenroom_actors.request import Form, Request
 
 _LEAST_LOOK_AHEAD = 128
 
@@ -23,6 +23,7 @@ class Candidate(Struct, frozen=True, gc=False):
     requests: list[Request]
     size: int
     closed: DispatchReason | None  # Why it cannot grow, if it cannot.
+    form: Form | None = None  # Set if it is known that they all share one.
 
 
 class Selector:
@@ -37,14 +38,14 @@ class Selector:
         self._hooks = config.hooks
         self._only_sizes_matter = config.hooks is None and config.max_batch_cost is None
 
-    def select(self, queue: RequestQueue) -> Candidate | Reject:
+    def select(self, queue: Iterable[Request]) -> Candidate | Reject:
         front = list(islice(queue, self.max_size + 1))
         form = front[0].form
         if self._only_sizes_matter and [r.form for r in front].count(form) == len(front):
             count = self.max_size // form.size
             if len(front) > count:
-                return Candidate(front[:count], count * form.size, "next_too_large")
-            return Candidate(front, len(front) * form.size, None)
+                return Candidate(front[:count], count * form.size, "next_too_large", form)
+            return Candidate(front, len(front) * form.size, None, form)
         if self.groups:
             front = list(islice(queue, max(4 * self.max_size, _LEAST_LOOK_AHEAD)))
         if (hooks := self._hooks) is None:

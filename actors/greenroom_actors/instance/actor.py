@@ -227,7 +227,7 @@ class Instance(Actor[Message]):
         finally:
             self._warming = None
         results = outcome.results if isinstance(outcome, Done) else [outcome.error]
-        for error in results:
+        for error in results() if callable(results) else results:
             if isinstance(error, Error):
                 raise ModelError(f"The warm-up failed: {error}") from error.__cause__ or error
         for step in job.steps or ():

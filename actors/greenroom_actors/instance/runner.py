@@ -6,7 +6,7 @@ from typing import Any
 
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.errors import DeviceLost, Error, WrongReturn, blame
-from greenroom_actors.job import NOTHING, Done, Failed, Job, Yielded
+from greenroom_actors.job import NOTHING, Done, Failed, Job, Results, Yielded
 from greenroom_actors.model import Model
 from greenroom_actors.stream import Stream
 
@@ -47,6 +47,7 @@ class Runner:
     def emit(self, job: Job, yielded: Any) -> Yielded:
         job.record.computed_ns = self._now()
         results, _ = self._split(job, yielded, partial=True)
+        assert isinstance(results, list)
         for request, result in zip(job.requests, results):
             if result is not NOTHING and isinstance(stream := request.reply, Stream):
                 stream.produced += 1
@@ -77,12 +78,13 @@ class Runner:
         if collected is not None:
             self.collector.release(collected)
 
-    def _split(self, job: Job, returned: Any, *, partial: bool) -> tuple[list[Any], bool]:
+    def _split(self, job: Job, returned: Any, *, partial: bool) -> tuple[Results, bool]:
         try:
             results, clean = self.collector.split(job, job.collected, returned, partial)
         except WrongReturn as error:
             raise WrongReturn(f"{self.culprit} {_misuse(returned) or error}") from None
         if job.collected.failures:
+            assert isinstance(results, list)
             _put_failures(job.collected, results)
             return results, False
         return results, clean
