@@ -321,9 +321,9 @@ async def test_the_cache_of_a_hung_instance_is_forgotten():
 async def test_requests_outlive_a_crash_of_the_scheduler(monkeypatch):
     decide, calls = GenerationPolicy.decide, iter(range(1000))
 
-    def crash_once(self, *args):
-        decision = decide(self, *args)
-        assert next(calls) != 2, "a bug"
+    def crash_once(self, *args, **options):
+        decision = decide(self, *args, **options)
+        assert next(calls) != 3, "a bug"
         return decision
 
     monkeypatch.setattr(GenerationPolicy, "decide", crash_once)
