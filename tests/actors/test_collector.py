@@ -14,20 +14,6 @@ from support import Gate, batching, rows, serving
 
 NUMERIC = [f"{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)]
 NUMERIC += ["BOOL", "FP16", "FP32", "FP64", "BF16"]
-    "BOOL",
-    "UINT8",
-    "UINT16",
-    "UINT32",
-    "UINT64",
-    "INT8",
-    "INT16",
-    "INT32",
-    "INT64",
-    "FP16",
-    "FP32",
-    "FP64",
-    "BF16",
-]
 
 
 async def run(requests, model=None, **config):
