@@ -62,9 +62,9 @@ class SequenceHandle:
         self._open = False
         if (sequence := self._sequence) is not None:
             if error is None:
-                sequence.scheduler.close(sequence, "closed")
+                sequence.scheduler.roster.close(sequence, "closed")
             else:
-                sequence.scheduler.end(sequence, "cancelled")
+                sequence.scheduler.roster.end(sequence, "cancelled")
 
     async def infer(
         self,
@@ -140,7 +140,7 @@ class SequenceHandle:
 
 def cancel_sequence(shell: Shell, sequence_id: SequenceId) -> None:
     sequence = _find(shell, sequence_id, even_if_closed=True)
-    sequence.scheduler.end(sequence, "cancelled")
+    sequence.scheduler.roster.end(sequence, "cancelled")
 
 
 async def snapshot_sequence(shell: Shell, sequence_id: SequenceId) -> bytes:
@@ -150,7 +150,7 @@ async def snapshot_sequence(shell: Shell, sequence_id: SequenceId) -> bytes:
 def _find(shell: Shell, sequence_id: SequenceId, *, even_if_closed: bool = False) -> Sequence:
     shell.check_caller(even_if_closed=True)
     sequence_id = checked_id("sequence_id", sequence_id)
-    return _scheduler(shell, sequence_id).find(sequence_id, even_if_closed=even_if_closed)
+    return _scheduler(shell, sequence_id).roster.find(sequence_id, even_if_closed=even_if_closed)
 
 
 def _scheduler(shell: Shell, sequence_id: SequenceId | None) -> SequenceScheduler:
@@ -164,7 +164,7 @@ def _scheduler(shell: Shell, sequence_id: SequenceId | None) -> SequenceSchedule
 
 async def _snapshot(sequence: Sequence) -> bytes:
     scheduler = sequence.scheduler
-    scheduler.check_open(sequence)
+    scheduler.roster.check_open(sequence)
     if sequence.current is not None or sequence.waiting:
         raise InvalidRequest(f"Sequence {sequence.id!r} has a step in flight. Await it first.")
     # Encoded now, since the next step may change the dict. Implicit state is never changed.

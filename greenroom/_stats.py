@@ -131,10 +131,10 @@ def _sequences(schedulers: list[SequenceScheduler]) -> SequenceStats | None:
     if not schedulers:
         return None
     return SequenceStats(
-        live=sum(not sequence.finished for s in schedulers for sequence in s.sequences),
-        backlog=sum(len(s.slots.backlog) for s in schedulers),
-        slots=sum(s.slots.per_place * len(s.batchers) for s in schedulers),
-        slots_in_use=sum(s.slots.in_use(batcher) for s in schedulers for batcher in s.batchers),
+        live=sum(not sequence.finished for s in schedulers for sequence in s.roster.sequences),
+        backlog=sum(len(s.roster.slots.backlog) for s in schedulers),
+        slots=sum(s.roster.slots.per_place * len(s.batchers) for s in schedulers),
+        slots_in_use=sum(s.roster.slots.in_use(b) for s in schedulers for b in s.batchers),
     )
 
 

@@ -92,7 +92,8 @@ class BatchRequest:
     @property
     def state(self) -> dict[Any, Any]:
         """A dict that lives as long as the sequence."""
-        return self._sequence_step("state").state
+        state: dict[Any, Any] = self._sequence_step("state").state
+        return state
 
     def reschedule(self) -> None:
         """Ask for this request again in a later batch. Needs `iterative_sequence=True`."""

@@ -67,9 +67,9 @@ class Step(Struct, eq=False):
     end: bool
     form: Form | None  # As admitted. A step with no rows has that of the step before it.
     rowless: bool = False
-    state: dict[Any, Any] = {}
-    state_before: dict[Any, Any] = {}
-    written: dict[str, Any] = {}  # Implicit state, which counts only if the step succeeds.
+    state: Any = None  # The sequence's dict, once the step's turn has come.
+    state_before: dict[Any, Any] | None = None
+    written: dict[str, Any] | None = None  # Implicit state, which counts only if it succeeds.
     failed: bool = False
     again: bool = False  # Set by an iterative model that wants the request once more.
     iterations: int = 0

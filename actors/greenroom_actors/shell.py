@@ -135,7 +135,9 @@ class Shell(Actor[Cancel | DeadlineDue]):
         now = clock()
         request = Request(next(self.numbers), payload, form, create_future(), queue, now, now)
         if options is not None:
-            self._apply(options, request)
+            request.options = options
+            if options.request_id is not None or options.stream:
+                self._apply(options, request)
         live.add(request)
         self.live_bytes = live_bytes
         record(request)
@@ -258,7 +260,6 @@ class Shell(Actor[Cancel | DeadlineDue]):
                     f"A request with the id {request_id!r} is still live. Use another id."
                 )
             self._named[request_id] = request
-        request.options = options
         if options.stream:
             request.reply = stream = Stream(self.supervisor.loop, self._config.stream_window)
             stream.on_read = partial(self._watch_reader, request, stream)

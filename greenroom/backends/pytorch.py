@@ -50,7 +50,7 @@ class TorchModel(Model):
                 f"TorchModel takes a torch.nn.Module object, not a {type(module).__name__}. For a "
                 "file, pass torch.export.load(path).module() or torch.jit.load(path)."
             )
-        self.module = module
+        self.module: torch.nn.Module = module
         self._lock = threading.Lock()
         self._copies: WeakValueDictionary[str, torch.nn.Module] = WeakValueDictionary()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from greenroom_actors.sequence.scheduler import SequenceScheduler
+from greenroom_actors.sequence.roster import Roster
 from greenroom_actors.shell import Shell
 from simulation.world import simulate
 
@@ -19,7 +19,7 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize(
     ("owner", "method", "fault"),
     [
-        (SequenceScheduler, "_release", lambda original: lambda *arguments: None),
+        (Roster, "release", lambda original: lambda *arguments: None),
         (Shell, "finish", lambda original: lambda s, r, a, clean: original(s, r, a[::-1], clean)),
     ],
 )

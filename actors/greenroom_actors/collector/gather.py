@@ -13,7 +13,7 @@ from greenroom_runtime.threads import WorkerThread
 
 # Measured with benchmarks/gather.py: below these, the other way is faster.
 POOLED_BYTES = 2**20
-THREADED_BYTES = 8 * 2**20
+THREADED_BYTES = 4 * 2**20
 _MAX_COPY_THREADS = 4
 
 

@@ -30,7 +30,7 @@ class DynamicPolicy:
         self._preferred = frozenset(config.preferred_batch_size)
         self._target = max(self._preferred, default=max_size)
         self._delay_ns = to_ns(config.max_queue_delay)
-        self._eager = not (self._preferred or self._delay_ns or stateful or pads)
+        self._eager = not (self._preferred or self._delay_ns or pads)
         self._stages = not (
             stateful
             or config.priority_levels > 1
@@ -53,7 +53,7 @@ class DynamicPolicy:
         candidate = self._selector.select(self._view)
         if isinstance(candidate, Reject):
             return candidate
-        if self._eager and candidate.form is not None:  # The usual case, with nothing to weigh.
+        if self._eager and candidate.form is not None and candidate.form.rows:  # Nothing to weigh.
             reason = "full" if candidate.size == self._max_size else candidate.closed or "no_delay"
             return Dispatch(candidate.requests, candidate.size, reason, 0, 0, candidate.form)
         return self._time(candidate, now_ns, draining)

@@ -6,10 +6,10 @@ from functools import partial
 
 from msgspec import Struct
 
+from greenroom_actors.scheduler import Scheduler
 from greenroom_actors.sequence.record import Sequence
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.clock import Alarm
-from greenroom_runtime.supervisor import Supervisor
 
 
 class ExpiryDue(Struct, frozen=True):
@@ -20,19 +20,14 @@ class Reaper(Actor[ExpiryDue]):
     """All share one limit, so they expire in the order they fell idle. It never scans."""
 
     def __init__(
-        self,
-        name: str,
-        supervisor: Supervisor,
-        limit_ns: int,
-        expire: Callable[[Sequence], None],
-        give_up: Callable[[Exception], None],
+        self, scheduler: Scheduler, limit_ns: int, expire: Callable[[Sequence], None]
     ) -> None:
-        super().__init__(name, supervisor)
+        super().__init__(f"{scheduler.name}/reaper", scheduler.supervisor)
         self.idle: OrderedDict[Sequence, int] = OrderedDict()
         self._limit_ns = limit_ns
         self._expire = expire
-        self._give_up = give_up
-        self._alarm = Alarm(supervisor.clock, partial(self.deliver, ExpiryDue()))
+        self._scheduler = scheduler
+        self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, ExpiryDue()))
 
     def watch(self, sequence: Sequence, now_ns: int) -> None:
         if not self.idle:
@@ -48,7 +43,7 @@ class Reaper(Actor[ExpiryDue]):
         self._alarm.set(next(iter(self.idle.values()), None))
 
     def give_up(self, error: Exception) -> None:
-        self._give_up(error)
+        self._scheduler.give_up(error)
 
     def stop(self) -> None:
         self._alarm.set(None)

@@ -45,3 +45,9 @@ class Sequence(Struct, eq=False):
     @property
     def running(self) -> bool:
         return self.current is not None and self.current.batch is not None
+
+    def drop_contents(self) -> None:
+        """Its handle may keep the record, but should not keep the state."""
+        self.state, self.tensors = {}, {}
+        self.before = self.after = self.current = None
+        self.waiting.clear()

@@ -59,7 +59,7 @@ class _Body(Struct):
 class Snapshot(Struct, frozen=True):
     """`tensors` is the implicit state, with no batch dimension; `state` is the state dict."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Array]
     state: dict[Any, Any]
 
     def check(self, specs: Sequence[State]) -> None:
@@ -112,7 +112,7 @@ def decode(data: object) -> Snapshot:
         raise InvalidRequest("The snapshot is damaged or cut short: its checksum does not match.")
     try:
         decoded = msgspec.msgpack.decode(body, type=_Body)
-        tensors: dict[str, Tensor] = {n: _unpack_array(t) for n, t in decoded.tensors.items()}
+        tensors = {n: _unpack_array(t) for n, t in decoded.tensors.items()}
         return Snapshot(tensors, dict(_unpack(decoded.state)))
     except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"The snapshot is damaged: {error}.") from None

@@ -85,7 +85,9 @@ class StepInputs:
         added: dict[str, Any] = self._flags[step.start, step.end, ready] | state
         if self._id is not None:
             added[self._id.name] = id_tensor
-        plain = all([type(tensor) is np.ndarray for tensor in state.values()])  # noqa: C419
+        plain = True
+        for tensor in state.values():
+            plain = plain and type(tensor) is np.ndarray
         shapes = tuple([tensor.shape for tensor in state.values()]) if self._shapes_vary else ()
         if step.rowless:
             rows = int(self._direct or not self._batched)  # With Direct, its slot keeps its row.
