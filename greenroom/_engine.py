@@ -75,7 +75,10 @@ class Engine:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self.aclose()
+        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+            await self.aclose(grace=0)
+        else:
+            await self.aclose()
 
     @overload
     async def load(

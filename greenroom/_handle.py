@@ -61,13 +61,18 @@ class ModelHandle:
         """
         shell = self._shell
         if options:
-            request = self._submit(inputs, make_options(**options, stream=False))
+            if not options.keys() <= InferOptions.__optional_keys__:
+                raise TypeError(
+                    f"infer() takes the options {list(InferOptions.__annotations__)}, "
+                    f"not {list(options)}."
+                )
+            request = self._submit(inputs, make_options(**options))
         else:
             request = shell.scheduler.submit(inputs, None)
         try:
             return await request.reply  # type: ignore[misc, no-any-return]
         except BaseException:
-            shell.cancel(request)
+            shell.abandon(request)
             raise
 
     def stream(
@@ -127,4 +132,5 @@ class ModelHandle:
         return f"<greenroom model {self.name!r}, version {self.version}>"
 
     def _submit(self, inputs: Inputs, options: Options) -> Request:
-        return self._shell.scheduler_for(options.sequence_id).submit(inputs, options)
+        owner = None if options.start else options.sequence_id  # A START is for the newest load.
+        return self._shell.scheduler_for(owner).submit(inputs, options)

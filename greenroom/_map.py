@@ -5,46 +5,74 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
+from greenroom_actors.dynamic.admission import Admission
 from greenroom_actors.dynamic.scheduler import batching_of
+from greenroom_actors.errors import Unavailable
 from greenroom_actors.request import Options, Request
 from greenroom_actors.shell import Shell
+from greenroom_runtime.clock import to_ns
 
 _BATCHES_IN_FLIGHT = 4  # For each instance: one running, one staged, and some to choose from.
 
 
 class _Window:
-    """The requests that one `map` has in flight."""
+    """The requests that one `map` has in flight.
 
-    def __init__(self, shell: Shell, options: Options | None) -> None:
-        config = shell.scheduler.config
+    So that a map does not time itself out, under a timeout it starts with one batch for each
+    instance, under a latency target with one row, and grows only while results are well in time.
+    """
+
+    def __init__(self, find_shell: Callable[[], Shell], options: Options | None) -> None:
+        self._find_shell = find_shell
+        self._shell = find_shell()
+        config = self._shell.scheduler.config
         batching = batching_of(config)
-        policies = batching.default_queue_policy, *batching.priority_queue_policy.values()
-        self.limit = min(
-            _BATCHES_IN_FLIGHT * max(config.max_batch_size, 1) * len(shell.scheduler.instances),
-            config.max_pending_requests,
-            *(policy.max_queue_size for policy in policies if policy.max_queue_size),
-        )
-        self.calls: deque[tuple[Request, asyncio.Future[Any]]] = deque()
-        self.failure: Exception | None = None  # Raised once the results before it are out.
-        self._shell = shell
-        self._options = options
+        admission = Admission(batching)
+        level = admission.level(options)
+        one_round = max(config.max_batch_size, 1) * max(len(self._shell.scheduler.instances), 1)
+        limits_ns = admission.timeout_ns(level, options), to_ns(batching.latency_target or 0)
+        self._limit_ns = min(filter(None, limits_ns), default=0)
+        self._least_rows = 1 if batching.latency_target else one_round
+        self._most_rows = _BATCHES_IN_FLIGHT * one_round
+        self._max_rows = self._least_rows if self._limit_ns else self._most_rows
+        queue_size = admission.limits(level).max_queue_size or config.max_pending_requests
+        self._max_calls = min(queue_size, config.max_pending_requests)
         self._bytes_left = config.max_pending_bytes // 4
+        self._rows = 0
+        self._options = options
+        self.calls: deque[tuple[Request, asyncio.Future[Any], Shell]] = deque()
+        self.failure: Exception | None = None  # Raised once the results before it are out.
 
     @property
     def has_room(self) -> bool:
-        return not self.calls or (len(self.calls) < self.limit and self._bytes_left > 0)
+        return not self.calls or (
+            self._rows < self._max_rows
+            and len(self.calls) < self._max_calls
+            and self._bytes_left > 0
+        )
 
     def submit(self, item: Any) -> None:
-        request = self._shell.scheduler.submit(item, self._options)
+        try:
+            request = self._shell.scheduler.submit(item, self._options)
+        except Unavailable:  # An engine may have adopted the function meanwhile.
+            self._shell = self._find_shell()
+            request = self._shell.scheduler.submit(item, self._options)
         self._bytes_left -= request.form.nbytes
-        self.calls.append((request, request.reply))  # type: ignore[arg-type]
+        self._rows += request.form.size
+        self.calls.append((request, request.reply, self._shell))  # type: ignore[arg-type]
 
     def pop(self) -> None:
-        self._bytes_left += self.calls.popleft()[0].form.nbytes
+        request = self.calls.popleft()[0]
+        self._bytes_left += request.form.nbytes
+        self._rows -= (size := request.form.size)
+        if self._limit_ns:
+            pressed = 2 * (request.ended_ns - request.arrived_ns) > self._limit_ns
+            wanted = self._max_rows + (-size if pressed else size)
+            self._max_rows = min(max(wanted, self._least_rows), self._most_rows)
 
     def abandon(self) -> None:
-        for request, reply in self.calls:
-            self._shell.cancel(request)
+        for request, reply, shell in self.calls:
+            shell.cancel(request)
             if reply.done() and not reply.cancelled():
                 reply.exception()  # Keeps asyncio from logging an error that no one wanted.
 
@@ -62,7 +90,7 @@ def ordered_map(
 async def _map_plain(
     find_shell: Callable[[], Shell], items: Iterable[Any], options: Options | None
 ) -> AsyncIterator[Any]:
-    window = _Window(find_shell(), options)
+    window = _Window(find_shell, options)
     try:
         while True:
             if window.failure is None and window.has_room:
@@ -87,7 +115,7 @@ async def _map_plain(
 async def _map_async(
     find_shell: Callable[[], Shell], items: AsyncIterable[Any], options: Options | None
 ) -> AsyncIterator[Any]:
-    window = _Window(find_shell(), options)
+    window = _Window(find_shell, options)
     room, news = asyncio.Event(), asyncio.Event()
 
     async def feed() -> None:
@@ -114,6 +142,7 @@ async def _map_async(
             window.pop()
             room.set()
             yield result
+        feeder.result()  # A source that was cancelled has not simply ended.
     finally:
         feeder.cancel()
         window.abandon()

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import count
 from weakref import WeakSet, WeakValueDictionary
 
+import anyio
+
 from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.dynamic.scheduler import DynamicScheduler
 from greenroom_actors.errors import Unavailable, WrongLoop
@@ -53,8 +55,8 @@ class Registry:
         return sorted(version for loaded, version in self.shells if loaded == name)
 
     def load_now(self, name: str, blueprint: Blueprint) -> Shell:
-        """Add the next version of a model that has nothing to load."""
-        version = max(self.versions(name), default=0) + 1
+        """Add a model that has nothing to load, as a version of its own."""
+        version = next(self._numbers)
         shell = self.shells[name, version] = Shell(name, version, self.supervisor, self._numbers)
         shell.install(scheduler := self._scheduler(shell, blueprint))
         scheduler.start_now()
@@ -104,8 +106,8 @@ class Registry:
             shell.close(why or f"Model {shell.model_name!r} was unloaded.")
         schedulers = [scheduler for shell in shells for scheduler in shell.schedulers]
         try:
-            if drains := [scheduler.drain() for scheduler in schedulers]:
-                await asyncio.wait(drains, timeout=grace or 1e-9)
+            if grace and (drains := [scheduler.drain() for scheduler in schedulers]):
+                await asyncio.wait(drains, timeout=grace)
         finally:
             for shell in shells:
                 self._leaving.discard(shell)
@@ -127,7 +129,8 @@ class Registry:
             await self._settled(*self._retiring)
         finally:
             self.supervisor.stop()
-        await self.supervisor.stopped_fully()
+            with anyio.CancelScope(shield=True):  # Brief, and lets models unload.
+                await self.supervisor.stopped_fully()
 
     def all_shells(self) -> list[Shell]:
         return [*self._leaving, *self.shells.values()]

@@ -9,6 +9,7 @@ from typing import Any, Self
 from greenroom._streaming import streaming
 from greenroom_actors.errors import InvalidRequest
 from greenroom_actors.request import (
+    Form,
     Options,
     Request,
     RequestId,
@@ -85,7 +86,7 @@ class SequenceHandle:
         try:
             return await request.reply  # type: ignore[misc, no-any-return]
         except BaseException:
-            self._shell.cancel(request)
+            self._shell.abandon(request)
             raise
 
     async def end(self, *, outputs: Iterable[str] | None = None) -> Response:
@@ -94,14 +95,16 @@ class SequenceHandle:
 
     def stream(
         self,
-        inputs: Mapping[str, Any],
+        inputs: Mapping[str, Any] | None = None,
         *,
         end: bool = False,
         outputs: Iterable[str] | None = None,
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[Response]]:
-        """Run one step that is answered many times."""
+        """Run one step that is answered many times. A last step may have no inputs."""
+        if inputs is None and end:
+            inputs = NO_ROWS
         submit = partial(self._submit, inputs, end, outputs, queue_timeout, request_id, stream=True)
         return streaming(self._shell, submit)
 
@@ -131,7 +134,7 @@ class SequenceHandle:
             return sequence.scheduler.submit(inputs, options, sequence)
         if not self._open:
             raise InvalidRequest("Use the sequence inside `async with model.sequence() as s`.")
-        scheduler = _scheduler(self._shell, self._id)
+        scheduler = _scheduler(self._shell, None)
         request = scheduler.submit(inputs, options, held=True, resume=self._resume)
         assert request.step is not None
         self._sequence, self._resume = request.step.sequence, None
@@ -167,13 +170,17 @@ async def _snapshot(sequence: Sequence) -> bytes:
     scheduler.roster.check_open(sequence)
     if sequence.current is not None or sequence.waiting:
         raise InvalidRequest(f"Sequence {sequence.id!r} has a step in flight. Await it first.")
+    if sequence.owes_start:
+        raise InvalidRequest(f"Sequence {sequence.id!r} has no state yet: its first step failed.")
     # Encoded now, since the next step may change the dict. Implicit state is never changed.
     state = decode(encode(Snapshot({}, sequence.state))).state
+    form = sequence.last_form or Form()
     tensors, batched = sequence.tensors, scheduler.config.max_batch_size > 0
 
     def save() -> bytes:
         arrays = {name: on_host(tensor) for name, tensor in tensors.items()}
-        return encode(Snapshot({n: a[0, ...] if batched else a for n, a in arrays.items()}, state))
+        arrays = {name: array[0, ...] if batched else array for name, array in arrays.items()}
+        return encode(Snapshot(arrays, state, form.signature, form.shape_values))
 
     if any(isinstance(tensor, Remote) for tensor in tensors.values()):
         return await run_off_loop("greenroom snapshot", save)

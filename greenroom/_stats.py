@@ -101,7 +101,8 @@ def _model(shell: Shell) -> ModelStats:
     return ModelStats(
         name=shell.model_name,
         version=shell.version,
-        ready=not shell.closed and any(instance.ready for instance in shell.scheduler.instances),
+        ready=not (shell.closed or shell.scheduler.broken)
+        and any(instance.ready for instance in shell.scheduler.instances),
         instances=tuple(_instance(i) for scheduler in schedulers for i in scheduler.instances),
         pending=len(shell.live) - running,
         running=running,

@@ -101,11 +101,15 @@ class Batcher(Actor[Message]):
             self.wake()
         elif request.batch is not None:
             request.batch.thinned = True
+        self.stop_ordering(request)
+        return queued
+
+    def stop_ordering(self, request: Request) -> None:
+        """No result waits for this request any more, and it waits for none."""
         if self.order is not None and request in self.order:
             self.order.forget(request)
             self._shell.finish(*self.order.release(), clean=False)
             self.wake()
-        return queued
 
     def answer(self, requests: Sequence[Request], results: Sequence[Any], clean: bool) -> None:
         """End requests with their results, in their turn if order is preserved."""
@@ -113,7 +117,10 @@ class Batcher(Actor[Message]):
             self._shell.finish(requests, results, clean)
             return
         for request, result in zip(requests, results):
-            order.put(request, result)
+            if request in order:
+                order.put(request, result)
+            else:
+                self._shell.finish([request], [result], clean)
         self._shell.finish(*order.release(), clean=False)
         for request in requests:
             if request.reply is not None:
@@ -321,14 +328,14 @@ class Batcher(Actor[Message]):
         job.record.failure = type(failed.error).__name__
         self._shell.counters.count_batch(job.record)
         if failed.retry and self._isolates and len(job.requests) > 1:
-            self._isolation.suspect(failed)
+            self._isolation.suspect(failed, self._now())
         else:
             self._fail(job, failed.error)
 
     def _isolate(self, failed: Failed, now: int) -> None:
         job = failed.job
         live = [at for at, request in enumerate(job.requests) if request.reply is not None]
-        if not (groups := self._isolation.split(live) if live else []):
+        if not (groups := self._isolation.split(failed, live) if live else []):
             self._fail(job, failed.error)
             return
         for positions in groups:

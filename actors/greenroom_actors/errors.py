@@ -1,5 +1,8 @@
 """The errors that a request, a load or a config can end with."""
 
+import signal
+import threading
+
 
 class Error(Exception):
     """The base of every greenroom error. `status_code` is the HTTP status that fits it."""
@@ -65,8 +68,19 @@ class DeviceLost(ModelError):
     """The device can run nothing more in this process."""
 
 
+def is_ctrl_c(raised: BaseException) -> bool:
+    """Whether this may be the user's, not the model's. `asyncio.run` turns Ctrl-C into a cancel."""
+    return (
+        isinstance(raised, KeyboardInterrupt)
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+
+
 def blame(culprit: str, raised: BaseException) -> Error:
     """The error for whatever user code raised. Its own InvalidRequest passes through."""
+    if is_ctrl_c(raised):
+        raise raised
     if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost):
         return raised
     try:

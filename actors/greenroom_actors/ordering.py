@@ -36,7 +36,9 @@ class ReleaseOrder:
             request.deadline_ns = None
 
     def forget(self, request: Request) -> None:
-        self._results.pop(request, None)
+        del self._results[request]
+        if isinstance(request.reply, Stream):
+            request.reply.release()
 
     def release(self) -> tuple[list[Request], list[Any]]:
         """Take the results at the front, and open the stream of the first unfinished request."""

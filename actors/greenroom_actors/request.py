@@ -70,7 +70,6 @@ class Step(Struct, eq=False):
     state: Any = None  # The sequence's dict, once the step's turn has come.
     state_before: dict[Any, Any] | None = None
     written: dict[str, Any] | None = None  # Implicit state, which counts only if it succeeds.
-    failed: bool = False
     again: bool = False  # Set by an iterative model that wants the request once more.
     iterations: int = 0
 

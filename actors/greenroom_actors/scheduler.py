@@ -15,6 +15,7 @@ from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.config import InstanceGroup
 from greenroom_actors.errors import ConfigError, Error, InvalidRequest, Unavailable
 from greenroom_actors.instance.actor import Instance
+from greenroom_actors.instance.executor import Executor
 from greenroom_actors.instance.placement import Placement, placements
 from greenroom_actors.job import Job
 from greenroom_actors.model import is_generator
@@ -96,6 +97,9 @@ class Scheduler(Actor[Any]):
     def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
         return False
 
+    def step_unheard(self, sequence_id: SequenceId | None) -> None:
+        """A step of this sequence has run, but its caller believes it was cancelled."""
+
     def emit(self, request: Request, step: Step | None, response: Response) -> None:
         """A streaming model has yielded a response."""
         self.shell.emit(request, response)
@@ -175,6 +179,16 @@ class Scheduler(Actor[Any]):
             self.broken = f"Model {self.shell.model_name!r} has no instance left: {why}"
             for batcher in self.batchers:
                 batcher.wake()
+
+    async def revive_after(self, hung: Sequence[Executor]) -> None:
+        """Replace an instance that left service, once the calls it hung in have returned."""
+        for executor in hung:
+            await executor.stopped()
+        try:
+            if not (self.stopped or self.draining):
+                await self.place(self.config.instance_group)
+        except Error as error:
+            log.error("%s could not be revived", self.name, exc_info=error)
 
     def halt(self) -> None:
         """Unload every instance now, whatever it is doing."""

@@ -186,8 +186,15 @@ class Shell(Actor[Cancel | DeadlineDue]):
                     scheduler.withdraw(request, step, copy)
 
     def cancel(self, request: Request) -> None:
-        if request.reply is not None:
+        if request.reply is not None and not self.supervisor.loop.is_closed():
             self.deliver(Cancel(request))
+
+    def abandon(self, request: Request) -> None:
+        """Its caller has left without its result, which may have come in the same moment."""
+        options = request.options
+        if request.reply is None and request.failure is None and options and not options.end:
+            self.scheduler_for(options.sequence_id).step_unheard(options.sequence_id)
+        self.cancel(request)
 
     def emit(self, request: Request, response: Response) -> None:
         """Pass on one of several responses. A caller that awaits only the end does not get it."""
@@ -279,7 +286,10 @@ class Shell(Actor[Cancel | DeadlineDue]):
         else:
             self.counters.failed[type(error).__name__] += 1
         if isinstance(reply, Stream):
-            reply.set_exception(error)
+            left = isinstance(error, Cancelled)
+            reply.set_exception(
+                InvalidRequest("The stream's block has been left.") if left else error
+            )
         elif isinstance(error, Cancelled):
             reply.cancel()
         elif not reply.done():

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from greenroom_runtime.timers import LoopTimer, Timer, precise_timer
+from greenroom_runtime.timers import LoopTimer, SwitchingTimer, Timer, precise_timer
 
 
 def to_ns(seconds: float) -> int:
@@ -17,8 +17,19 @@ class Clock:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.now: Callable[[], int]
         self._timer: Timer
-        if _runs_on_virtual_time(loop):
-            self.now = lambda: round(loop.time() * 1e6) * 1000
+
+        def loop_ns() -> int:
+            return round(loop.time() * 1e6) * 1000
+
+        if hasattr(loop, "looptime_on"):
+            # It is off while a fixture makes the engine, and on while the test uses it.
+            def virtual() -> bool:
+                return bool(loop.looptime_on)
+
+            self.now = lambda: loop_ns() if virtual() else time.monotonic_ns()
+            self._timer = SwitchingTimer(loop, self._ring, virtual)
+        elif _keeps_its_own_time(loop):
+            self.now = loop_ns
             self._timer = LoopTimer(loop, self._ring)
         else:
             self.now = time.monotonic_ns
@@ -69,9 +80,7 @@ class Alarm:
             self._clock._arm(at_ns)
 
 
-def _runs_on_virtual_time(loop: asyncio.AbstractEventLoop) -> bool:
-    if hasattr(loop, "looptime_on"):
-        return bool(loop.looptime_on)
+def _keeps_its_own_time(loop: asyncio.AbstractEventLoop) -> bool:
     # uvloop reads another system clock than time.monotonic on macOS, but it is real time.
     if type(loop).__module__.startswith("uvloop"):
         return False

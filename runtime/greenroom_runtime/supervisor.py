@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MAX_RESTARTS = 5
 RESTART_WINDOW_NS = 60 * 10**9
+PARTING_SECONDS = 5.0
 
 log = logging.getLogger("greenroom")
 
@@ -40,6 +41,7 @@ class Supervisor:
         self._group: TaskGroup | None = None
         self._unstarted: dict[asyncio.Future[Any], Coroutine[Any, Any, None]] = {}
         self._results: set[asyncio.Future[Any]] = set()
+        self._parting: set[asyncio.Task[None]] = set()
         self._task = self.loop.create_task(self._supervise(), name="greenroom", context=Context())
         self._task.add_done_callback(self._ended, context=Context())
         # A loop closed without cancelling its tasks is the host's choice, not worth a warning.
@@ -98,6 +100,16 @@ class Supervisor:
             Context().run(self._group.start_soon, self._unstarted.__getitem__, result)
         return result
 
+    def see_out(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Future[None]:
+        """Run clean-up that `stop` does not cancel. The supervisor's task stays a while for it."""
+        if self.loop.is_closed():
+            return self.loop.create_future()
+        task = self.loop.create_task(work(), context=Context())
+        task._log_destroy_pending = False  # type: ignore[attr-defined]
+        self._parting.add(task)
+        task.add_done_callback(self._parting.discard)
+        return task
+
     def stop(self) -> None:
         """Stop at once. Safe to call again, and after the loop has closed."""
         if self.stopped:
@@ -110,7 +122,8 @@ class Supervisor:
                 actor.stop()
             self.clock.close()
             if not self.loop.is_closed():
-                self._task.cancel()
+                if asyncio.current_task(self.loop) is not self._task:
+                    self._task.cancel()
                 for result in list(self._results):
                     result.cancel()
 
@@ -134,3 +147,6 @@ class Supervisor:
                     self.stop()  # Before the group waits for work that may be waiting for this.
         finally:
             self._group = None
+            if self._parting and asyncio._get_running_loop() is self.loop:
+                for task in (await asyncio.wait(self._parting, timeout=PARTING_SECONDS))[1]:
+                    task.cancel()

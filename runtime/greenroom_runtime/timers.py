@@ -48,6 +48,24 @@ class LoopTimer:
             self._handle.cancel()
 
 
+class SwitchingTimer:
+    """For a loop whose virtual time can be turned on and off."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, ring: Callable[[], None], virtual: Callable[[], bool]
+    ) -> None:
+        self._virtual = virtual
+        self._loops = LoopTimer(loop, ring)
+        self._real = precise_timer(loop, ring)
+
+    def arm(self, at_ns: int) -> None:
+        (self._loops if self._virtual() else self._real).arm(at_ns)
+
+    def close(self) -> None:
+        self._loops.close()
+        self._real.close()
+
+
 class FdTimer:
     """A Linux timerfd that the loop watches."""
 

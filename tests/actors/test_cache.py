@@ -91,3 +91,12 @@ async def test_a_hit_keeps_its_place_in_the_order():
     async with serving(Recorder(), cached(preserve_ordering=True)) as (_, model):
         calls = [at(ms, model.infer, rows(v)) for ms, v in [(0, 1), (200, 2), (210, 3), (220, 1)]]
         assert [ms for ms, _ in await outcomes(*calls)] == [100, 300, 400, 400]
+
+
+async def test_a_streaming_model_cannot_be_cached():
+    async def model(batch):
+        yield batch
+
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ConfigError, match="streaming model"):
+            await engine.load("m", model, cached())

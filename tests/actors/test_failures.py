@@ -1,8 +1,11 @@
 import asyncio
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
+import uvloop
 
 import greenroom as gr
 from support import Gate, Recorder, at, batching, outcomes, rows, serving, until, waits
@@ -212,3 +215,68 @@ async def test_past_the_restart_limit_every_request_ends():
         assert await kinds(model, range(3)) == [gr.Unavailable] * 3
         with pytest.raises(gr.Unavailable, match="repeated crashes"):
             await model.infer(rows(0))
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(("raised", "pause"), [(gr.InvalidRequest, 0), (ValueError, 1)])
+async def test_a_run_of_bad_requests_does_not_stop_the_next_from_failing_alone(raised, pause):
+    async def model(batch):
+        if (batch["x"] < 0).any():
+            raise raised("negative")
+        return {"y": batch["x"]}
+
+    async with serving(model, batching(32)) as (_, handle):
+        await kinds(handle, [-1] * 32)
+        await asyncio.sleep(pause)
+        assert (await kinds(handle, range(-1, 31))).count("ok") == 31
+
+
+async def test_an_instance_comes_back_once_its_hung_calls_return():
+    gate = Gate()
+    async with serving(gate, batching(1, config={"execution_timeout": 0.05})) as (engine, model):
+        await kinds(model, range(4))
+        assert not engine.stats().models["m"].ready
+        gate.open()
+        await until(lambda: engine.stats().models["m"].ready)
+        assert (await model.infer(rows(4)))["y"].item() == 8
+
+
+async def test_no_batch_is_staged_behind_a_replacements_warm_up():
+    gate = Gate()
+    config = batching(1, config={"model_warmup": [gr.Warmup(rows(9))]})
+    gate.open(1)
+    async with serving(gate, config) as (_, model):
+        model._shell.scheduler.instances[0].restart()
+        await until(lambda: len(gate.members) == 2)
+        call = asyncio.create_task(model.infer(rows(1)))
+        await asyncio.sleep(0.01)
+        gate.open()
+        assert (await asyncio.wait_for(call, 20))["y"].item() == 2
+
+
+def test_a_stalled_loop_is_not_taken_for_a_hung_model():
+    async def main():
+        gate = Gate()
+        async with serving(gate, batching(config={"execution_timeout": 0.5})) as (engine, model):
+            call = asyncio.create_task(model.infer(rows(1)))
+            await gate.entered()
+            gate.open()
+            time.sleep(0.6)
+            assert (await call)["y"].item() == 2 and not engine.stats().models["m"].abandoned
+
+    uvloop.run(main())
+
+
+def test_ctrl_c_inside_a_model_on_the_loop_stops_the_program():
+    async def model(batch):
+        signal.raise_signal(signal.SIGINT)
+
+    loop, engine = asyncio.new_event_loop(), gr.Engine()
+    loop.run_until_complete(engine.start())
+    call = loop.create_task(loop.run_until_complete(engine.load("m", model)).infer(rows(0)))
+    loop.set_exception_handler(lambda *_: None)
+    with pytest.raises(KeyboardInterrupt):
+        loop.run_until_complete(call)
+    loop.run_until_complete(engine.aclose())
+    loop.close()
+    assert isinstance(call.exception(), gr.Unavailable)

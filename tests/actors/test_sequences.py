@@ -165,6 +165,7 @@ async def test_a_held_sequence_expires_only_where_a_limit_is_set():
         ("UINT64", "name", "does not fit"),
         ("UINT64", 2**64, "below 2"),
         ("UINT64", 0, "not zero or empty"),
+        ("BYTES", 7, "must be a string"),
         ("BYTES", "", "not zero or empty"),
     ],
 )
@@ -177,7 +178,7 @@ async def test_an_id_is_never_cut_to_fit_its_control(data_type, sequence_id, mes
         with pytest.raises(gr.InvalidRequest, match=message):
             await handle.infer(rows(1), sequence_id=sequence_id, start=True)
         async with handle.sequence() as sequence:
-            assert int(await total(sequence.infer(rows(1)))) == sequence.id
+            assert int(await total(sequence.infer(rows(1)))) == int(sequence.id)
 
 
 async def test_the_backlog_has_a_limit_and_a_timeout_that_fails_the_whole_sequence():
@@ -446,3 +447,114 @@ async def test_a_stateless_model_has_no_sequences():
     async with serving(Summer()) as (_, model):
         with pytest.raises(gr.InvalidRequest, match="not stateful"):
             model.sequence()
+
+
+async def test_a_streaming_step_that_has_finished_is_not_undone_or_held_by_its_neighbour():
+    async def model(batch):
+        batch.requests[0].finish()
+        yield {"y": batch["before"] + batch["x"], "after": batch["before"] + batch["x"]}
+        if batch.size > 1:
+            raise ValueError
+
+    async def step(sequence, inputs, **options):
+        async with sequence.stream(inputs, **options) as responses:
+            return [response["y"].tolist() async for response in responses]
+
+    async with serving(model, stateful(state=[TOTAL])) as (_, handle):
+        async with handle.sequence() as a, handle.sequence() as b:
+            ended = await outcomes(at(0, step, a, rows(1)), at(0, step, b, rows(1)))
+            assert ended == [(0, "ok"), (0, gr.ModelError)]
+            assert await step(a, rows(10)) == [[[11]]]
+            assert await step(a, None, end=True) == [[]]
+
+
+async def test_a_step_cancelled_as_its_answer_arrives_still_ends_its_sequence():
+    async with serving(Summer(), stateful()) as (engine, model), model.sequence() as sequence:
+        call = asyncio.create_task(sequence.infer(rows(1)))
+        await asyncio.sleep(0.05)
+        finish = model._shell.finish
+        model._shell.finish = lambda *given, **named: (finish(*given, **named), call.cancel())
+        await asyncio.gather(call, return_exceptions=True)
+        assert call.cancelled() and engine.stats().models["m"].succeeded == 1
+        with pytest.raises(gr.InvalidRequest, match="was cancelled"):
+            await sequence.infer(rows(1))
+
+
+@pytest.mark.parametrize("end", [False, True])
+async def test_after_a_swap_a_start_on_a_known_id_runs_on_the_new_model(end):
+    old = Summer()
+    async with serving(old, stateful()) as (engine, model):
+        first = at(0, model.infer, rows(1), sequence_id=1, start=True, end=end)
+        await asyncio.sleep(0.01)
+        await engine.load("m", Summer(version=2), stateful())
+        response = await model.infer(rows(5), sequence_id=1, start=True)
+        assert (now_ms(), response["y"].item(), response["where"][0, 0]) == (200, 5, 2)
+        assert await total(model.infer(rows(5), sequence_id=1, end=True)) == 10
+        assert await outcomes(first) == [(100, "ok")]
+    assert old.released == [("ended" if end else "restarted", 1)]
+
+
+async def test_a_sequence_keeps_its_old_slot_until_the_new_model_has_one():
+    async with serving(Summer(), stateful(state=[TOTAL])) as (engine, model):
+        async with model.sequence() as a, model.sequence() as b:
+            await asyncio.gather(a.infer(rows(1)), b.infer(rows(1)))
+            await engine.load("m", Summer(version=2), stateful(state=[TOTAL], oldest=slots(1)))
+            assert (await b.infer(rows(1)))["where"][0, 0] == 1
+            await a.infer(rows(1), end=True)
+            await b.infer(rows(1))
+            last = await b.infer(rows(1))
+            assert (last["y"].item(), last["where"][0, 0]) == (4, 2)
+
+
+async def test_a_reused_id_keeps_its_place_in_the_backlog_and_waits_without_a_timeout():
+    async def model(batch):
+        await asyncio.sleep(0.1)
+        return {"y": batch["x"]}
+
+    flags = {"start": True, "end": True}
+    async with serving(model, stateful(oldest=slots(1))) as (_, handle):
+        calls = [
+            at(ms, handle.infer, rows(0), sequence_id=sequence_id, queue_timeout=timeout, **flags)
+            for ms, sequence_id, timeout in [(0, 1, None), (1, 1, 0.01), (2, 2, None)]
+        ]
+        assert await outcomes(*calls) == [(100, "ok"), (200, "ok"), (300, "ok")]
+
+
+async def test_a_sequence_does_not_expire_while_its_reply_is_held_back():
+    config = stateful(iterative_sequence=True, oldest=gr.Oldest(preserve_ordering=True))
+    async with serving(Iterating(), config) as (_, model):
+        long = at(0, model.infer, rows(25))
+        await asyncio.sleep(0.01)
+        await model.infer(rows(1), sequence_id=1, start=True)
+        assert now_ms() == 2500 and await total(model.infer(rows(1), sequence_id=1)) == 2
+        await long
+
+
+@pytest.mark.parametrize("max_batch_size", [0, 4])
+@pytest.mark.parametrize("strategy", [{}, {"direct": gr.Direct()}])
+async def test_a_step_with_no_rows_can_be_answered_in_a_list(strategy, max_batch_size):
+    async def model(batch):
+        (step,) = batch.requests
+        return [{"y": batch["x"][step.rows], "after": batch["before"][step.rows]}]
+
+    outputs = {"outputs": [gr.Output("y", "FP32", [1] if max_batch_size else [-1, 1])]}
+    state = gr.State("before", "after", "FP32", [1] if max_batch_size else [-1])
+    config = stateful(max_batch_size, config=outputs, state=[state], **strategy)
+    async with serving(model, config) as (_, handle), handle.sequence() as sequence:
+        await sequence.infer(rows(1))
+        with pytest.raises(gr.InvalidRequest, match="no output 'z'"):
+            await sequence.end(outputs=["z"])
+        assert (await sequence.end())["y"].shape == (0, 1)
+
+
+async def test_state_that_is_also_an_output_must_agree_and_unwritten_state_is_reported(caplog):
+    async def model(batch):
+        return {"y": batch["before"], "aftr": batch["x"]}
+
+    async with serving(model, stateful(state=[TOTAL])) as (engine, handle):
+        async with handle.sequence() as sequence:
+            assert [await total(sequence.infer(rows(1))) for _ in range(2)] == [0, 0]
+        assert caplog.text.count("did not return the state ['after']") == 1
+        outputs = {"outputs": [gr.Output("after", "FP64", [1])]}
+        with pytest.raises(gr.ConfigError, match="Make them agree"):
+            await engine.load("m", model, stateful(config=outputs, state=[TOTAL]))

@@ -92,3 +92,19 @@ def test_no_body_makes_the_decoder_raise_anything_else():
         except gr.InvalidRequest:
             refused += 1
     assert 1000 < refused < 3000
+
+
+async def test_a_resumed_sequence_can_end_at_once_and_a_failed_start_cannot_be_saved():
+    def model(batch):
+        if 13 in batch["x"]:
+            raise ValueError
+        return {"y": batch["x"], "after": batch["before"]}
+
+    async with serving(model, config()) as (_, handle), handle.sequence() as sequence:
+        with pytest.raises(gr.ModelError):
+            await sequence.infer(rows(13))
+        with pytest.raises(gr.InvalidRequest, match="first step failed"):
+            await sequence.snapshot()
+        await sequence.infer(rows(1))
+        async with handle.sequence(resume=await sequence.snapshot()) as resumed:
+            assert (await resumed.end())["y"].shape == (0, 1)

@@ -144,3 +144,21 @@ async def test_infer_refuses_a_streaming_model_and_stream_takes_any():
                 pytest.fail("entry must admit or raise")
         await engine.load("m", Recorder(), batching())
         assert await read(model, 4) == [(100, 8)]
+
+
+@pytest.mark.looptime
+async def test_a_delayed_request_holds_back_no_result():
+    delaying = gr.QueuePolicy(timeout_action="DELAY")
+    config = batching(1, preserve_ordering=True, default_queue_policy=delaying)
+    async with serving(Recorder(), config) as (_, model):
+        calls = [at(i, model.infer, rows(i), queue_timeout=t) for i, t in enumerate([9, 0.01, 9])]
+        assert await outcomes(*calls) == [(100, "ok"), (300, "ok"), (200, "ok")]
+
+
+@pytest.mark.looptime
+async def test_reading_after_the_block_is_left_says_so():
+    async with serving(counting([]), batching()) as (_, model):
+        async with model.stream(rows(9)) as stream:
+            pass
+        with pytest.raises(gr.InvalidRequest, match="has been left"):
+            await anext(stream)

@@ -282,3 +282,44 @@ async def main() -> None:
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "typed.py")]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(
+    "options",
+    [{"latency_target": 0.05}, {"default_queue_policy": gr.QueuePolicy(default_timeout=0.05)}],
+)
+async def test_map_does_not_time_itself_out(options):
+    sizes = []
+
+    @gr.batched(**options)
+    async def function(items):
+        sizes.append(len(items))
+        await asyncio.sleep(0.005 + 0.001 * len(items))
+        return items
+
+    assert [item async for item in function.map(range(600))] == list(range(600))
+    assert len(sizes) < 150
+
+
+@pytest.mark.looptime
+async def test_map_does_not_take_a_cancelled_source_for_a_finished_one():
+    async def source():
+        yield 1
+        raise asyncio.CancelledError
+
+    results = recording([]).map(source())
+    assert await anext(results) == 1
+    with pytest.raises(asyncio.CancelledError):
+        await anext(results)
+
+
+@pytest.mark.looptime
+async def test_map_carries_on_when_its_function_is_adopted():
+    function = recording([], max_batch_size=2)
+    async with gr.Engine() as engine:
+        results = function.map(range(100))
+        assert await anext(results) == 0
+        await engine.load("f", function)
+        await asyncio.sleep(5)
+        assert [item async for item in results] == list(range(1, 100))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import anyio
 import numpy as np
 import pytest
 import uvloop
@@ -305,3 +306,53 @@ asyncio.run(main())
         [sys.executable, "-X", "dev", "-c", program], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture
+async def started():
+    async with gr.Engine() as engine:
+        yield engine
+
+
+@pytest.mark.looptime
+async def test_an_engine_from_a_fixture_runs_on_virtual_time(started):
+    model = await started.load("m", Recorder(), batching(max_queue_delay=600))
+    assert await outcomes(at(0, model.infer, rows(0))) == [(600_100, "ok")]
+
+
+@pytest.mark.looptime
+async def test_leaving_by_cancellation_does_not_wait_for_work():
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1), serving(Recorder(9000), batching()) as (_, model):
+            await model.infer(rows(0))
+    assert now_ms() == 1000
+
+
+@pytest.mark.parametrize("on_loop", [False, True])
+@pytest.mark.parametrize("closed", [False, True])
+def test_an_async_unload_runs_under_a_cancel_scope_and_at_the_loops_end(closed, on_loop):
+    unloaded = []
+
+    class Plain(gr.Model):
+        execute = Recorder.execute if on_loop else staticmethod(double)
+
+        async def unload(self):
+            await asyncio.sleep(0.01)
+            unloaded.append(True)
+
+    async def main():
+        await (engine := gr.Engine()).start()
+        await engine.load("m", Plain())
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            if closed:
+                await engine.aclose()
+
+    asyncio.run(main())
+    assert unloaded == [True]
+
+
+async def test_a_misspelt_option_lists_the_right_ones():
+    async with serving(double) as (_, model):
+        with pytest.raises(TypeError, match="queue_timeout"):
+            await model.infer(rows(0), timeout=1)

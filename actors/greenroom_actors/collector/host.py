@@ -40,7 +40,8 @@ class HostCollector(Collector):
     def blocks(self, job: Job) -> bool:
         forms = [request.form for request in job.requests]
         return sum(form.nbytes for form in forms) > _LOOP_COPY_BYTES or any(
-            form.home is not None and form.home.gpu is not None for form in forms
+            not form.plain or (form.home is not None and form.home.gpu is not None)
+            for form in forms
         )
 
     def collect(self, job: Job) -> Collected:

@@ -108,11 +108,7 @@ class TensorIntake:
         for name, spec in layout.inputs.items():
             if name not in payload and not spec.optional:
                 raise InvalidRequest(f"Input {name!r} is missing; the request has {list(payload)}.")
-        for name in outputs or ():
-            if layout.outputs and name not in layout.outputs:
-                raise InvalidRequest(
-                    f"There is no output {name!r}. The outputs are {list(layout.outputs)}."
-                )
+        check_output_names(outputs, list(layout.outputs))
 
     def _check_tensor(self, spec: Input, tensor: Tensor) -> None:
         if (given := describe(tensor.dtype)) != spec.data_type:
@@ -154,6 +150,12 @@ class TensorIntake:
         if name in layout.ragged or name in layout.padded:
             return name
         return name, tensor.dtype.name, tensor.shape[1:] if layout.max_rows else tensor.shape
+
+
+def check_output_names(requested: tuple[str, ...] | None, declared: list[str]) -> None:
+    for name in requested or ():
+        if declared and name not in declared:
+            raise InvalidRequest(f"There is no output {name!r}. The outputs are {declared}.")
 
 
 def _borrow(name: object, value: object) -> Tensor:

@@ -1,6 +1,7 @@
 """Where each request's elements lie in a batch. Shapes only: the collectors move the bytes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec import Struct
 from greenroom_actors.config import ModelConfig, Output
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.config.tensors import TensorSpec
-from greenroom_actors.errors import WrongReturn
+from greenroom_actors.errors import ConfigError, WrongReturn
 from greenroom_actors.job import Job
 from greenroom_runtime.dtypes import describe, numpy_type
 
@@ -50,6 +51,8 @@ class Layout:
         variable = [spec for spec in config.inputs if -1 in spec.dims]
         variable.sort(key=lambda spec: (spec.name not in self.padded, spec.name not in self.ragged))
         self.measured = variable[0] if variable else None  # The input whose size is the cost.
+        for name in self.kept.keys() & self.outputs.keys():
+            self.outputs[name] = _as_both(self.outputs[name], self.kept[name])
         self._specs = self.kept | self.outputs
         self._dtypes = {name: numpy_type(spec.data_type) for name, spec in self._specs.items()}
         for spec in config.inputs:
@@ -199,6 +202,19 @@ class Layout:
 def kept_key(name: str) -> str:
     """The key under which a state output travels, until the scheduler takes it out."""
     return "\0" + name
+
+
+def _as_both(output: Output, state: Output) -> Output:
+    """An output that is also state must meet both specifications."""
+    dims = [max(sizes) for sizes in zip(output.dims, state.dims)]
+    if output.data_type != state.data_type or not (
+        fits(dims, output.dims) and fits(dims, state.dims)
+    ):
+        raise ConfigError(
+            f"{output.name!r} is an output of {output.data_type} {list(output.dims)}, but state of "
+            f"{state.data_type} {list(state.dims)}. Make them agree."
+        )
+    return replace(output, dims=dims)
 
 
 def variable_sizes(spec: TensorSpec, shape: Shape) -> Shape:

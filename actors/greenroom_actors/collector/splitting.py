@@ -1,6 +1,7 @@
 """From what a model returned to one response for each request, wherever the tensors lie."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -8,7 +9,7 @@ from msgspec import Struct
 from greenroom_actors.collector.layout import Cut, Layout, Shape, Wanted
 from greenroom_actors.errors import Error, WrongReturn, blame
 from greenroom_actors.job import NOTHING, Job
-from greenroom_actors.request import Request
+from greenroom_actors.request import Request, Step
 from greenroom_actors.response import Response, respond
 from greenroom_runtime.tensors import Home, Tensor, as_tensor
 
@@ -36,8 +37,8 @@ def split_returned(
         # A sequence model has no way to answer a filler, and may answer only some steps.
         lenient = partial or job.steps is not None
         results = [
-            _own_result(layout, request, entry, partial, lenient, cutter)
-            for request, entry in zip(job.requests, returned)
+            _own_result(layout, request, step, entry, partial, lenient, cutter)
+            for request, step, entry in zip(job.requests, job.steps or repeat(None), returned)
         ]
     else:
         what = f"list of {len(returned)}" if isinstance(returned, list) else type(returned).__name__
@@ -89,9 +90,16 @@ def _split_batch(
 
 
 def _own_result(
-    layout: Layout, request: Request, entry: Any, partial: bool, lenient: bool, cutter: Cutter
+    layout: Layout,
+    request: Request,
+    step: Step | None,
+    entry: Any,
+    partial: bool,
+    lenient: bool,
+    cutter: Cutter,
 ) -> Any:
     """A result that the model made for one request. It is checked and copied, but not cut."""
+    keeps_state = step is not None and not step.rowless
     if isinstance(entry, BaseException):
         return blame("The model, for one request,", entry)
     if entry is None and lenient:
@@ -103,7 +111,7 @@ def _own_result(
         for name, key in layout.wanted(entry, request.form.outputs, lenient):
             output = as_output(name, entry[name])
             shape = layout.check_output(name, output.dtype, output.shape)
-            if key != name and layout.max_rows and request.form.rows not in (0, shape[0]):
+            if key != name and layout.max_rows and keeps_state and shape[0] != 1:
                 raise WrongReturn(f"returned {shape[0]} rows of state {name!r} for one step.")
             piece = Piece(Cut((), shape), request.form.home, key != name)
             (tensor,) = cutter(output, shape, [piece])

@@ -107,6 +107,7 @@ class DynamicScheduler(Scheduler):
             return True  # Its answer is already being computed.
         if self._admission.limits(request.level).timeout_action == "DELAY":
             self._policy.queue.delay(request)
+            self._batcher.stop_ordering(request)
             self._batcher.wake()
             return True
         return False

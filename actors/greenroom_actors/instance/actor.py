@@ -58,9 +58,8 @@ class Instance(Actor[Message]):
         self.jobs: list[Job] = []
         self.ready = False
         self.retiring = False
-        self.dead = False
+        self.dead = self.device_lost = False
         self.stages = False
-        self.incarnation = 0
         self._scheduler = scheduler
         self._info = InstanceInfo(index, placement.device, scheduler.config)
         self._culprit = f"Model {scheduler.shell.model_name!r}"
@@ -71,12 +70,13 @@ class Instance(Actor[Message]):
         self.releases = Releases(self.supervisor.loop)
         self._warming: asyncio.Future[Done | Failed] | None = None
         self._timeout_ns = to_ns(scheduler.config.execution_timeout or 0)
+        self._watched_ns = 0
         self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, Overdue()))
 
     def start_now(self) -> None:
         """For a model with no `load` and no warm-up."""
-        self._connect(self._spawn())
-        self.ready = True
+        self._connect(executor := self._spawn())
+        self._open(executor)
 
     async def start(self) -> None:
         """Load and warm up a fresh copy of the model. Raises ModelError or ConfigError."""
@@ -98,7 +98,7 @@ class Instance(Actor[Message]):
         self.releases.connect(partial(self._call_hook, executor, "quick", "release"))
         for job in self._scheduler.warmup_jobs():
             await self._warm_up(job)
-        self.ready = True
+        self._open(executor)
 
     def submit(self, job: Job) -> None:
         assert self._executor is not None
@@ -145,12 +145,13 @@ class Instance(Actor[Message]):
         if self.permit is not None:
             self._scheduler.limiter.leave(self.permit)
         self.stop()
-        return self.supervisor.spawn(partial(_wait_for_end, executor, busy))
+        return self.supervisor.see_out(partial(_wait_for_end, executor, busy))
 
     def receive(self, message: Message) -> None:
         if type(message) is Overdue:
             self._hung()
         elif type(message) is Lost:
+            self.device_lost = True
             self._die(message.why)
         elif (job := message.job) in self.jobs:  # type: ignore[union-attr]
             if type(message) is not Yielded:
@@ -178,7 +179,6 @@ class Instance(Actor[Message]):
         self._model = copy.copy(self._scheduler.blueprint.model)
         kind = LoopExecutor if is_async(self._model.execute) else ThreadExecutor
         self._executor = executor = kind(self.name, self.supervisor.loop, self.deliver)
-        self.incarnation += 1
         return executor
 
     def _connect(self, executor: Executor) -> None:
@@ -186,8 +186,13 @@ class Instance(Actor[Message]):
         collector = scheduler.blueprint.make_collector(self._model, self._info)
         name, now = scheduler.shell.model_name, self.supervisor.clock.now
         executor.runner = Runner(name, self._model, collector, now, scheduler.streams)
+
+    def _open(self, executor: Executor) -> None:
+        self.ready = True
         # A stream may be set aside, and must then not find another batch in its way.
-        self.stages = executor.stages and self.permit is None and not executor.runner.streams
+        self.stages = executor.stages and not (
+            self.permit or self.retiring or self._scheduler.streams
+        )
 
     def _disconnect(self) -> Executor | None:
         """Let the executor go. It unloads the model if and when its current call returns."""
@@ -235,7 +240,8 @@ class Instance(Actor[Message]):
                 self.release_sequence(step.sequence_id, "ended")
 
     def _watch(self) -> None:
-        self._alarm.set(self.supervisor.clock.now() + self._timeout_ns if self.jobs else None)
+        self._watched_ns = self.supervisor.clock.now()
+        self._alarm.set(self._watched_ns + self._timeout_ns if self.jobs else None)
 
     def _note(self, outcome: Outcome) -> None:
         if isinstance(outcome, Parked):
@@ -247,6 +253,9 @@ class Instance(Actor[Message]):
                     actor.send(Lost(str(outcome.error)))
 
     def _hung(self) -> None:
+        if self.jobs and self.jobs[0].record.computed_ns > self._watched_ns:
+            self._watch()  # The model has answered; it is the loop that is late.
+            return
         error = ModelError(
             f"{self._culprit} ran one batch for more than {self._timeout_ns / 1e9:g} s "
             "(execution_timeout), so its instance was abandoned."
@@ -264,6 +273,7 @@ class Instance(Actor[Message]):
             self._abandoned.append(executor)
         if len(self._abandoned) > MAX_ABANDONED:
             self._die(f"{len(self._abandoned)} of its calls have never returned")
+            self.supervisor.spawn(partial(self._scheduler.revive_after, self._abandoned))
         else:
             self.supervisor.spawn(self._start_again)
 

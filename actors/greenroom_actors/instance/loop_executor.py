@@ -8,10 +8,10 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from greenroom_actors.errors import blame
+from greenroom_actors.errors import Unavailable, blame, is_ctrl_c
 from greenroom_actors.instance.executor import Role
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
-from greenroom_actors.job import Job, Outcome, Parked
+from greenroom_actors.job import Failed, Job, Outcome, Parked
 from greenroom_actors.model import is_async
 from greenroom_runtime.threads import WorkerThread
 
@@ -94,7 +94,7 @@ class LoopExecutor:
 
     async def stopped(self) -> None:
         if self._ended is not None:
-            await self._ended
+            await asyncio.shield(self._ended)
         if self._thread is not None:
             self._thread.join(_JOIN_SECONDS)
 
@@ -128,6 +128,10 @@ class LoopExecutor:
         except GeneratorExit:  # The loop was closed under this task.
             raise
         except BaseException as raised:
+            if is_ctrl_c(raised):
+                runner.release(job)
+                self._deliver(Failed(job, Unavailable("Interrupted by Ctrl-C."), retry=False))
+                raise
             outcome = await self._stage(runner.fail, job, raised)
         self._deliver(outcome)
 

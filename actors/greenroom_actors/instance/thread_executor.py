@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from greenroom_actors.job import Job, Outcome, Parked
 from greenroom_runtime.threads import WorkerThread
 
 _JOIN_SECONDS = 0.05
+_POLL_SECONDS = 0.1  # How soon a thread notices that the loop it waits for has closed.
 
 
 class ThreadExecutor:
@@ -67,7 +69,7 @@ class ThreadExecutor:
 
     async def stopped(self) -> None:
         assert self._ended is not None
-        await self._ended
+        await asyncio.shield(self._ended)
         for thread in self._thread, self._transfers:
             if thread is not None:
                 thread.join(_JOIN_SECONDS)  # It has run its last call, and only has to return.
@@ -141,7 +143,10 @@ class ThreadExecutor:
         except BaseException as raised:
             raise blame(culprit, raised)  # noqa: B904 - blame sets the cause
         if inspect.isawaitable(result):
-            return asyncio.run_coroutine_threadsafe(on_loop(result), self._loop).result()
+            running = asyncio.run_coroutine_threadsafe(on_loop(result), self._loop)
+            while not self._loop.is_closed() and not wait([running], _POLL_SECONDS).done:
+                pass
+            return running.result(timeout=0)
         return result
 
     def _post(self, outcome: Outcome) -> None:

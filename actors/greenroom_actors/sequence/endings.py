@@ -11,6 +11,7 @@ REMEMBERED = 16_384
 _WORDS: dict[Why, str] = {
     "ended": "has ended",
     "closed": "has ended, since its `async with` block was left",
+    "restarted": "was restarted by another caller",
     "cancelled": "was cancelled",
     "timed_out": "timed out while it waited for a slot",
     "lost": "lost its state, since its instance was replaced",

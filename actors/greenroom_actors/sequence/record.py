@@ -29,6 +29,7 @@ class Sequence(Struct, eq=False):
     state: dict[Any, Any] = {}
     waiting: deque[Request] = field(default_factory=deque)
     current: Request | None = None  # The one step that is in its batcher's queue, or running.
+    held_back: Request | None = None  # Its last step, where order is preserved.
     batcher: Batcher | None = None
     slot: int = -1
     last_form: Form | None = None
@@ -49,5 +50,5 @@ class Sequence(Struct, eq=False):
     def drop_contents(self) -> None:
         """Its handle may keep the record, but should not keep the state."""
         self.state, self.tensors = {}, {}
-        self.before = self.after = self.current = None
+        self.before = self.after = self.current = self.held_back = None
         self.waiting.clear()

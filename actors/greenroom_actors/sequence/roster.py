@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -11,7 +10,7 @@ from msgspec import Struct
 from greenroom_actors.batcher import Batcher
 from greenroom_actors.errors import Error, Unavailable
 from greenroom_actors.records import WaitReason
-from greenroom_actors.request import SequenceId
+from greenroom_actors.request import Request, SequenceId
 from greenroom_actors.sequence.endings import Endings, too_late
 from greenroom_actors.sequence.reaper import Reaper
 from greenroom_actors.sequence.record import Sequence, Why
@@ -44,7 +43,7 @@ class Roster:
         self._now = scheduler.supervisor.clock.now
         self._idle_ns = to_ns(settings.max_sequence_idle or DEFAULT_IDLE_SECONDS)
         self._held_expire = settings.max_sequence_idle is not None
-        self.reaper = Reaper(scheduler, self._idle_ns, partial(self.end, why="expired"))
+        self.reaper = Reaper(scheduler, self._idle_ns, self._expire)
 
     def find(self, sequence_id: SequenceId, *, even_if_closed: bool = False) -> Sequence:
         """The open sequence with this id. Raises InvalidRequest, saying why there is none."""
@@ -67,10 +66,16 @@ class Roster:
         if sequence.after is None:
             self.latest[sequence.id] = sequence
         if sequence.before is None:
-            self.slots.backlog[sequence] = None
+            self.slots.join_backlog(sequence, _arrival)
             self.fill_slots()
         else:
             sequence.before.after = sequence
+
+    def note_unseated(self, sequence: Sequence, request: Request) -> None:
+        """Record why a step has no slot. Its timeout runs only in the backlog."""
+        self._shell.hold(request, "previous_step" if sequence.before else self.backlog_reason)
+        if request.options and request.options.timeout_ns and not sequence.before:
+            self._shell.set_deadline(request, request.arrived_ns + request.options.timeout_ns)
 
     def fill_slots(self) -> None:
         backlog = self.slots.backlog
@@ -156,7 +161,7 @@ class Roster:
         else:
             after.before = before
             if before is None:
-                after.scheduler.roster.enter(after)
+                after.scheduler.roster._reenter(after)
 
     def hand_over(self, successor: Roster | None) -> None:
         self.successor = successor
@@ -179,11 +184,10 @@ class Roster:
             sequence.current = None
         for request in sequence.waiting:
             request.queue = target._scheduler.name
-            self._shell.hold(request, target.backlog_reason)
         self._leave(sequence)
         if sequence.tensors is self._scheduler.inputs.initial:
             sequence.tensors = target._scheduler.inputs.initial
-        target.enter(sequence)
+        target._reenter(sequence)
 
     def stop(self) -> None:
         for sequence in self.sequences:
@@ -196,6 +200,13 @@ class Roster:
         self.latest.clear()
         self.reaper.stop()
 
+    def _expire(self, sequence: Sequence) -> None:
+        now, last = self._now(), sequence.held_back
+        if last is not None and (last.reply is not None or now - last.ended_ns < self._idle_ns):
+            self.reaper.watch(sequence, now)  # Its reply was held back, so it is not yet idle.
+        else:
+            self.end(sequence, "expired")
+
     def _finish(self, sequence: Sequence, why: Why) -> None:
         sequence.finished = True
         released = self.release(sequence, why) or sequence.restart_released
@@ -207,6 +218,11 @@ class Roster:
             # Its id may start again on another instance, which must not overtake the hook.
             released.add_done_callback(lambda _: self._scheduler.deliver(Released(sequence)))
         self.fill_slots()
+
+    def _reenter(self, sequence: Sequence) -> None:
+        self.enter(sequence)
+        for request in sequence.waiting if sequence.batcher is None else ():
+            self.note_unseated(sequence, request)
 
     def _leave(self, sequence: Sequence) -> None:
         del self.sequences[sequence]
@@ -227,6 +243,12 @@ class Roster:
         later = self.successor._scheduler if self.successor else None
         if later is None or later.draining or later.broken or later.stopped:
             return False
+        if sequence.batcher is not None and later.roster.slots.best_place() is None:
+            return False
         if sequence.restart_released and not sequence.restart_released.done():
             return False  # Elsewhere, its new START could overtake the hook.
         return not sequence.seen or bool(sequence.tensors)
+
+
+def _arrival(sequence: Sequence) -> int:
+    return sequence.waiting[0].number if sequence.waiting else 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from greenroom_actors.batcher import Batcher
 from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.collector.intake import check_output_names
 from greenroom_actors.config import DynamicBatching, Oldest
 from greenroom_actors.dynamic.policy import DynamicPolicy
 from greenroom_actors.errors import (
@@ -57,12 +58,15 @@ class SequenceScheduler(Scheduler):
     def idle(self) -> bool:
         return not self.roster.sequences and super().idle
 
-    def new_id(self) -> int:
+    def new_id(self) -> SequenceId:
         """From the top of the range, away from the ids that callers choose."""
         largest = self.inputs.largest_id
-        while (made := largest - next(self.shell.numbers) % (largest // 2)) in self.roster.latest:
-            pass
-        return made
+        while True:
+            number = largest - next(self.shell.numbers) % (largest // 2)
+            if (
+                made := str(number) if self.inputs.ids_are_text else number
+            ) not in self.roster.latest:
+                return made
 
     def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
         return sequence_id in self.roster.latest
@@ -80,6 +84,7 @@ class SequenceScheduler(Scheduler):
         try:
             if inputs is NO_ROWS:
                 payload, form = None, Form(rows=0, outputs=options.outputs if options else None)
+                check_output_names(form.outputs, [spec.name for spec in self.config.outputs])
             else:
                 payload, form = self.blueprint.intake.check(inputs, options)
             if form.rows > 1:
@@ -125,16 +130,19 @@ class SequenceScheduler(Scheduler):
     def spare(self, request: Request) -> bool:
         return False
 
+    def step_unheard(self, sequence_id: SequenceId | None) -> None:
+        if sequence_id is not None and (sequence := self.roster.latest.get(sequence_id)):
+            self.roster.end(sequence, "cancelled")
+
     def emit(self, request: Request, step: Step | None, response: Response) -> None:
         self.turns.emit(request, step, response)
 
     def end_early(self, batcher: Batcher, request: Request, result: Any) -> None:
-        if request.step is not None:
-            request.step.failed = isinstance(result, Error)
-        batcher.answer([request], [result], clean=False)
+        if request.step is not None and (isinstance(result, Error) or not request.step.again):
+            self.turns.complete(batcher, [request], [request.step], [result], clean=False)
 
     def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
-        self.turns.complete(batcher, job, results, clean)
+        self.turns.complete(batcher, job.requests, job.steps or [], results, clean)
 
     def belongs_in(self, batcher: Batcher, request: Request) -> bool:
         step = request.step
@@ -166,7 +174,8 @@ class SequenceScheduler(Scheduler):
     def instance_reset(self, instance: Instance) -> None:
         for sequence in self.roster.slots.holders(instance.batcher):
             # State that the model kept for itself has gone with the old copy.
-            if (sequence.seen or sequence.running) and not (sequence.tensors or sequence.state):
+            lost = instance.device_lost or not (sequence.tensors or sequence.state)
+            if lost and (sequence.seen or sequence.running):
                 self.roster.end(sequence, "lost", spare_running=True)  # That step gets the cause.
 
     def instance_died(self, instance: Instance, why: str) -> None:
@@ -227,11 +236,13 @@ class SequenceScheduler(Scheduler):
             sequence_id, start, closes = self.new_id(), True, True
         if not start:
             return self._add_step(roster.find(sequence_id), payload, form, options, False, closes)
-        before = roster.latest.get(sequence_id)
+        owner = self.shell.scheduler_for(sequence_id)
+        before = owner.roster.latest.get(sequence_id) if type(owner) is SequenceScheduler else None
         if before is not None and not before.closed:
             if held:
                 raise InvalidRequest(f"Sequence {sequence_id!r} is in use. Choose another id.")
-            return self._add_step(before, payload, form, options, True, closes)
+            if owner is self:
+                return self._add_step(before, payload, form, options, True, closes)
         waiting = len(roster.slots.backlog)
         if waiting >= self.settings.max_backlog and roster.slots.best_place() is None:
             raise QueueFull(
@@ -244,8 +255,14 @@ class SequenceScheduler(Scheduler):
             resume.check(self.settings.state)
             rows = (1,) if self.config.max_batch_size else ()
             sequence.tensors = {n: t.reshape(*rows, *t.shape) for n, t in resume.tensors.items()}
-            sequence.state = resume.state
-        return self._add_step(sequence, payload, form, options, resume is None, closes)
+            sequence.state, signature = resume.state, resume.signature
+            sequence.last_form = Form(
+                key=signature, signature=signature, shape_values=resume.shape_values
+            )
+        request = self._add_step(sequence, payload, form, options, resume is None, closes)
+        if before is not None:
+            before.scheduler.roster.close(before, "restarted")  # If it is open, in an earlier load.
+        return request
 
     def _add_step(
         self,
@@ -274,9 +291,7 @@ class SequenceScheduler(Scheduler):
         if not known:
             roster.enter(sequence)
         if sequence.batcher is None:
-            shell.hold(request, "previous_step" if sequence.before else roster.backlog_reason)
-            if options.timeout_ns:
-                shell.set_deadline(request, request.arrived_ns + options.timeout_ns)
+            roster.note_unseated(sequence, request)
         elif request is not sequence.current:
             shell.hold(request, "previous_step")
         return request

@@ -1,8 +1,9 @@
 """Which sequence holds which slot, and which wait for one. Pure bookkeeping."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from heapq import heappop, heappush
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 Place = TypeVar("Place", bound=Hashable)
@@ -43,6 +44,14 @@ class Slots(Generic[Place, Holder]):
 
     def in_use(self, place: Place) -> int:
         return len(self._rows[place].owners)
+
+    def join_backlog(self, holder: Holder, arrival: Callable[[Holder], int]) -> None:
+        """In order of arrival, which is last unless it has waited for something else first."""
+        own = arrival(holder)
+        later = list(takewhile(lambda other: arrival(other) > own, reversed(self.backlog)))
+        self.backlog[holder] = None
+        for other in reversed(later):
+            self.backlog.move_to_end(other)
 
     def best_place(self) -> Place | None:
         """The place with the lowest-numbered free slot, which spreads holders over places."""

@@ -12,6 +12,8 @@ from msgspec import Struct
 from greenroom_actors.config import State
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.errors import InvalidRequest
+from greenroom_actors.request import Signature
+from greenroom_actors.sequence.initial_state import MAX_STATE_BYTES
 from greenroom_runtime.dtypes import describe, numpy_type, type_name
 from greenroom_runtime.extras import require
 from greenroom_runtime.tensors import (
@@ -54,6 +56,8 @@ _Value = None | bool | int | float | str | _Bytes | _Tensor | _Items
 class _Body(Struct):
     tensors: dict[str, _Tensor]
     state: _Items
+    inputs: list[tuple[str, str, tuple[int, ...]]]
+    shape_values: tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Snapshot(Struct, frozen=True):
@@ -61,6 +65,9 @@ class Snapshot(Struct, frozen=True):
 
     tensors: dict[str, Array]
     state: dict[Any, Any]
+    # The last step's inputs, in whose likeness a last step with no rows is made.
+    signature: Signature = ()
+    shape_values: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     def check(self, specs: Sequence[State]) -> None:
         if self.tensors.keys() != (names := {spec.input_name for spec in specs}):
@@ -82,7 +89,9 @@ def encode(snapshot: Snapshot) -> bytes:
     """Raises InvalidRequest for a value that the format cannot hold."""
     try:
         tensors = {name: _pack_tensor(tensor) for name, tensor in snapshot.tensors.items()}
-        body = msgspec.msgpack.encode(_Body(tensors, _pack(snapshot.state, 0)))
+        inputs = [(name, type_name(dtype), shape) for name, dtype, shape in snapshot.signature]
+        packed = _Body(tensors, _pack(snapshot.state, 0), inputs, snapshot.shape_values)
+        body = msgspec.msgpack.encode(packed)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequest(
             f"The sequence's state cannot be saved: {error}. A snapshot holds None, bool, 64-bit "
@@ -113,7 +122,13 @@ def decode(data: object) -> Snapshot:
     try:
         decoded = msgspec.msgpack.decode(body, type=_Body)
         tensors = {n: _unpack_array(t) for n, t in decoded.tensors.items()}
-        return Snapshot(tensors, dict(_unpack(decoded.state)))
+        signature = tuple((n, numpy_type(type_name(t)), shape) for n, t, shape in decoded.inputs)
+        sizes, values = {name: shape for name, _, shape in signature}, decoded.shape_values
+        if any(min(s, default=0) < 0 or prod(s) > MAX_STATE_BYTES for s in sizes.values()) or any(
+            name not in sizes or prod(sizes[name]) != len(items) for name, items in values
+        ):
+            raise ValueError("its last step has impossible shapes")
+        return Snapshot(tensors, dict(_unpack(decoded.state)), signature, values)
     except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"The snapshot is damaged: {error}.") from None
 

@@ -45,16 +45,21 @@ class StepInputs:
             for spec in sequences.state
         }
         self._shapes_vary = any(-1 in spec.dims for spec in sequences.state)
+        rows = (1,) if self._batched else ()
         self._declared = Form(
             key="no inputs yet",
             signature=tuple(
-                (s.name, numpy_type(s.data_type), (1, *(max(size, 0) for size in s.dims)))
+                (s.name, numpy_type(s.data_type), (*rows, *(max(size, 0) for size in s.dims)))
                 for s in config.inputs
                 if not s.optional and not s.is_shape_tensor
             ),
         )
         self._forms: dict[tuple[Any, ...], Form] = {}
         self._filler: tuple[Form, Request] | None = None
+
+    @property
+    def ids_are_text(self) -> bool:
+        return self._id is not None and self._id.data_type == "BYTES"
 
     @property
     def largest_id(self) -> int:
@@ -68,7 +73,12 @@ class StepInputs:
             return None
         dtype = numpy_type(self._id.data_type)
         if dtype.hasobject:
-            return filled(self._control_shape, dtype, str(sequence_id).encode(errors="replace"))
+            if not isinstance(sequence_id, str):  # Or 7 and "7" would be two sequences with one id.
+                raise InvalidRequest(
+                    f"Control {self._id.name!r} is BYTES, so a sequence id must be a string, "
+                    f"not {sequence_id!r}."
+                )
+            return filled(self._control_shape, dtype, sequence_id.encode(errors="surrogatepass"))
         if isinstance(sequence_id, str) or sequence_id > np.iinfo(dtype).max:
             raise InvalidRequest(
                 f"The sequence id {sequence_id!r} does not fit control {self._id.name!r}, which is "
@@ -91,7 +101,7 @@ class StepInputs:
         shapes = tuple([tensor.shape for tensor in state.values()]) if self._shapes_vary else ()
         if step.rowless:
             rows = int(self._direct or not self._batched)  # With Direct, its slot keeps its row.
-            inputs = _blank(form, rows) if self._batched else {}
+            inputs = _blank(form, rows if self._batched else 0)
             if not rows:
                 added = {name: filled((0, *t.shape[1:]), t.dtype) for name, t in added.items()}
             request.payload = inputs | added

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from msgspec import Struct
 from greenroom_actors.batcher import Batcher
 from greenroom_actors.collector.layout import kept_key
 from greenroom_actors.errors import Error, ModelError
-from greenroom_actors.job import Job
 from greenroom_actors.request import Request, Step
 from greenroom_actors.response import Response
 from greenroom_actors.sequence.record import Sequence
@@ -30,6 +30,7 @@ class Turns:
         self._shell = scheduler.shell
         self._roster = scheduler.roster
         self._inputs = scheduler.inputs
+        self._warned = False
         self._now = scheduler.supervisor.clock.now
         self._state_keys = [
             (kept_key(s.output_name), s.input_name) for s in scheduler.settings.state
@@ -59,10 +60,17 @@ class Turns:
         elif isinstance(stream := request.reply, Stream):
             stream.consumed += 1  # It held only state, so no reader will count it.
 
-    def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
+    def complete(
+        self,
+        batcher: Batcher,
+        ran: list[Request],
+        steps: list[Step | None],
+        results: list[Any],
+        clean: bool,
+    ) -> None:
         now = self._now()
         requests, answers, moved_on = [], [], []
-        for request, step, result in zip(job.requests, job.steps or (), results):
+        for request, step, result in zip(ran, steps, results):
             if step is None or (sequence := step.sequence).current is not request:
                 continue
             sequence.seen = True
@@ -70,12 +78,15 @@ class Turns:
             if step.again and not self._scheduler.settings.iterative_sequence:
                 clean, step.again = False, False
                 result = ModelError("The model called reschedule() without iterative_sequence.")
-            if not clean and (step.failed or isinstance(result, Error)):
+            if not clean and isinstance(result, Error):
                 sequence.state = step.state_before or {}
                 sequence.owes_start = step.start
             else:
                 if self._state_keys:
-                    sequence.tensors = sequence.tensors | self._take_state(step, result)
+                    written = self._take_state(step, result)
+                    sequence.tensors = sequence.tensors | written
+                    if len(written) < len(self._state_keys) and not (step.end or self._warned):
+                        self._warn_unwritten(written)
                 if step.again and request.reply is not None:
                     self._iterate(sequence, request, step, result)
                     continue
@@ -84,6 +95,9 @@ class Turns:
             answers.append(result)
             moved_on.append(sequence)
         batcher.answer(requests, answers, clean)
+        if batcher.order is not None:
+            for sequence, request in zip(moved_on, requests):
+                sequence.held_back = request
         advance = self._roster.advance
         for sequence in moved_on:
             advance(sequence)
@@ -108,6 +122,18 @@ class Turns:
             stream.on_room = partial(self._scheduler.send, ReaderCaughtUp(sequence))
         else:
             self.resume(sequence)
+
+    def _warn_unwritten(self, written: dict[str, Any]) -> None:
+        # As in Triton a step may leave state alone, but a misspelt name would look the same.
+        self._warned = True
+        names = [
+            s.output_name for s in self._scheduler.settings.state if s.input_name not in written
+        ]
+        logging.getLogger("greenroom").warning(
+            "Model %r did not return the state %s, so it stays as it was. This is said only once.",
+            self._shell.model_name,
+            names,
+        )
 
     def _take_state(self, step: Step, result: Any) -> dict[str, Any]:
         """Move a response's state outputs to its step. Gives all that the step has written."""
