@@ -58,7 +58,9 @@ class Contender:
         self.outputs = figures.pop("outputs")
         if [len(output) for output in self.outputs] != [count for _, count in self.requests]:
             raise SystemExit(f"{self.name} gave outputs of the wrong lengths.")
-        return {"tokens/s": sum(map(len, self.outputs)) / figures.pop("seconds"), **figures}
+        rate = sum(map(len, self.outputs)) / figures.pop("seconds")
+        print(f"{self.name}: {rate:.1f} tokens/s", file=sys.stderr)
+        return {"tokens/s": rate, **figures}
 
 
 def main() -> None:

@@ -1,13 +1,12 @@
 """A checkpoint's tokenizer, chat template and feature extractor."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.llm.grammar import JsonGrammar, grammar_vocabulary
+from greenroom.backends.llm.grammar import Grammars, JsonGrammar
 from greenroom_actors.errors import InvalidRequest
 from greenroom_actors.generation.spec import ModelSpec
 
@@ -18,12 +17,13 @@ class TransformersCodec:
     def __init__(self, tokenizer: Any, extractor: Any, spec: ModelSpec) -> None:
         self._tokenizer = tokenizer
         self._extractor = extractor
-        self._spec = spec
         # Transformers' wrapper changes settings on every call, which threads would trip over.
         self._fast = None if tokenizer is None else tokenizer.backend_tokenizer
         if self._fast is not None:
             self._fast.no_truncation()
             self._fast.no_padding()
+            # Now, since making it holds the GIL long enough to stall every stream.
+            self._grammars = Grammars(tokenizer, spec)
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         self._need_tokenizer()
@@ -56,7 +56,7 @@ class TransformersCodec:
 
     def grammar(self, schema: Mapping[str, Any] | str) -> JsonGrammar:
         self._need_tokenizer()
-        return JsonGrammar.from_schema(schema, self._grammar_vocabulary, self._spec.vocab_size)
+        return self._grammars.start(schema)
 
     def features(self, audio: NDArray[np.float32]) -> NDArray[np.float32]:
         extractor = self._extractor
@@ -70,10 +70,6 @@ class TransformersCodec:
             )
         extracted = extractor(audio, sampling_rate=extractor.sampling_rate, return_tensors="np")
         return np.asarray(extracted["input_features"][0], np.float32)
-
-    @cached_property
-    def _grammar_vocabulary(self) -> object:
-        return grammar_vocabulary(self._tokenizer, self._spec)
 
     def _need_tokenizer(self) -> None:
         if self._tokenizer is None:

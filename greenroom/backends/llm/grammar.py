@@ -12,32 +12,11 @@ from greenroom_actors.errors import InvalidRequest
 from greenroom_actors.generation.spec import ModelSpec
 
 
-def grammar_vocabulary(tokenizer: Any, spec: ModelSpec) -> llguidance.LLTokenizer:
-    size = max(spec.vocab_size, len(tokenizer))
-    return llguidance.hf.from_tokenizer(tokenizer, size, list(spec.end_ids) or None)
-
-
 class JsonGrammar:
     def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._check()
-
-    @classmethod
-    def from_schema(cls, schema: Mapping[str, Any] | str, vocabulary: Any, vocab_size: int) -> Self:
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                schema if isinstance(schema, str) else dict(schema),
-                # Given the chance, a small model writes white space until its length runs out.
-                defaults={
-                    "whitespace_flexible": False,
-                    "item_separator": ", ",
-                    "key_separator": ": ",
-                },
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"json_schema is not JSON: {error}") from None
-        return cls(llguidance.LLMatcher(vocabulary, grammar, log_level=0), vocab_size)
 
     @property
     def complete(self) -> bool:
@@ -59,3 +38,32 @@ class JsonGrammar:
         if self._matcher.is_error():
             problem = self._matcher.get_error().partition("\n")[0]
             raise InvalidRequest(f"json_schema cannot be followed: {problem}")
+
+
+class Grammars:
+    """Starts grammars over one model's vocabulary."""
+
+    def __init__(self, tokenizer: Any, spec: ModelSpec) -> None:
+        self._vocab_size = spec.vocab_size
+        self._vocabulary: llguidance.LLTokenizer | str
+        try:
+            size, end_ids = max(spec.vocab_size, len(tokenizer)), list(spec.end_ids) or None
+            self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, size, end_ids)
+        except ValueError as error:  # The model still serves every request with no schema.
+            self._vocabulary = str(error)
+
+    def start(self, schema: Mapping[str, Any] | str) -> JsonGrammar:
+        if isinstance(self._vocabulary, str):
+            raise InvalidRequest(
+                f"json_schema cannot be used with this model's tokenizer: {self._vocabulary}"
+            )
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(
+                schema if isinstance(schema, str) else dict(schema),
+                # Given the chance, a small model writes white space until its length runs out.
+                {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"json_schema is not JSON: {error}") from None
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        return JsonGrammar(matcher, self._vocab_size)

@@ -14,7 +14,7 @@ typedef struct {
 // With GATE, each panel is LANES gate columns and their LANES up columns: out = silu(gate) * up.
 typedef enum { SET, ADD, GATE } Epilogue;
 
-enum { ROW_BLOCK_BYTES = 192 * 1024, LEAST_BLOCK_ROWS = 48 };
+enum { ROW_BLOCK_BYTES = 96 * 1024, LEAST_BLOCK_ROWS = 24 };
 
 INLINE void write_columns(float* to, floats value, i64 count, int add) {
   if (count >= LANES) {

@@ -5,7 +5,7 @@
 #include "vector.h"
 
 // A panel is [depth][PANEL]. In bfloat16, columns c and c + LANES share a word.
-enum { PANEL = 2 * LANES, TILE_ROWS = 6 };
+enum { PANEL = 2 * LANES, TILE_ROWS = 6, UNROLL = 8 };
 
 typedef floats Tile[TILE_ROWS][2];
 
@@ -14,23 +14,49 @@ typedef struct {
   i64 pace;
 } Prefetch;
 
+// A tile takes all sixteen of AVX2's registers. Left free to mix its steps, GCC spills a sum.
+#if defined(__AVX__) && LANES == 8
+#define KEEP_IN_REGISTERS(left, right) __asm__ volatile("" : "+x"(left), "+x"(right))
+#else
+#define KEEP_IN_REGISTERS(left, right)
+#endif
+
+INLINE void add_step(Tile sums, const int rows, const int half, const float** from,
+                     const char* panel, const int step) {
+  floats left, right;
+  load_pair(panel, step, half, &left, &right);
+#pragma GCC unroll 6
+  for (int row = 0; row < rows; row++) {
+    const floats factor = splat(from[row][step]);
+    sums[row][0] += factor * left;
+    sums[row][1] += factor * right;
+    KEEP_IN_REGISTERS(sums[row][0], sums[row][1]);
+  }
+}
+
 // Each sum runs in the same order whatever `rows` is, so a row's neighbours cannot change it.
 INLINE void multiply_fixed(Tile out, const int rows, const int half, const float* x, i64 stride,
-                           const void* panel, i64 depth, Prefetch ahead) {
+                           const char* panel, i64 depth, Prefetch ahead) {
+  const i64 step_bytes = PANEL * (half ? 2 : 4);
+  const float* from[TILE_ROWS];
+  for (int row = 0; row < rows; row++) from[row] = x + row * stride;
   Tile sums = {{{0}}};
-  // Unrolled, this loop needs more than AVX2's sixteen registers.
-#pragma GCC unroll 1
-  for (i64 at = 0; at < depth; at++, ahead.next += ahead.pace) {
-    __builtin_prefetch(ahead.next, 0, 2);
-    floats left, right;
-    load_pair(panel, at, half, &left, &right);
+  // Unrolled, since on a core that is shared every instruction but a multiplication is a loss.
+  for (i64 left = depth / UNROLL; left; left--) {
+#pragma GCC unroll 8
+    for (int step = 0; step < UNROLL; step++) {
+      if (step * step_bytes % 64 == 0) __builtin_prefetch(ahead.next + step * step_bytes, 0, 2);
+      add_step(sums, rows, half, from, panel, step);
+    }
 #pragma GCC unroll 6
     for (int row = 0; row < rows; row++) {
-      const floats factor = splat(x[row * stride + at]);
-      sums[row][0] += factor * left;
-      sums[row][1] += factor * right;
+      from[row] += UNROLL;
+      __asm__("" : "+r"(from[row]));  // Or GCC keeps an offset for each row and step.
     }
+    panel += UNROLL * step_bytes, ahead.next += UNROLL * ahead.pace;
   }
+#pragma GCC unroll 1
+  for (int step = 0; step < depth % UNROLL; step++) add_step(sums, rows, half, from, panel, step);
 #pragma GCC unroll 6
   for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
