@@ -155,11 +155,12 @@ class Batcher(Actor[Message]):
             self._shell.expire(now)  # On a busy loop their timer may not have had its turn.
         if self._scheduler.broken:
             self._fail_waiting(Unavailable(self._scheduler.broken))
-        wait = None
+        wait, queued = None, len(self.policy)
         for instance in self.instances:
-            if instance.ready and not instance.jobs:
+            if instance.ready and not instance.jobs and (queued or self._jobs or instance.permit):
                 wait = self._feed(instance, now) or wait
-        if len(self.policy):
+                queued = len(self.policy)
+        if queued:
             wait = wait or self._stage(now)
             self._note_wait(wait.reason, now)
         elif self.waiting is not None:

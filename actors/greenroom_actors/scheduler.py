@@ -47,6 +47,7 @@ class Scheduler(Actor[Any]):
         self.draining = False
         self.winding_down = False  # It, or one of its instances, is waiting to be idle.
         self.broken: str | None = None
+        self._warned: set[str] = set()
         self._unloading: set[asyncio.Future[None]] = set()
         self._drained: asyncio.Future[None] = self.supervisor.loop.create_future()
 
@@ -93,6 +94,12 @@ class Scheduler(Actor[Any]):
                 f"Model {self.shell.model_name!r} answers many times. Call it with "
                 "`async with model.stream(inputs) as responses`."
             )
+
+    def warn_once(self, what: str) -> None:
+        """For what Triton lets pass in silence, but may be a mistake."""
+        if what not in self._warned:
+            self._warned.add(what)
+            log.warning("Model %r %s. This is said only once.", self.shell.model_name, what)
 
     def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
         return False

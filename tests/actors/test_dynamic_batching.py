@@ -305,3 +305,11 @@ async def test_shape_tensors_must_hold_equal_values():
         sizes = [[2, 3], [2, 3], [3, 2]]
         await asyncio.gather(*(handle.infer(rows(0) | {"size": np.array(s)}) for s in sizes))
     assert seen == [(2, [2, 3]), (1, [3, 2])]
+
+
+async def test_an_option_that_the_config_gives_no_effect_is_reported_once(caplog):
+    config = gr.ModelConfig(max_batch_size=8, dynamic_batching=False)
+    async with serving(Recorder(), config) as (_, model):
+        for options in [{"priority": 1}, {"queue_timeout": 1}] * 2:
+            await model.infer(rows(0), **options)
+    assert caplog.text.count("ignores priority") == caplog.text.count("ignores queue_timeout") == 1

@@ -27,6 +27,13 @@ class Admission:
     def limits(self, level: int) -> QueuePolicy:
         return self._config.priority_queue_policy.get(level, self._config.default_queue_policy)
 
+    def ignored(self, level: int, options: Options) -> str | None:
+        if options.priority and not level:
+            return "has no priority_levels, so it ignores priority"
+        if options.timeout_ns and not self.limits(level).allow_timeout_override:
+            return "has allow_timeout_override off, so it ignores queue_timeout"
+        return None
+
     def check_cost(self, form: Form) -> None:
         if (budget := self._config.max_batch_cost) and form.cost > budget:
             raise InvalidRequest(

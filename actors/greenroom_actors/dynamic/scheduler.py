@@ -189,6 +189,8 @@ class DynamicScheduler(Scheduler):
             )
         admission.check_cost(form)
         level = admission.level(options)
+        if options is not None and (ignored := admission.ignored(level, options)):
+            self.warn_once(ignored)
         key = cache_key(payload, form, options.cache_salt if options else b"") if cache else None
         cached = cache.get(key) if cache and key else None
         flight = cache.flights.get((key, level)) if cache and key else None

@@ -227,6 +227,8 @@ class SequenceScheduler(Scheduler):
     ) -> Request:
         roster = self.roster
         sequence_id, start, closes = options.sequence_id, options.start, options.end
+        if options.priority:
+            self.warn_once("is stateful, so it ignores priority")
         if not sequence_id:
             if not self.settings.iterative_sequence:
                 raise InvalidRequest(

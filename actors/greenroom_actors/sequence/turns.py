@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,6 @@ class Turns:
         self._shell = scheduler.shell
         self._roster = scheduler.roster
         self._inputs = scheduler.inputs
-        self._warned = False
         self._now = scheduler.supervisor.clock.now
         self._state_keys = [
             (kept_key(s.output_name), s.input_name) for s in scheduler.settings.state
@@ -85,7 +83,7 @@ class Turns:
                 if self._state_keys:
                     written = self._take_state(step, result)
                     sequence.tensors = sequence.tensors | written
-                    if len(written) < len(self._state_keys) and not (step.end or self._warned):
+                    if len(written) < len(self._state_keys) and not step.end:
                         self._warn_unwritten(written)
                 if step.again and request.reply is not None:
                     self._iterate(sequence, request, step, result)
@@ -124,16 +122,9 @@ class Turns:
             self.resume(sequence)
 
     def _warn_unwritten(self, written: dict[str, Any]) -> None:
-        # As in Triton a step may leave state alone, but a misspelt name would look the same.
-        self._warned = True
-        names = [
-            s.output_name for s in self._scheduler.settings.state if s.input_name not in written
-        ]
-        logging.getLogger("greenroom").warning(
-            "Model %r did not return the state %s, so it stays as it was. This is said only once.",
-            self._shell.model_name,
-            names,
-        )
+        states = self._scheduler.settings.state
+        names = [state.output_name for state in states if state.input_name not in written]
+        self._scheduler.warn_once(f"did not return the state {names}, so it stays as it was")
 
     def _take_state(self, step: Step, result: Any) -> dict[str, Any]:
         """Move a response's state outputs to its step. Gives all that the step has written."""
