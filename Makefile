@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 TORCH := torch==2.13.0
-BENCHMARKS := overhead gather minilm latency_target sequences
+BENCHMARKS := overhead gather minilm latency_target queue_depth sequences
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1

@@ -1,12 +1,13 @@
 """What batching itself costs, with a model that does nothing. Tracing and validation are on.
 
-Usage: overhead.py [throughput] [lone] [duty] [scale] [memory] [idle]
+Usage: overhead.py [throughput] [lone] [duty] [scale] [delay] [memory] [idle]
 """
 
 import asyncio
 import sys
 import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -106,6 +107,21 @@ def scale():
     harness.print_target("Cost of a request at 4,096 callers / at 256", costs, 1.5, at_most=True)
 
 
+def delay():
+    async def waited(seconds):
+        config = replace(CONFIG, dynamic_batching=gr.DynamicBatching(max_queue_delay=seconds))
+        async with gr.Engine() as engine:
+            model = await engine.load("echo", echo, config)
+            waits = [(await model.infer(one_row(0))).timing.queue * 1e6 for _ in range(500)]
+        return [min(waits), np.median(waits)]
+
+    loops = {"asyncio": asyncio.run, "uvloop": uvloop.run}
+    rows = [
+        [f"{n}, {us} us", *run(waited(us / 1e6))] for n, run in loops.items() for us in (200, 500)
+    ]
+    harness.print_table("From arrival to the model, with a delay", ["", "least us", "p50 us"], rows)
+
+
 def memory():
     async def main():
         async def caller(infer):
@@ -137,6 +153,6 @@ def idle():
 
 if __name__ == "__main__":
     print(harness.machine())
-    for part in throughput, lone, duty, scale, memory, idle:
+    for part in throughput, lone, duty, scale, delay, memory, idle:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

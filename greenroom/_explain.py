@@ -86,6 +86,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     outcome: str  # "waiting", "running", "succeeded", "failed", "cancelled" or "refused"
     failure: str | None
     seconds: float
+    priority: int = 0  # The level it was queued at, or 0 where there are no levels.
     waits: tuple[Wait, ...] = ()
     batches: tuple[Run, ...] = ()  # Of a generation's steps, only the first.
     generation: Progress | None = None
@@ -150,6 +151,7 @@ def _explain(registry: Registry, request: Request, records: list[Struct]) -> Exp
         outcome=outcome,
         failure=request.failure if outcome == "failed" else None,
         seconds=seconds(end_ns),
+        priority=request.level,
         waits=tuple(
             Wait(reason=reason, start=seconds(since), seconds=(until - since) / 1e9)
             for reason, since, until in _flatten(spans, request.arrived_ns, end_ns)

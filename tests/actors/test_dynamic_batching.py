@@ -172,11 +172,12 @@ async def test_a_priority_reaches_the_second_stage_of_a_pipeline():
 
         async def first(batch):
             (request,) = batch.requests
-            return await inner.infer({"x": batch["x"]}, priority=request.priority)
+            return await inner.infer({"x": batch["x"]}, priority=request.priority, request_id="in")
 
         outer = await engine.load("outer", first, batching(1, priority_levels=2))
         waiting = [at(0, inner.infer, rows(i)) for i in range(6)]
-        await outcomes(at(10, outer.infer, rows(99), priority=1), *waiting)
+        await outcomes(at(10, outer.infer, rows(99), priority=1, request_id="out"), *waiting)
+        assert [engine.explain(name).priority for name in ("out", "in")] == [1, 1]
     assert second.members[:3] == [[0], [99], [1]]
 
 
