@@ -46,15 +46,17 @@ def greenroom(dtype, backend="auto"):
             super().__init__(*args)
             resolving[0] += time.perf_counter() - start
 
-    async def watch_loop(stalls):
+    async def watch_loop(stalls, turns):
+        """How late the loop is, whatever the cause, and how long its own work takes."""
         while True:
-            start = time.perf_counter()
+            start, worked = time.perf_counter(), time.thread_time()
             await asyncio.sleep(0.005)
             stalls.append(time.perf_counter() - start - 0.005)
+            turns.append(time.thread_time() - worked)
 
     async def run(requests):
-        stalls, start = [0.0], time.perf_counter()
-        watcher = asyncio.create_task(watch_loop(stalls))
+        stalls, turns, start = [0.0], [0.0], time.perf_counter()
+        watcher = asyncio.create_task(watch_loop(stalls, turns))
         before = engine.stats().models["m"].compute_seconds - resolving[0]
         sampling = partial(gr.Sampling, temperature=0, ignore_eos=True)
         calls = (llm.generate(prompt, sampling(max_new_tokens=n)) for prompt, n in requests)
@@ -64,6 +66,8 @@ def greenroom(dtype, backend="auto"):
         return {
             "outputs": [result.token_ids for result in results],
             "scheduling %": 100 * (1 - in_model / (time.perf_counter() - start)),
+            "longest turn ms": 1000 * max(turns),
+            "p99 stall ms": 1000 * sorted(stalls)[len(stalls) * 99 // 100],
             "longest stall ms": 1000 * max(stalls),
             "memory MB": resident_megabytes() - empty,
         }

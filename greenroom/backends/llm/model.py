@@ -1,5 +1,7 @@
 """The model that a generation scheduler's instance runs: a step in, tokens out."""
 
+import ctypes
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +42,7 @@ class LanguageModel(Model):
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
         self._network = Network(self._checkpoint, self._limits, instance.device, self._backend)
+        _return_freed_memory()
 
     def execute(self, batch: Any) -> list[Drawn]:
         step: Step = batch
@@ -56,6 +59,7 @@ class LanguageModel(Model):
 
     def unload(self) -> None:
         self._network = None
+        _return_freed_memory()
         if self._uploader is not None:
             self._uploader.close()
             torch.cuda.empty_cache()
@@ -65,6 +69,12 @@ class LanguageModel(Model):
             return on_host(buffers)
         uploaded = self._uploader.upload(buffers)
         return {name: from_dlpack(tensor) for name, tensor in uploaded.items()}
+
+
+def _return_freed_memory() -> None:
+    """Left to itself, glibc keeps the space of the weights that were repacked or unloaded."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
