@@ -59,8 +59,8 @@ class Batcher(Actor[Message]):
         stateful: bool = False,
         ordered: bool = False,
     ) -> None:
+        self.policy = make_policy()  # First: if it raises, no half-made actor is left behind.
         super().__init__(name, scheduler.supervisor)
-        self.policy = make_policy()
         self.instances: list[Instance] = []
         self.order = ReleaseOrder() if ordered else None
         self.waiting: tuple[WaitReason, int] | None = None  # Why the queue waits, and since when.
