@@ -1,6 +1,7 @@
 """One contender of generation.py. It reads lists of requests, and prints what it measured."""
 
 import asyncio
+import gc
 import json
 import os
 import sys
@@ -36,7 +37,8 @@ def greenroom(dtype, backend="auto"):
     import greenroom as gr
     from greenroom.backends.llm import network
 
-    resolving = [0.0]
+    resolving, collections = [0.0], []
+    gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
 
     class TimedStep(network.PagedStep):
         """Finding cells from block tables is buffer building, though it runs inside the model."""
@@ -56,6 +58,7 @@ def greenroom(dtype, backend="auto"):
 
     async def run(requests):
         stalls, turns, start = [0.0], [0.0], time.perf_counter()
+        collections[:] = 0.0, 0.0
         watcher = asyncio.create_task(watch_loop(stalls, turns))
         before = engine.stats().models["m"].compute_seconds - resolving[0]
         sampling = partial(gr.Sampling, temperature=0, ignore_eos=True)
@@ -67,6 +70,7 @@ def greenroom(dtype, backend="auto"):
             "outputs": [result.token_ids for result in results],
             "scheduling %": 100 * (1 - in_model / (time.perf_counter() - start)),
             "longest turn ms": 1000 * max(turns),
+            "longest GC ms": 1000 * max(b - a for a, b in zip(collections[::2], collections[1::2])),
             "p99 stall ms": 1000 * sorted(stalls)[len(stalls) * 99 // 100],
             "longest stall ms": 1000 * max(stalls),
             "memory MB": resident_megabytes() - empty,

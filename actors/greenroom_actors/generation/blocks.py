@@ -11,16 +11,16 @@ class BlockPool:
 
     def __init__(self, blocks: int) -> None:
         self.size = blocks
-        self._holders = [0] * (blocks + 1)
+        self._holders = [0]  # For each block that has ever been taken, after NO_BLOCK.
         # The last freed is the first taken, so memory that is never needed is never touched.
-        self._free = list(range(blocks, NO_BLOCK, -1))
+        self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return self.size + 1 - len(self._holders) + len(self._free) + len(self._idle)
 
     @property
     def idle(self) -> int:
@@ -33,6 +33,8 @@ class BlockPool:
         """A block to write. One must be available."""
         if self._free:
             block = self._free.pop()
+        elif (block := len(self._holders)) <= self.size:
+            self._holders.append(0)
         else:
             block, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(block)]

@@ -25,6 +25,7 @@ from greenroom_actors.request import Form, Options
 MAX_CHARACTERS_PER_TOKEN = 64
 
 _QUICK_TOKENS = 1024
+_QUICK_STOPS = 16
 _CONTEXT_TOKENS = 4
 
 
@@ -70,7 +71,7 @@ class GenerationIntake:
             isinstance(call.prompt, list | tuple)
             and len(call.prompt) <= _QUICK_TOKENS
             and not prompts.is_chat(call.prompt)
-            and not sampling.bad_words
+            and not (sampling.bad_words or len(sampling.stop) > _QUICK_STOPS)
             and all(part is None for part in heavy)
         )
 

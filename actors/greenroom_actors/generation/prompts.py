@@ -21,7 +21,9 @@ def byte_size(value: object) -> int:
     if isinstance(value, str):
         return len(value)
     if isinstance(value, list | tuple) and is_chat(value):
-        return sum(len(str(part.get("content"))) for part in value if isinstance(part, Mapping))
+        return sum(
+            len(str(v)) for part in value if isinstance(part, Mapping) for v in part.values()
+        )
     return 8 * len(value) if isinstance(value, Sequence) else int(getattr(value, "nbytes", 0))
 
 

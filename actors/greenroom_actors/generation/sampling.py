@@ -11,6 +11,7 @@ from greenroom_actors.errors import InvalidRequest
 
 MAX_WORDS = 1024
 MAX_WORD_LENGTH = 256
+MAX_TOTAL_LENGTH = 16_384
 MAX_TOP_LOGPROBS = 20
 
 Word = str | Sequence[int]
@@ -105,7 +106,7 @@ class _RequestFields(Fields):
 
     def number(self, field: str, least: float, most: float) -> None:
         value = getattr(self._config, field)
-        if not isinstance(value, Real) or not least <= float(value) <= most:
+        if not isinstance(value, Real) or value < least or not value <= most:
             self._expected(field, f"a number from {least:g} to {most:g}")
         self.store(field, float(value))
 
@@ -114,6 +115,9 @@ class _RequestFields(Fields):
         words = (value,) if isinstance(value, str) else self._listed(field, "strings")
         if len(words) > MAX_WORDS:
             self.refuse(f"{field} has {len(words)} entries, and the limit is {MAX_WORDS}")
+        total = sum(len(word) for word in words if isinstance(word, str | list | tuple))
+        if total > MAX_TOTAL_LENGTH:
+            self.refuse(f"{field} is {total} long in all, and the limit is {MAX_TOTAL_LENGTH}")
         self.store(field, tuple(self._word(field, word) for word in words))
 
     def _word(self, field: str, word: object) -> Word:

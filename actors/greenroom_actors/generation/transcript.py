@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Self
 
+from greenroom_actors.generation.words import starts_one_of
+
 _INCOMPLETE = "\ufffd"
 
 
@@ -24,9 +26,11 @@ class Transcript:
         self.text = ""
         self.stopped = False
         self._decode = decode
-        self._stops = stops
+        self._stops = sorted(stops)
         self._longest_stop = max(map(len, stops), default=0)
-        self._start_from(context if _INCOMPLETE not in decode(context) else [])
+        while context and _INCOMPLETE in decode(context):  # It may start inside a character.
+            context = context[1:]
+        self._start_from(context)
 
     def fork(self) -> Self:
         return copy(self)
@@ -50,8 +54,7 @@ class Transcript:
         """How much of `text` cannot turn out to be the start of a stop string."""
         text = self.text
         for start in range(max(len(text) - self._longest_stop + 1, 0), len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
+            if starts_one_of(text[start:], self._stops):
                 return start
         return len(text)
 

@@ -1,15 +1,18 @@
 """Matches the end of a run of tokens against stop words or bad words."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+Run = TypeVar("Run", str, tuple[int, ...])
 
 
 class Words:
     def __init__(self, words: Iterable[Sequence[int]]) -> None:
         self._endings: dict[tuple[int, ...], list[int]] = {}  # By all of a word but its last token.
-        self._starts: set[tuple[int, ...]] = set()
-        for word in map(tuple, words):
+        self._sorted = sorted(map(tuple, words))
+        for word in self._sorted:
             self._endings.setdefault(word[:-1], []).append(word[-1])
-            self._starts.update(word[:length] for length in range(1, len(word)))
         self._lengths = sorted({len(start) for start in self._endings}, reverse=True)
         self.longest = self._lengths[0] + 1 if self._lengths else 0
 
@@ -33,4 +36,10 @@ class Words:
     def begun(self, tokens: list[int]) -> int:
         """How many of the last tokens could be the start of a word."""
         lengths = range(min(self.longest - 1, len(tokens)), 0, -1)
-        return next((length for length in lengths if tuple(tokens[-length:]) in self._starts), 0)
+        return next((n for n in lengths if starts_one_of(tuple(tokens[-n:]), self._sorted)), 0)
+
+
+def starts_one_of(start: Run, ordered: Sequence[Run]) -> bool:
+    """Whether something longer in a sorted list begins with `start`. It would sort right after."""
+    index = bisect_right(ordered, start)
+    return index < len(ordered) and ordered[index][: len(start)] == start

@@ -45,7 +45,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         max_positions=_first(config, "max_target_positions", "max_position_embeddings"),
-        windows=_windows(config),
+        windows=_windows(config, family),
         token_bytes=2 * kv_heads * head_size * dtype.itemsize,
         end_ids=end_ids,
         suppressed=_ids(defaults.suppress_tokens, config.vocab_size),
@@ -86,6 +86,12 @@ def _read_config(source: str) -> tuple[Any, Family]:
             f"{source!r} is a {named} (model_type {kind!r}), which gr.LLM cannot run. It runs "
             f"{', '.join(sorted(FAMILIES))}."
         )
+    head = "CausalLM" if family.loader.endswith("CausalLM") else "ConditionalGeneration"
+    for name in fields.get("architectures") or ():
+        if name.partition("For")[2] not in ("", head) or name.endswith("EncoderModel"):
+            raise ConfigError(
+                f"{source!r} is a {name}, which gr.LLM cannot run. Use a checkpoint for {head}."
+            )
     if "quantization_config" in fields:
         raise ConfigError(f"{source!r} is quantised, which gr.LLM cannot run. Use its original.")
     config = transformers.AutoConfig.from_pretrained(source)
@@ -98,9 +104,9 @@ def _read_config(source: str) -> tuple[Any, Family]:
     return config, family
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
     layers = _first(config, "num_decoder_layers", "decoder_layers", "num_hidden_layers")
-    window = getattr(config, "sliding_window", None)
+    window = getattr(config, "sliding_window", None) if family.windows else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 

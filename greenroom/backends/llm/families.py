@@ -13,6 +13,7 @@ class Family:
     """Its decoder must attend through transformers' AttentionInterface, and pass keywords on."""
 
     loader: str = "AutoModelForCausalLM"
+    windows: bool = False  # Its attention follows the config's `sliding_window`.
     llama_layers: bool = False  # The native kernels can stand in for its layers.
     positions: str | None = "position_ids"  # The keyword that takes them.
     position_module: str | None = None  # In a decoder that numbers tokens itself, what to correct.
@@ -29,13 +30,13 @@ def _t5_bias(decoder: Any, length: int) -> Tensor:
     return torch.flip(last_query[0, :, 0], [1])
 
 
-_LLAMA = Family(llama_layers=True)
+_WINDOWED_LLAMA = Family(llama_layers=True, windows=True)
 
 FAMILIES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
+    "llama": Family(llama_layers=True),
+    "mistral": _WINDOWED_LLAMA,
+    "qwen2": _WINDOWED_LLAMA,
+    "qwen3": _WINDOWED_LLAMA,
     "gpt2": Family(),
     "t5": Family(loader="AutoModelForSeq2SeqLM", positions=None, distance_bias=_t5_bias),
     "bart": Family(

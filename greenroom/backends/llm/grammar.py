@@ -1,5 +1,6 @@
 """Keeps an output within a JSON schema, through llguidance."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,6 +11,10 @@ from numpy.typing import NDArray
 
 from greenroom_actors.errors import InvalidRequest
 from greenroom_actors.generation.spec import ModelSpec
+
+MAX_SCHEMA_BYTES = 256 * 2**10
+# llguidance follows references by recursion, and past some 3,000 levels it ends the process.
+MAX_SCHEMA_LEVELS = 1500
 
 
 class JsonGrammar:
@@ -59,11 +64,33 @@ class Grammars:
             )
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                schema if isinstance(schema, str) else dict(schema),
+                _within_limits(schema),
                 # Given the chance, a small model writes white space until its length runs out.
                 {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
             )
-        except (TypeError, ValueError) as error:
+        except InvalidRequest:
+            raise
+        except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"json_schema is not JSON: {error}") from None
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
         return JsonGrammar(matcher, self._vocab_size)
+
+
+def _within_limits(schema: Mapping[str, Any] | str) -> str:
+    text = schema if isinstance(schema, str) else json.dumps(dict(schema))
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise InvalidRequest(
+            f"json_schema has {len(text)} characters, and the limit is {MAX_SCHEMA_BYTES}."
+        )
+    level, depth = [json.loads(text)], 0
+    targets: set[str] = set()
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        depth += 1
+        targets.update(str(n["$ref"]) for n in level if isinstance(n, dict) and "$ref" in n)
+        level = [child for n in level for child in (n.values() if isinstance(n, dict) else n)]
+    if (levels := depth * (len(targets) + 1)) > MAX_SCHEMA_LEVELS:
+        raise InvalidRequest(
+            f"json_schema is {depth} deep with {len(targets)} different $refs, so it could nest "
+            f"{levels} levels, and the limit is {MAX_SCHEMA_LEVELS}. Use fewer definitions."
+        )
+    return text

@@ -44,7 +44,13 @@ class Network:
         self.attention = ATTENTION[backend]
         self._family = family = checkpoint.family
         loader = getattr(transformers, family.loader)
-        model = loader.from_pretrained(checkpoint.source, dtype=checkpoint.dtype)
+        model, report = loader.from_pretrained(
+            checkpoint.source, dtype=checkpoint.dtype, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # Transformers would leave them random.
+            raise ValueError(
+                f"{checkpoint.source!r} lacks {len(missing)} of its weights, such as {missing[0]}."
+            )
         self._model = model = model.eval().requires_grad_(False).to(device)
         decoder = model.get_decoder()
         decoder.set_attn_implementation(_PLUG)
