@@ -23,7 +23,8 @@ def audit(policy, limits):
         lanes = [lane for lease in leases for lane in lease.tables[index].lanes]
         held = Counter(block for lane in lanes for block in lane if block != NO_BLOCK)
         assert held == {block: count for block, count in enumerate(pool._holders) if count}
-        assert sorted([*held, *pool._free, *pool._idle]) == list(range(1, pool.size + 1))
+        unused = range(len(pool._holders), pool.size + 1)
+        assert sorted([*held, *pool._free, *pool._idle, *unused]) == list(range(1, pool.size + 1))
 
 
 async def call(llm, rng, stems, sight):

@@ -1,6 +1,5 @@
 """Checks and tidying for the fields of a frozen config class."""
 
-import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import NoReturn
@@ -96,7 +95,10 @@ class Fields:
         value = getattr(self._config, field)
         if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
             self._expected(field, f"a list of {items}")
-        return tuple(value)
+        try:
+            return tuple(value)
+        except TypeError:  # An array with no dimensions only claims to be iterable.
+            self._expected(field, f"a list of {items}")
 
     def _expected(self, field: str, expected: str) -> NoReturn:
         self.refuse(f"{field} must be {expected}, not {getattr(self._config, field)!r}")
@@ -109,4 +111,4 @@ def is_whole(value: object, least: int) -> bool:
 def is_seconds(value: object) -> bool:
     if not isinstance(value, Real) or isinstance(value, bool):
         return False
-    return math.isfinite(value) and 0 <= float(value) <= MAX_SECONDS
+    return bool(value <= MAX_SECONDS and not value < 0)  # float() could overflow.
