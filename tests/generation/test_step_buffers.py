@@ -12,6 +12,7 @@ import transformers as tf
 import greenroom as gr
 from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
+from greenroom.backends.llm import network
 from greenroom.backends.llm.attention import TorchAttention
 from greenroom.backends.llm.families import FAMILIES, Family
 from greenroom.backends.llm.tuning import ATTENTION
@@ -123,7 +124,7 @@ class TwoRowModel(tf.GPT2LMHeadModel):
 
 async def test_glm_positions(tmp_path, monkeypatch):
     model = build(CONFIGS["gpt2"](), tmp_path, TwoRowModel)
-    monkeypatch.setattr(tf, "TwoRowModel", TwoRowModel, raising=False)
+    monkeypatch.setattr(network.transformers, "TwoRowModel", TwoRowModel, raising=False)
     monkeypatch.setitem(FAMILIES, "gpt2", Family(loader="TwoRowModel", glm_positions=True))
     (stem,) = prompts(14)
     async with loaded(tmp_path, max_num_tokens=5, cache=SMALL_BLOCKS) as (_, llm):
@@ -159,7 +160,9 @@ async def test_cross_attention_is_skipped_when_no_one_has_a_source(backend, tmp_
     family = dataclasses.replace(
         FAMILIES["t5"], loader="OptionalSourceModel", skip_keyword="skip_cross_attention"
     )
-    monkeypatch.setattr(tf, "OptionalSourceModel", OptionalSourceModel, raising=False)
+    monkeypatch.setattr(
+        network.transformers, "OptionalSourceModel", OptionalSourceModel, raising=False
+    )
     monkeypatch.setitem(FAMILIES, "t5", family)
     source, start = prompts(7, 5)
     async with loaded(tmp_path, backend=backend) as (_, llm):
