@@ -30,7 +30,7 @@ class Slot:
     max_width: int
     beams: list[Hypothesis]  # Those that go on. They are all of one length.
     search: BeamSearch | None
-    random: np.random.Generator | None
+    random: "np.random.Generator | None"  # Quoted, since numpy.random is slow to import.
     bias: Bias | None
     bad_words: Words
     end_ids: tuple[int, ...]

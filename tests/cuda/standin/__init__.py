@@ -8,6 +8,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import threading
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -117,7 +118,7 @@ class StandIn:
         digest = hashlib.sha256(repr((source, headers, flags)).encode()).hexdigest()
         library = self._folder / f"{digest[:24]}.so"
         if not library.exists():
-            partial = library.with_suffix(f".{os.getpid()}")
+            partial = library.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
             command = ["g++", "-std=c++17", "-O1", "-fwrapv", "-fno-strict-aliasing", "-fPIC"]
             command += ["-shared", f"-I{_HERE}", *flags, "-o", str(partial), "-x", "c++", "-"]
             built = subprocess.run(command, input=source, text=True, capture_output=True)
