@@ -11,6 +11,10 @@ def test_the_invariants_hold(first):
         simulate(seed)
 
 
+def test_an_instance_may_crash_while_its_siblings_still_load():
+    assert simulate(1557356173)
+
+
 def test_a_seed_replays_exactly():
     for seed in range(20):
         assert simulate(seed) == simulate(seed) != simulate(seed + 1)

@@ -170,7 +170,11 @@ class Instance(Actor[Message]):
                 self._warming.set_result(message)
 
     def restart(self) -> None:
-        self._replace(ModelError(f"The instance crashed: {self.last_error}"))
+        error = ModelError(f"The instance crashed: {self.last_error}")
+        if self._warming is not None and not self._warming.done():
+            self._warming.set_exception(error)
+        elif self.ready and hasattr(self, "batcher"):  # Before that, it holds nothing to lose.
+            self._replace(error)
 
     def give_up(self, error: Exception) -> None:
         self._die(f"it kept crashing: {error!r}")
