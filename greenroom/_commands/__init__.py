@@ -1,0 +1,9 @@
+"""One module for each subcommand, with `HELP`, `add_arguments(parser)` and `run(options)`."""
+
+import argparse
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
