@@ -1,0 +1,1 @@
+"""An engine behind HTTP and gRPC, for the clients of Triton and OpenAI."""
