@@ -76,7 +76,8 @@ def engine_stats(registry: Registry | None) -> EngineStats:
     for shell in sorted(
         registry.all_shells(), key=lambda shell: (bool(shell.closed), -shell.version)
     ):
-        models[shell.name if shell.model_name in models else shell.model_name] = _model(shell)
+        key = shell.name if shell.model_name in models else shell.model_name
+        models[key] = model_stats(shell)
     actors = tuple(
         ActorStats(
             name=actor.name,
@@ -90,7 +91,7 @@ def engine_stats(registry: Registry | None) -> EngineStats:
     return EngineStats(models=models, actors=actors)
 
 
-def _model(shell: Shell) -> ModelStats:
+def model_stats(shell: Shell) -> ModelStats:
     counters, schedulers = shell.counters, shell.schedulers
     running = sum(len(b.running()) for scheduler in schedulers for b in scheduler.batchers)
     sizes: Counter[int] = Counter()
@@ -98,6 +99,7 @@ def _model(shell: Shell) -> ModelStats:
     for (rows, reason), count in counters.batches.items():
         sizes[rows] += count
         reasons[reason] += count
+    stages = counters.by_size.values()
     return ModelStats(
         name=shell.model_name,
         version=shell.version,
@@ -116,10 +118,10 @@ def _model(shell: Shell) -> ModelStats:
         batch_sizes=dict(sorted(sizes.items())),
         reasons=dict(reasons.most_common()),
         padding_share=1 - counters.cost / counters.padded_cost if counters.padded_cost else 0.0,
-        request_seconds=counters.request_ns / 1e9,
-        collect_seconds=counters.collect_ns / 1e9,
-        compute_seconds=counters.compute_ns / 1e9,
-        split_seconds=counters.split_ns / 1e9,
+        request_seconds=counters.latency.total_ns / 1e9,
+        collect_seconds=sum(each.collect_ns for each in stages) / 1e9,
+        compute_seconds=sum(each.compute_ns for each in stages) / 1e9,
+        split_seconds=sum(each.split_ns for each in stages) / 1e9,
         cache_hits=counters.cache_hits,
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,

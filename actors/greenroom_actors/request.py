@@ -91,12 +91,24 @@ class Request(Struct, eq=False, gc=False):
     level: int = 0
     deadline_ns: int | None = None
     step: Step | None = None
+    first_batch: BatchRecord | None = None  # Set only if it may run in one batch after another.
 
     @property
     def id(self) -> RequestId:
         if self.options is not None and self.options.request_id is not None:
             return self.options.request_id
         return f"#{self.number}"
+
+    def marks_ns(self) -> tuple[int, int, int, int]:
+        """When it began to run, and when collect, compute and split ended. It needs a `batch`."""
+        last = self.batch
+        assert last is not None
+        first = self.first_batch or last
+        # A stream may end before its batch has set the later marks.
+        started = max(first.started_ns, self.arrived_ns)
+        collected = max(first.collected_ns, started)
+        computed = max(last.computed_ns, collected)
+        return started, collected, computed, max(last.split_ns, computed)
 
 
 def make_options(

@@ -24,6 +24,8 @@ from greenroom_actors.errors import (
     WrongLoop,
     copies,
 )
+from greenroom_actors.job import Job
+from greenroom_actors.observer import observers
 from greenroom_actors.records import Held, Refused, WaitReason
 from greenroom_actors.request import Form, Options, Request, RequestId, SequenceId
 from greenroom_actors.response import Response
@@ -79,7 +81,7 @@ class Shell(Actor[Cancel | DeadlineDue]):
             supervisor.loop.is_running,
             self._now,
             supervisor.loop.create_future,
-            self._record,
+            self._record if supervisor.trace.capacity else None,
         )
         self._alarm = Alarm(supervisor.clock, partial(self.deliver, DeadlineDue()))
 
@@ -140,20 +142,35 @@ class Shell(Actor[Cancel | DeadlineDue]):
                 self._apply(options, request)
         live.add(request)
         self.live_bytes = live_bytes
-        record(request)
+        if record is not None:
+            record(request)
+        if observers:
+            for observer in observers:
+                observer.admitted(self, request)
         return request
 
     def refused(self, error: Error, options: Options | None, rows: int = 0) -> None:
         self.counters.refused[type(error).__name__] += 1
         request_id = options.request_id if options else None
         self._record(Refused(self.model_name, request_id, self._now(), rows, _describe(error)))
+        for observer in observers:
+            observer.refused(self, options, _describe(error))
+
+    def ran(self, job: Job) -> None:
+        """A batch has left the model, with or without an error."""
+        self.counters.count_batch(job.record)
+        for observer in observers:
+            observer.ran(self, job)
 
     def finish(self, requests: Sequence[Request], results: Sequence[Any], clean: bool) -> None:
         """End requests, each with its result or Error. One that has already ended is skipped."""
         now = self._now()
-        count = nbytes = arrived_ns = 0
+        nbytes, one_run = 0, clean
+        arrivals_ns: list[int] = []
+        unserved: set[Request] = set()
         for request, result in zip(requests, results):
             if (reply := request.reply) is None:
+                unserved.add(request)
                 continue
             request.reply = request.payload = request.deadline_ns = None
             request.ended_ns = now
@@ -161,20 +178,23 @@ class Shell(Actor[Cancel | DeadlineDue]):
             if request.options is not None:
                 request.step = None
                 self._named.pop(request.options.request_id, None)
+                one_run = one_run and request.first_batch is None
             if clean or not isinstance(result, Error):
-                count += 1
-                arrived_ns += request.arrived_ns
+                arrivals_ns.append(request.arrived_ns)
                 try:
                     reply.set_result(result)
                 except asyncio.InvalidStateError:  # Its caller has just been cancelled.
                     pass
             else:
+                unserved.add(request)
                 self._fail(request, reply, result)
         self.live.difference_update(requests)
         self.live_bytes -= nbytes
-        counters = self.counters
-        counters.succeeded += count
-        counters.request_ns += count * now - arrived_ns
+        if arrivals_ns:
+            served = [r for r in requests if r not in unserved] if unserved else requests
+            self.counters.count_successes(served, arrivals_ns, now, one_run)
+        for observer in observers:
+            observer.ended(self, requests)
 
     def abort(self, requests: Sequence[Request], error: Error) -> None:
         """End requests from outside their batch, and take them from wherever they wait."""
@@ -270,6 +290,10 @@ class Shell(Actor[Cancel | DeadlineDue]):
         if options.stream:
             request.reply = stream = Stream(self.supervisor.loop, self._config.stream_window)
             stream.on_read = partial(self._watch_reader, request, stream)
+            stream.on_first = partial(self._count_first_response, request)
+
+    def _count_first_response(self, request: Request) -> None:
+        self.counters.first_response.add([request.arrived_ns], self._now())
 
     def _watch_reader(self, request: Request, stream: Stream) -> None:
         if stream.behind and not stream.held:
@@ -281,6 +305,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
         if isinstance(error, ModelError) and type(error) is not ModelError:
             (error,) = copies(error, 1)  # Its subclasses are private.
         request.failure = _describe(error)
+        self.counters.failed_ns += request.ended_ns - request.arrived_ns
+        self.counters.last_ended_ns = request.ended_ns
         if isinstance(error, Cancelled):
             self.counters.cancelled += 1
         else:

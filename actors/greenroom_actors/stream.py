@@ -23,6 +23,7 @@ class Stream:
         self.held = False  # Unreadable until earlier requests have ended.
         self.on_read: Callable[[], None] | None = None
         self.on_room: Callable[[], None] | None = None  # Called once.
+        self.on_first: Callable[[], None] | None = None
         self._loop = loop
         self._unread: deque[tuple[Response, int]] = deque()
         self._ended = False
@@ -37,6 +38,9 @@ class Stream:
         nbytes = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, response.values()))
         self.nbytes += nbytes
         self._unread.append((response, nbytes))
+        if self.on_first is not None:
+            self.on_first()
+            self.on_first = None
         self._wake_reader()
 
     def release(self) -> None:
@@ -80,7 +84,7 @@ class Stream:
 
     def _end(self) -> None:
         self._ended = True
-        self.on_read = None
+        self.on_read = self.on_first = None
         self.release()
         self._offer_room()
 

@@ -191,6 +191,7 @@ class DynamicScheduler(Scheduler):
         level = admission.level(options)
         if options is not None and (ignored := admission.ignored(level, options)):
             self.warn_once(ignored)
+        began_ns = self.supervisor.clock.now() if cache else 0
         key = cache_key(payload, form, options.cache_salt if options else b"") if cache else None
         cached = cache.get(key) if cache and key else None
         flight = cache.flights.get((key, level)) if cache and key else None
@@ -204,19 +205,19 @@ class DynamicScheduler(Scheduler):
         if batcher.order is not None:
             batcher.order.enter(request)
         if cached is not None:
-            shell.counters.cache_hits += 1
+            shell.counters.count_lookup(request.arrived_ns - began_ns, hit=True)
             self.send(Hit(request, cached))
             return request
         if timeout_ns := admission.timeout_ns(level, options):
             shell.set_deadline(request, request.arrived_ns + timeout_ns)
         if cache and flight:
-            shell.counters.cache_hits += 1
+            shell.counters.count_lookup(request.arrived_ns - began_ns, hit=True)
             flight.followers[request] = None
             cache.members[request] = flight
             shell.hold(request, "identical_request")
             return request
         if cache and key:
-            shell.counters.cache_misses += 1
+            shell.counters.count_lookup(request.arrived_ns - began_ns, hit=False)
             cache.members[request] = cache.flights[key, level] = Flight(key, level, request)
         batcher.enqueue(request)
         return request
