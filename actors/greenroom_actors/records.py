@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from greenroom_actors.request import Form
 
 DispatchReason = Literal[
     "full",
@@ -71,6 +74,7 @@ class BatchRecord(Struct, eq=False, gc=False):
     collected_ns: int = -1
     computed_ns: int = -1
     split_ns: int = -1
+    held_loop_ns: int = 0  # The longest that an `async def` model went without awaiting.
 
 
 class Waited(Struct, frozen=True, gc=False):
@@ -108,3 +112,7 @@ class Refused(Struct, frozen=True, gc=False):
     at_ns: int
     rows: int
     failure: str
+    version: int = 0
+    form: Form | None = None  # None if its inputs were never read.
+    priority: int = 0
+    timeout_ns: int = 0
