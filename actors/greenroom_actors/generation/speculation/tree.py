@@ -1,0 +1,76 @@
+"""A tree of draft tokens, which hangs from a request's last known token. A chain is a tree."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+ROOT = -1
+
+MAX_CHECKED = 255
+"""The most nodes of one tree that a step checks."""
+
+
+class Tree:
+    """Node n is `tokens[n]`, and follows `parents[n]`: an earlier node, or ROOT.
+
+    Siblings come likeliest first. Raises ValueError.
+
+    `chances`: for each node, the proposer's estimate that it is right if its parent is.
+    `logits`: for a chain drawn at random, the row that each token was drawn from.
+    `scouts`: how many of the last nodes are there for what the target says after them.
+    """
+
+    __slots__ = "chances", "children", "depths", "logits", "parents", "scouts", "tokens"
+
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        *,
+        chances: Sequence[float] | None = None,
+        logits: Any = None,
+        scouts: int = 0,
+    ) -> None:
+        for name, values in ("parents", parents), ("chances", chances), ("logits", logits):
+            if values is not None and len(values) != len(tokens):
+                raise ValueError(f"A tree has {len(tokens)} tokens, but {len(values)} {name}.")
+        self.tokens, self.parents = tokens, parents
+        self.chances, self.logits, self.scouts = chances, logits, scouts
+        self.depths: list[int] = []
+        self.children: dict[int, list[int]] = {}
+        for node, parent in enumerate(parents):
+            if not ROOT <= parent < node:
+                raise ValueError(
+                    f"Node {node} of a tree follows {parent}, which is neither an earlier node "
+                    f"nor the root ({ROOT})."
+                )
+            self.depths.append(1 if parent == ROOT else self.depths[parent] + 1)
+            self.children.setdefault(parent, []).append(node)
+        # A choice among nodes that looked at their tokens would skew the output.
+        if logits is not None and (chances is not None or len(self.children) < len(tokens)):
+            raise ValueError("A tree with logits must be a chain, and have no chances.")
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], *, logits: Any = None) -> Self:
+        return cls(tokens, range(ROOT, len(tokens) - 1), logits=logits)
+
+    @classmethod
+    def from_paths(
+        cls, paths: Iterable[Sequence[int]], chances: Sequence[Sequence[float]] | None = None
+    ) -> Self:
+        """Paths that start alike share nodes. `chances` has one for each token of each path."""
+        nodes: dict[tuple[int, int], int] = {}
+        best: list[float] = []
+        for index, path in enumerate(paths):
+            node = ROOT
+            for depth, token in enumerate(path):
+                node = nodes.setdefault((node, token), len(nodes))
+                if chances is not None and node == len(best):
+                    best.append(chances[index][depth])
+        tokens, parents = [token for _, token in nodes], [parent for parent, _ in nodes]
+        return cls(tokens, parents, chances=None if chances is None else best)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, node: int, token: int) -> int | None:
+        return next((n for n in self.children.get(node, ()) if self.tokens[n] == token), None)

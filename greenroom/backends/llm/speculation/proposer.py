@@ -1,0 +1,74 @@
+"""What a proposer is given, and what it must do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from torch import Tensor
+
+from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.slot import Slot
+from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.generation.speculation.tree import Tree
+
+Options = TypeVar("Options", bound=Speculation)
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The loaded model that checks the drafts."""
+
+    checkpoint: Checkpoint
+    limits: Limits
+    device: str
+    backend: str
+    embed: Layer  # Token ids to their embeddings.
+    head: Layer  # Last hidden states to logits.
+    linear: Callable[[Tensor, Tensor | None], Layer]  # From [out, in] and a bias: a quick layer.
+    cells: int  # Every cell that `Turn.cells` gives is below this.
+
+
+@dataclass(kw_only=True, slots=True)
+class Turn(Generic[Options]):
+    """One request's part in the step that has just run, less the drafts that were rejected.
+
+    The step computed positions `start` to `stop`. The token at `stop` is known too, and once the
+    prompt is read it is the last: the root of the next tree.
+    """
+
+    options: Options
+    slot: Slot  # To read only. `slot.tokens(0, a, b)` gives the tokens at positions a to b.
+    state: dict[str, Any]  # The proposer's. It is new whenever the request joins, or resumes.
+    start: int  # Above 0 in a first turn if a prefix was found in the cache.
+    stop: int
+    depth: int = 0  # How deep a tree is wanted. It is 0 in a prompt, and when drafts do not pay.
+    hidden: Tensor | None = None  # [stop - start, hidden], or with `reads = "last"` the last row.
+    inner: Sequence[Tensor] = ()  # The inputs of `inner_layers`, with the same rows.
+    picks: dict[int, int]  # For each scout of the last tree that ran, the likeliest next token.
+    # The cache's cells for positions 0 to `stop`, or None if every layer has a window. Memory that
+    # a proposer indexes by these is shared between prefixes, and given back, as the target's is.
+    cells: Callable[[], Tensor | None]
+
+
+class Proposer(Generic[Options]):
+    """Each instance loads a shallow copy, and calls it on its thread, in inference mode."""
+
+    reads: Literal["nothing", "last", "all"] = "nothing"  # Of the target's hidden states.
+    inner_layers: Sequence[int] = ()
+
+    def for_request(self, asked: Options) -> Options:
+        """The options that a request's own stand for. Runs on the loop. Raises InvalidRequest."""
+        return asked
+
+    def load(self, target: Target) -> None:
+        """Read weights."""
+
+    def reach(self, options: Options) -> int:
+        """The depth of the deepest tree that these options give."""
+        raise NotImplementedError
+
+    def propose(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree | None]:
+        """A tree for each turn. Called after every step, with each request in it that goes on."""
+        raise NotImplementedError
