@@ -1,0 +1,1 @@
+"""The OpenAI routes: models, completions, chat completions and embeddings."""
