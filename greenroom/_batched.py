@@ -196,7 +196,7 @@ def batched(
     *,
     max_batch_size: int = ...,
     cost: Callable[[Any], float] | None = ...,
-    instances: int = ...,
+    instances: int | InstanceGroup = ...,
     isolate_failures: bool = ...,
     execution_timeout: float | None = ...,
     max_pending_requests: int = ...,
@@ -210,7 +210,7 @@ def batched(
     *,
     max_batch_size: int = 32,
     cost: Callable[[Any], float] | None = None,
-    instances: int = 1,
+    instances: int | InstanceGroup = 1,
     isolate_failures: bool = True,
     execution_timeout: float | None = None,
     max_pending_requests: int = ModelConfig.max_pending_requests,
@@ -219,18 +219,25 @@ def batched(
     """Turn a function of a list of items into a coroutine function of one item.
 
     A plain function runs on a thread, and an `async def` on the event loop; `instances` batches
-    run at a time. It returns one result for each item, and an exception in an item's place fails
-    only that item. `cost` gives an item's length, by which items are grouped. The other options
-    are those of `ModelConfig` and `DynamicBatching`.
+    run at a time, and an `InstanceGroup` can place them in worker processes. It returns one result
+    for each item, and an exception in an item's place fails only that item. `cost` gives an item's
+    length, by which items are grouped. The other options are those of `ModelConfig` and
+    `DynamicBatching`.
     """
     if max_batch_size == 0:
         raise ConfigError("@batched: max_batch_size must be 1 or more.")
     if cost is not None and not callable(cost):
         raise ConfigError(f"@batched: cost must be a function of one item, not {cost!r}.")
+    group = instances if isinstance(instances, InstanceGroup) else InstanceGroup(instances)
+    if group.device != "cpu":
+        raise ConfigError(
+            f"@batched: instances must be on the CPU, not {group.device!r}. The function may use "
+            "a GPU itself."
+        )
     config = ModelConfig(
         max_batch_size=max_batch_size,
         dynamic_batching=DynamicBatching(**batching),
-        instance_group=[InstanceGroup(instances)],
+        instance_group=[group],
         isolate_failures=isolate_failures,
         execution_timeout=execution_timeout,
         max_pending_requests=max_pending_requests,

@@ -68,6 +68,10 @@ class DeviceLost(ModelError):
     """The device can run nothing more in this process."""
 
 
+class InstanceLost(ModelError):
+    """A process that this copy of the model needs has gone, so the copy must be replaced."""
+
+
 def is_ctrl_c(raised: BaseException) -> bool:
     """Whether this may be the user's, not the model's. `asyncio.run` turns Ctrl-C into a cancel."""
     return (
@@ -81,7 +85,7 @@ def blame(culprit: str, raised: BaseException) -> Error:
     """The error for whatever user code raised. Its own InvalidRequest passes through."""
     if is_ctrl_c(raised):
         raise raised
-    if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost):
+    if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost | InstanceLost):
         return raised
     try:
         detail = str(raised)

@@ -13,7 +13,7 @@ from greenroom_runtime.clock import to_ns
 from greenroom_runtime.tensors import Home
 
 if TYPE_CHECKING:
-    from greenroom_actors.records import BatchRecord
+    from greenroom_actors.records import BatchRecord, Held, Progress
 
 MAX_ID_LENGTH = 256
 
@@ -48,6 +48,8 @@ class Options(Struct, frozen=True, gc=False):
     start: bool = False
     end: bool = False
     stream: bool = False
+    parent: int | None = None  # On a model's call to another: the outer request's number, or 0.
+    parameters: str = ""  # A protocol's own request parameters, as JSON, for a model.py.
 
 
 class Reply(Protocol):
@@ -92,6 +94,8 @@ class Request(Struct, eq=False, gc=False):
     deadline_ns: int | None = None
     step: Step | None = None
     first_batch: BatchRecord | None = None  # Set only if it may run in one batch after another.
+    holds: list[Held] | None = None  # These two outlast the trace's ring.
+    progress: Progress | None = None
 
     @property
     def id(self) -> RequestId:

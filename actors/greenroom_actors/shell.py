@@ -26,6 +26,7 @@ from greenroom_actors.errors import (
 )
 from greenroom_actors.job import Job
 from greenroom_actors.observer import observers
+from greenroom_actors.recent import Recent, remember_hold
 from greenroom_actors.records import Held, Refused, WaitReason
 from greenroom_actors.request import Form, Options, Request, RequestId, SequenceId
 from greenroom_actors.response import Response
@@ -36,6 +37,8 @@ from greenroom_runtime.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from greenroom_actors.scheduler import Scheduler
+
+_NO_OPTIONS = Options()
 
 
 class Cancelled(Error):
@@ -76,13 +79,15 @@ class Shell(Actor[Cancel | DeadlineDue]):
         self._process = os.getpid()
         self._now = supervisor.clock.now
         self._record = supervisor.trace.record
+        self._traces = supervisor.trace.capacity > 0
         # Unpacked at once in `admit`, which is quicker than looking up each.
         self._calls = (
             supervisor.loop.is_running,
             self._now,
             supervisor.loop.create_future,
-            self._record if supervisor.trace.capacity else None,
+            self._record if self._traces else None,
         )
+        self.recent = Recent(self)
         self._alarm = Alarm(supervisor.clock, partial(self.deliver, DeadlineDue()))
 
     def install(self, scheduler: Scheduler) -> None:
@@ -129,7 +134,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
         # The same as asking for the running loop, which costs a system call.
         is_running, clock, create_future, record = self._calls
         if get_ident() != self._thread or not is_running():
-            self.check_caller(even_if_closed=ongoing)
+            inner = options is not None and options.parent is not None
+            self.check_caller(even_if_closed=ongoing or inner)
         live = self.live
         live_bytes = self.live_bytes + form.nbytes
         if len(live) >= self._max_requests or live_bytes > self._max_bytes:
@@ -149,12 +155,27 @@ class Shell(Actor[Cancel | DeadlineDue]):
                 observer.admitted(self, request)
         return request
 
-    def refused(self, error: Error, options: Options | None, rows: int = 0) -> None:
+    def refused(
+        self, error: Error, options: Options | None, rows: int = 0, form: Form | None = None
+    ) -> None:
         self.counters.refused[type(error).__name__] += 1
-        request_id = options.request_id if options else None
-        self._record(Refused(self.model_name, request_id, self._now(), rows, _describe(error)))
+        asked, failure = options or _NO_OPTIONS, _describe(error)
+        refusal = Refused(
+            self.model_name,
+            asked.request_id,
+            self._now(),
+            rows,
+            failure,
+            version=self.version,
+            form=form,
+            priority=asked.priority,
+            timeout_ns=asked.timeout_ns,
+        )
+        if self._traces:
+            self._record(refusal)
+            self.recent.refused(refusal)
         for observer in observers:
-            observer.refused(self, options, _describe(error))
+            observer.refused(self, options, failure)
 
     def ran(self, job: Job) -> None:
         """A batch has left the model, with or without an error."""
@@ -195,6 +216,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
             self.counters.count_successes(served, arrivals_ns, now, one_run)
         for observer in observers:
             observer.ended(self, requests)
+        if self._traces:
+            self.recent.ended(requests, now, clean)
 
     def abort(self, requests: Sequence[Request], error: Error) -> None:
         """End requests from outside their batch, and take them from wherever they wait."""
@@ -232,7 +255,8 @@ class Shell(Actor[Cancel | DeadlineDue]):
             self._watch_reader(request, stream)
 
     def hold(self, request: Request, reason: WaitReason | None, at_ns: int | None = None) -> None:
-        self._record(Held(request.number, reason, self._now() if at_ns is None else at_ns))
+        self._record(held := Held(request.number, reason, self._now() if at_ns is None else at_ns))
+        remember_hold(request, held)
 
     def set_deadline(self, request: Request, at_ns: int) -> None:
         self.deadlines.add(request, at_ns)

@@ -81,7 +81,7 @@ class DynamicScheduler(Scheduler):
         except WrongLoop:
             raise  # From another thread, even counting the refusal would be a race.
         except Error as error:
-            self.shell.refused(error, options, form.rows if form else 0)
+            self.shell.refused(error, options, form.rows if form else 0, form)
             raise
         add = batcher.policy.add  # `enqueue`, without the call.
         add(request)
