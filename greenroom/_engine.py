@@ -33,16 +33,17 @@ class Engine:
     """Runs models on the event loop that starts it. Use `async with`, or `start` and `aclose`.
 
     `resources` gives the total of each named resource that rate limiters share. The trace, which
-    `explain` reads, keeps the latest `trace_capacity` records.
+    `explain` reads, keeps the latest `trace_capacity` records; 0 turns it off.
     """
 
     def __init__(
         self, *, resources: Mapping[str, int] | None = None, trace_capacity: int = TRACE_CAPACITY
     ) -> None:
         self._resources = dict(resources or {})
-        for name, count in [*self._resources.items(), ("trace_capacity", trace_capacity)]:
-            if not is_whole(count, 1):
-                raise ConfigError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+        counts = [(name, count, 1) for name, count in self._resources.items()]
+        for name, count, least in [*counts, ("trace_capacity", trace_capacity, 0)]:
+            if not is_whole(count, least):
+                raise ConfigError(f"{name} must be a whole number, {least} or more, not {count!r}.")
         self._trace_capacity = trace_capacity
         self._registry: Registry | None = None
         self._handles: dict[Shell, Any] = {}

@@ -210,7 +210,7 @@ def test_one_warning_names_every_field_with_no_effect_and_points_at_the_caller(w
     with pytest.warns(UserWarning) as caught:
         ModelConfig.from_pbtxt(path)
     assert [str(warning.message) for warning in caught] == [
-        f"{path}: these fields have no effect in greenroom: backend (line 1), "
+        f"{path}: these fields have no effect in greenroom: "
         "optimization (line 3), output.label_filename (line 5)."
     ]
     assert caught[0].filename == __file__
@@ -269,7 +269,7 @@ MISTAKES = [
     ("input { |data_type: 99 }", "data_type takes one of"),
     ("max_batch_size: 1 |max_batch_size: 2", "already given on line 2"),
     ("dynamic_batching { } |sequence_batching { }", "combined with dynamic_batching on line 2"),
-    ("|ensemble_scheduling { }", "ensembles are not supported"),
+    ("|ensemble_scheduling { }", "at least one step"),
     ("|max_batch_size: -1", "0 or more, not -1"),
     ("|input { data_type: TYPE_FP32 dims: 1 }", "name is missing"),
     ('|input { name: "x" dims: 1 }', "input 'x': data_type is missing"),

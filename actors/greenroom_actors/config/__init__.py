@@ -1,6 +1,7 @@
 """What users say about a model. Every class checks itself when it is made."""
 
 from greenroom_actors.config.batching import BatchHooks, DynamicBatching, QueuePolicy
+from greenroom_actors.config.ensembles import EnsembleStep
 from greenroom_actors.config.instances import InstanceGroup, RateLimiter
 from greenroom_actors.config.model import ModelConfig, ResponseCache, Warmup
 from greenroom_actors.config.sequences import (
@@ -12,6 +13,7 @@ from greenroom_actors.config.sequences import (
     State,
 )
 from greenroom_actors.config.tensors import BatchInput, BatchOutput, Input, Output
+from greenroom_actors.config.versions import VersionPolicy
 
 __all__ = [
     "BatchHooks",
@@ -20,6 +22,7 @@ __all__ = [
     "Control",
     "Direct",
     "DynamicBatching",
+    "EnsembleStep",
     "InitialState",
     "Input",
     "InstanceGroup",
@@ -31,5 +34,6 @@ __all__ = [
     "ResponseCache",
     "SequenceBatching",
     "State",
+    "VersionPolicy",
     "Warmup",
 ]

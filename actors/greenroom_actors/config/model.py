@@ -9,9 +9,30 @@ from typing import Any, Literal
 
 from greenroom_actors.config.batching import DynamicBatching
 from greenroom_actors.config.checks import Fields
+from greenroom_actors.config.ensembles import EnsembleStep, in_running_order
 from greenroom_actors.config.instances import InstanceGroup
 from greenroom_actors.config.sequences import SequenceBatching
 from greenroom_actors.config.tensors import BatchInput, BatchOutput, Input, Output
+from greenroom_actors.config.versions import VersionPolicy
+
+# Triton's older name for each backend that has one.
+PLATFORMS = {
+    "onnxruntime": "onnxruntime_onnx",
+    "pytorch": "pytorch_libtorch",
+    "tensorrt": "tensorrt_plan",
+}
+_NOT_FOR_ENSEMBLES = (
+    "batch_input",
+    "batch_output",
+    "dynamic_batching",
+    "sequence_batching",
+    "instance_group",
+    "response_cache",
+    "model_warmup",
+    "execution_timeout",
+    "backend",
+    "default_model_filename",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +88,11 @@ class ModelConfig:
     stream_window: int = 32
     stream_timeout: float = 60
     max_stream_bytes: int = 64 * 2**20
+    ensemble_scheduling: Sequence[EnsembleStep] = ()
+    # These three tell `engine.load_repository` which files to load.
+    backend: str = ""
+    default_model_filename: str = ""
+    version_policy: VersionPolicy = field(default_factory=VersionPolicy)
 
     @classmethod
     def from_pbtxt(cls, path: str | os.PathLike[str]) -> ModelConfig:
@@ -100,6 +126,13 @@ class ModelConfig:
         for limit in "max_pending_requests", "max_pending_bytes", "stream_window":
             fields.whole(limit, 1)
         fields.whole("max_stream_bytes", 1)
+        fields.many("ensemble_scheduling", EnsembleStep)
+        fields.text("backend", empty=True)
+        fields.text("default_model_filename", empty=True)
+        if not isinstance(self.version_policy, VersionPolicy):
+            fields.refuse(f"version_policy must be a gr.VersionPolicy, not {self.version_policy!r}")
+        if self.ensemble_scheduling:
+            self._check_ensemble(fields)
         self._check_tensors(fields)
         self._check_padding(fields)
         self._check_scheduling(fields)
@@ -124,6 +157,20 @@ class ModelConfig:
         for spec in self.batch_output:
             if spec.target_name not in outputs:
                 fields.refuse(f"batch output {spec.target_name!r} is not one of {outputs}")
+
+    def _check_ensemble(self, fields: Fields) -> None:
+        for name in _NOT_FOR_ENSEMBLES:
+            if getattr(self, name):
+                fields.refuse(f"an ensemble has no {name}; set it on the models of its steps")
+        if not (self.inputs and self.outputs):
+            fields.refuse("an ensemble must list its inputs and outputs")
+        if padded := [spec.name for spec in self.inputs if spec.pad_value is not None]:
+            fields.refuse(f"an ensemble cannot pad {padded[0]!r}; give its step the pad_value")
+        inputs, outputs = [s.name for s in self.inputs], [s.name for s in self.outputs]
+        try:
+            in_running_order(self.ensemble_scheduling, inputs, outputs)
+        except ValueError as error:
+            fields.refuse(str(error))
 
     def _check_padding(self, fields: Fields) -> None:
         padded = [spec.name for spec in self.inputs if spec.pad_value is not None]
