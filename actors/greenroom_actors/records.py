@@ -27,6 +27,7 @@ DispatchReason = Literal[
     "warmup",
     "next_step",
     "token_budget",
+    "worker_lost",
 ]
 
 WaitReason = Literal[
@@ -49,6 +50,8 @@ WaitReason = Literal[
     "token_budget",
     "kv_blocks",
     "preempted",
+    "worker_lost",
+    "ensemble_steps",
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from contextvars import Context
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 Message = TypeVar("Message")
 
 MESSAGES_PER_SLICE = 256
+TURNS_PER_TIMING = 13  # Reading the clock on every turn would slow small batches.
+MAX_RECEIVERS = 64
 
 
 class Actor(ABC, Generic[Message]):
@@ -32,6 +35,10 @@ class Actor(ABC, Generic[Message]):
         self.handled = 0
         self.restarts = 0
         self.last_error: str | None = None
+        self.born_ns = supervisor.clock.now()
+        self.busy_ns = 0  # An estimate, less the time of the actors that it delivered to.
+        self.sent: dict[str, int] = {}  # Messages, by their receiver's name.
+        self._untimed_turns = 1
         self._handling = False
         self._call_soon = supervisor.loop.call_soon
         self._context = Context()  # Keeps the senders' context variables out.
@@ -54,12 +61,12 @@ class Actor(ABC, Generic[Message]):
 
     def send(self, message: Message) -> None:
         """Queue a message for the loop's next turn."""
-        self.mailbox.append(message)
+        self._post(message)
         self.wake()
 
     def deliver(self, message: Message) -> None:
         """Handle a message now, or after the current one if the actor is at work."""
-        self.mailbox.append(message)
+        self._post(message)
         if not self._handling:
             self._drain()
 
@@ -74,6 +81,16 @@ class Actor(ABC, Generic[Message]):
         self.mailbox.clear()
         self.supervisor.forget(self)
 
+    def _post(self, message: Message) -> None:
+        self.mailbox.append(message)
+        if (sender := self.supervisor.acting) is not None:
+            try:
+                sender.sent[self.name] += 1
+            except KeyError:
+                if len(sender.sent) >= MAX_RECEIVERS:  # Every reload brings new names.
+                    del sender.sent[next(iter(sender.sent))]
+                sender.sent[self.name] = 1
+
     def _woken(self) -> None:
         self.awake = False
         self._drain()
@@ -83,7 +100,10 @@ class Actor(ABC, Generic[Message]):
         if self.stopped:
             mailbox.clear()
             return
-        self._handling = True
+        supervisor = self.supervisor
+        outer, supervisor.acting, self._handling = supervisor.acting, self, True
+        self._untimed_turns = untimed = (self._untimed_turns + 1) % TURNS_PER_TIMING
+        began_ns = 0 if untimed else perf_counter_ns()
         try:
             count = 0
             while mailbox and count < MESSAGES_PER_SLICE:
@@ -93,8 +113,12 @@ class Actor(ABC, Generic[Message]):
             if not self.stopped:
                 self.settle()
         except Exception as error:
-            self.supervisor.crashed(self, error)
+            supervisor.crashed(self, error)
         finally:
-            self._handling = False
+            supervisor.acting, self._handling = outer, False
+        if began_ns:
+            self.busy_ns += (spent_ns := (perf_counter_ns() - began_ns) * TURNS_PER_TIMING)
+            if outer is not None:
+                outer.busy_ns -= spent_ns
         if mailbox:
             self.wake()

@@ -8,7 +8,6 @@ from contextvars import Context
 from typing import Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.clock import Clock
@@ -36,9 +35,11 @@ class Supervisor:
         self.clock = Clock(self.loop)
         self.trace = Trace(trace_capacity)
         self.actors: dict[Actor[Any], deque[int]] = {}  # Each with its recent crash times.
+        self.acting: Actor[Any] | None = None  # The one that is at work now.
         self.stopped = False
         self._on_stop = on_stop
-        self._group: TaskGroup | None = None
+        self._to_start: deque[asyncio.Future[Any]] = deque()
+        self._more: asyncio.Future[None] = self.loop.create_future()
         self._unstarted: dict[asyncio.Future[Any], Coroutine[Any, Any, None]] = {}
         self._results: set[asyncio.Future[Any]] = set()
         self._parting: set[asyncio.Task[None]] = set()
@@ -96,8 +97,9 @@ class Supervisor:
         self._results.add(result)
         result.add_done_callback(self._results.discard)
         self._unstarted[result] = run()
-        if self._group is not None:
-            Context().run(self._group.start_soon, self._unstarted.__getitem__, result)
+        self._to_start.append(result)  # anyio starts tasks only from a task, not from a callback.
+        if not self._more.done():
+            self._more.set_result(None)
         return result
 
     def see_out(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Future[None]:
@@ -138,15 +140,16 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         try:
-            async with anyio.create_task_group() as self._group:
-                for result in list(self._unstarted):
-                    self._group.start_soon(self._unstarted.__getitem__, result)
+            async with anyio.create_task_group() as group:
                 try:
-                    await self.loop.create_future()
+                    while True:
+                        while self._to_start:
+                            group.start_soon(self._unstarted.__getitem__, self._to_start.popleft())
+                        self._more = self.loop.create_future()
+                        await self._more
                 finally:
                     self.stop()  # Before the group waits for work that may be waiting for this.
         finally:
-            self._group = None
             if self._parting and asyncio._get_running_loop() is self.loop:
                 for task in (await asyncio.wait(self._parting, timeout=PARTING_SECONDS))[1]:
                     task.cancel()

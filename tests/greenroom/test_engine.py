@@ -100,7 +100,7 @@ async def test_the_trace_is_bounded_holds_refusals_and_every_table_empties():
         await asyncio.sleep(1)
         assert engine.explain("empty").outcome == "refused"
         with pytest.raises(KeyError, match="latest 100 records"):
-            engine.explain(0)
+            engine.explain(1200)
         shell = model._shell
         assert (shell.live, shell._named, shell.deadlines.heap) == (set(), {}, [])
         assert len(shell.supervisor.trace.records()) == 100

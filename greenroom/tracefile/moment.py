@@ -1,0 +1,140 @@
+"""An engine at one moment. Views read this, and cannot tell a live engine from a file."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, takewhile
+from typing import TypeVar
+
+from msgspec import Struct
+
+from greenroom._registry import Registry
+from greenroom.tracefile.format import ActorEntry, ModelEntry, model_key
+from greenroom.tracefile.gauges import actor_entry, model_entry
+from greenroom_actors.recent import WAITS_KEPT, Story
+from greenroom_actors.records import BatchRecord, Refused, Waited
+from greenroom_actors.request import Request
+from greenroom_actors.shell import Shell
+
+TRACE_OFF = "The trace is off. Make the engine with a trace_capacity above 0."
+
+Record = TypeVar("Record", bound=Struct)
+
+
+class Memory(Struct, frozen=True):
+    """What one model remembers beyond the ring."""
+
+    sample: Sequence[Request] = ()
+    live: Collection[Request] = ()
+    slowest: Sequence[Story] = ()
+    failures: Sequence[Story | Refused] = ()
+    waits: Sequence[Waited] = ()  # Oldest first, and with those that have not ended.
+    known_from_ns: int = 0  # Earlier waits have been forgotten.
+
+
+class Moment:
+    """Each part is read when it is first asked for, so a view pays only for what it shows.
+
+    A live one holds the engine's own records. Use it on the engine's loop, with no await between.
+    """
+
+    def __init__(
+        self,
+        *,
+        now_ns: int,
+        unix_time: float,
+        capacity: int,
+        records: Callable[[], Sequence[Struct]],
+        models: Callable[[], Sequence[ModelEntry]],
+        actors: Callable[[], Sequence[ActorEntry]],
+        memories: Callable[[], Mapping[str, Memory]],
+    ) -> None:
+        self.now_ns = now_ns
+        self.unix_time = unix_time
+        self.capacity = capacity
+        self._records, self._models = records, models
+        self._actors, self._memories = actors, memories
+
+    @cached_property
+    def records(self) -> Sequence[Struct]:
+        return self._records()
+
+    @cached_property
+    def models(self) -> Sequence[ModelEntry]:
+        return self._models()
+
+    @cached_property
+    def actors(self) -> Sequence[ActorEntry]:
+        return self._actors()
+
+    @cached_property
+    def memories(self) -> Mapping[str, Memory]:
+        return self._memories()
+
+    @cached_property
+    def batches(self) -> list[BatchRecord]:
+        return self.all(BatchRecord)
+
+    @cached_property
+    def start_ns(self) -> int:
+        """From when the ring is complete."""
+        if len(self.records) < self.capacity and self.models:
+            first_load_ns = min(model.loaded_ns for model in self.models)
+            return min(first_load_ns, next(self._times(), first_load_ns))
+        return next(self._times(), self.now_ns)
+
+    def all(self, kind: type[Record]) -> list[Record]:
+        return [record for record in self.records if type(record) is kind]
+
+    def requests(self) -> Iterator[Request]:
+        """Those in the ring, then the live ones. Most of the live come twice."""
+        return chain(self.all(Request), *(memory.live for memory in self.memories.values()))
+
+    def story(self, request: Request) -> Story:
+        """With the waits from whichever reaches further back, its model's memory or the ring."""
+        memory = self.memories.get(model_key(request.queue))
+        queued_ns = request.queued_ns
+        waits, known_from_ns = (memory.waits, memory.known_from_ns) if memory else ((), self.now_ns)
+        if known_from_ns > queued_ns and self.start_ns < known_from_ns:
+            earlier = [wait for wait in self.all(Waited) if wait.until_ns <= known_from_ns]
+            waits, known_from_ns = [*earlier, *waits], self.start_ns
+        since = takewhile(lambda wait: wait.until_ns > queued_ns, reversed(waits))
+        own = [wait for wait in since if wait.queue == request.queue]
+        return Story(request, tuple(reversed(own)), known_from_ns)
+
+    def _times(self) -> Iterator[int]:
+        for record in self.records:
+            if isinstance(record, Request):
+                yield record.arrived_ns
+            elif isinstance(record, BatchRecord):
+                yield record.formed_ns
+            elif isinstance(record, Refused):
+                yield record.at_ns
+
+
+def look(registry: Registry) -> Moment:
+    supervisor = registry.supervisor
+    now_ns = supervisor.clock.now()
+    # One that is being unloaded gives way to a new one with its name and version.
+    shells = {shell.name: shell for shell in registry.all_shells()}
+    return Moment(
+        now_ns=now_ns,
+        unix_time=time.time(),
+        capacity=supervisor.trace.capacity,
+        records=supervisor.trace.records,
+        models=lambda: [model_entry(shell) for shell in shells.values()],
+        actors=lambda: [actor_entry(actor, now_ns) for actor in supervisor.actors],
+        memories=lambda: {key: _memory(shell, now_ns) for key, shell in shells.items()},
+    )
+
+
+def _memory(shell: Shell, now_ns: int) -> Memory:
+    recent = shell.recent
+    return Memory(
+        recent.sample,
+        shell.live,
+        recent.slowest(),
+        recent.failures,
+        [*recent.waits, *recent.open_waits(now_ns)],
+        recent.waits[0].until_ns if len(recent.waits) == WAITS_KEPT else 0,
+    )
