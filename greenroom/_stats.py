@@ -52,6 +52,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     abandoned: int  # Calls that passed execution_timeout.
     sequences: SequenceStats | None
     generation: GenerationStats | None
+    steps: tuple[str, ...]  # The models that an ensemble runs.
 
 
 class ActorStats(Struct, frozen=True, kw_only=True):
@@ -93,7 +94,7 @@ def engine_stats(registry: Registry | None) -> EngineStats:
 
 def model_stats(shell: Shell) -> ModelStats:
     counters, schedulers = shell.counters, shell.schedulers
-    running = sum(len(b.running()) for scheduler in schedulers for b in scheduler.batchers)
+    running = sum(scheduler.running for scheduler in schedulers)
     sizes: Counter[int] = Counter()
     reasons: Counter[str] = Counter()
     for (rows, reason), count in counters.batches.items():
@@ -103,8 +104,7 @@ def model_stats(shell: Shell) -> ModelStats:
     return ModelStats(
         name=shell.model_name,
         version=shell.version,
-        ready=not (shell.closed or shell.scheduler.broken)
-        and any(instance.ready for instance in shell.scheduler.instances),
+        ready=not shell.closed and shell.scheduler.ready,
         instances=tuple(_instance(i) for scheduler in schedulers for i in scheduler.instances),
         pending=len(shell.live) - running,
         running=running,
@@ -127,6 +127,7 @@ def model_stats(shell: Shell) -> ModelStats:
         abandoned=counters.abandoned,
         sequences=_sequences([s for s in schedulers if isinstance(s, SequenceScheduler)]),
         generation=generation_stats(shell),
+        steps=tuple(step.model_name for step in shell.scheduler.config.ensemble_scheduling),
     )
 
 
