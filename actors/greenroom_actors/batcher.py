@@ -132,7 +132,7 @@ class Batcher(Actor[Message]):
             return
         if type(message) is Done:
             self._isolation.budget = self._isolation.full_budget
-            self._shell.counters.count_batch(job.record)
+            self._shell.ran(job)
             self.policy.observe(job.record)
             results = message.results
             self._complete(job, results() if callable(results) else results, message.clean)
@@ -305,7 +305,8 @@ class Batcher(Actor[Message]):
         if (waiting := self.waiting) is not None:
             if waiting[0] == reason:
                 return
-            self._record(Waited(self.name, *waiting, now))
+            self._record(waited := Waited(self.name, *waiting, now))
+            self._shell.recent.waits.append(waited)
         self.waiting = None if reason is None else (reason, now)
 
     def _complete(self, job: Job, results: list[Any], clean: bool) -> None:
@@ -327,7 +328,7 @@ class Batcher(Actor[Message]):
     def _failed(self, failed: Failed) -> None:
         job = failed.job
         job.record.failure = type(failed.error).__name__
-        self._shell.counters.count_batch(job.record)
+        self._shell.ran(job)
         if failed.retry and self._isolates and len(job.requests) > 1:
             self._isolation.suspect(failed, self._now())
         else:

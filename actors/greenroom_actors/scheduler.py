@@ -86,6 +86,15 @@ class Scheduler(Actor[Any]):
     def idle(self) -> bool:
         return all(batcher.idle for batcher in self.batchers)
 
+    @property
+    def ready(self) -> bool:
+        return not self.broken and any(instance.ready for instance in self.instances)
+
+    @property
+    def running(self) -> int:
+        """How many live requests have been dispatched."""
+        return sum(len(batcher.running()) for batcher in self.batchers)
+
     def check_options(self, options: Options | None) -> None:
         if self.broken:
             raise Unavailable(self.broken)

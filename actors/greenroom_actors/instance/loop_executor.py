@@ -12,6 +12,7 @@ from greenroom_actors.errors import Unavailable, blame, is_ctrl_c
 from greenroom_actors.instance.executor import Role
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
 from greenroom_actors.job import Failed, Job, Outcome, Parked
+from greenroom_actors.loop_watch import LoopWatch
 from greenroom_actors.model import is_async
 from greenroom_runtime.threads import WorkerThread
 
@@ -34,6 +35,7 @@ class LoopExecutor:
         self._loop = loop
         self._deliver = deliver
         self._calls: deque[tuple[Call, bool]] = deque()
+        self._watch = LoopWatch()
         self._loaded = True
         self._interruptible = self._interrupted = False
         self._task: asyncio.Task[None] | None = None
@@ -124,7 +126,7 @@ class LoopExecutor:
                 job.responses = called
                 outcome = await self._stream(job, answered=False)
             else:
-                outcome = await self._stage(runner.finish, job, await called)
+                outcome = await self._stage(runner.finish, job, await self._watch(called, job.record))
         except GeneratorExit:  # The loop was closed under this task.
             raise
         except BaseException as raised:
@@ -142,7 +144,7 @@ class LoopExecutor:
                 if readers_behind(job):
                     return Parked(job)
                 try:
-                    yielded = await anext(responses)
+                    yielded = await self._watch(anext(responses), job.record)
                 except StopAsyncIteration:
                     break
                 self._deliver(await self._stage(runner.emit, job, yielded))

@@ -239,7 +239,8 @@ class SequenceScheduler(Scheduler):
         if not start:
             return self._add_step(roster.find(sequence_id), payload, form, options, False, closes)
         owner = self.shell.scheduler_for(sequence_id)
-        before = owner.roster.latest.get(sequence_id) if type(owner) is SequenceScheduler else None
+        latest = owner.roster.latest if isinstance(owner, SequenceScheduler) else {}
+        before = latest.get(sequence_id)
         if before is not None and not before.closed:
             if held:
                 raise InvalidRequest(f"Sequence {sequence_id!r} is in use. Choose another id.")

@@ -108,6 +108,7 @@ class Turns:
     def _iterate(self, sequence: Sequence, request: Request, step: Step, result: Any) -> None:
         assert request.batch is not None
         if not step.iterations:
+            request.first_batch = request.batch
             self._shell.hold(request, "iterating", request.batch.started_ns)
         step.iterations += 1
         step.start = step.again = False
