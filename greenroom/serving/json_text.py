@@ -1,6 +1,7 @@
 """JSON from a client, measured before it is parsed."""
 
-from typing import TypeVar
+import json
+from typing import TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -17,15 +18,29 @@ _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
-def parse_json(text: bytes, decoder: msgspec.json.Decoder[Parsed], limits: ServerLimits) -> Parsed:
-    """Raises InvalidRequest, which for too many values is a TooLarge."""
+def parse_json(
+    text: bytes,
+    decoder: msgspec.json.Decoder[Parsed],
+    limits: ServerLimits,
+    *,
+    non_finite: bool = False,
+) -> Parsed:
+    """Raises InvalidRequest. `non_finite` allows NaN and Infinity, as Triton's clients do."""
     if len(text) > limits.max_values or text.count(b"[") + text.count(b"{") > limits.max_nesting:
         _check_structure(text, limits)
+    text = text.removeprefix(b"\xef\xbb\xbf")
     try:
-        return decoder.decode(text.removeprefix(b"\xef\xbb\xbf"))
+        try:
+            return decoder.decode(text)
+        except msgspec.DecodeError:
+            if not (non_finite and (b"NaN" in text or b"Infinity" in text)):
+                raise
+        document = json.loads(text.decode())
+        msgspec.json.encode(document)  # Refuses half a surrogate pair, which `json` lets in.
+        return cast(Parsed, msgspec.convert(document, decoder.type))
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"The request's JSON has a mistake: {error}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise InvalidRequest(f"The request is not valid JSON in UTF-8: {error}.") from None
 
 

@@ -1,0 +1,96 @@
+"""The ASGI app: the key, the capacity and the errors that all its routes share."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from greenroom.serving.bodies import CLAIM
+from greenroom.serving.failures import Failure, NotFound, failure_of
+from greenroom.serving.kserve import http_routes
+from greenroom.serving.kserve.http_routes import MODELS, HttpRoutes, json_response
+from greenroom.serving.kserve.service import Service
+from greenroom.serving.limits import Claim
+from greenroom.serving.openai import routes as openai
+from greenroom.telemetry.prometheus import exposition
+from greenroom.telemetry.spans import joining
+
+_OPEN = "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
+_CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
+
+
+class InferenceApp:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._kserve = HttpRoutes(service)
+        routes = [
+            *self._kserve.others(),
+            *openai.openai_routes(service.engine, service.limits),
+            Route("/metrics", self._metrics),
+        ]
+        self._router = Router(routes, redirect_slashes=False, default=_not_found)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        service, path, claim = self._service, _own_path(scope), None
+        try:
+            if service.has_key and path not in _OPEN:
+                service.check_key(dict(scope["headers"]).get(b"authorization", b""))
+            if scope["method"] == "POST":  # So that probes and metrics answer under overload.
+                claim = scope[CLAIM] = Claim(service.capacity)
+            with joining(lambda: scope["headers"]):
+                if path.startswith(MODELS):
+                    await self._kserve.serve_model(path[len(MODELS) :], scope, receive, send)
+                else:
+                    await self._router(_apart(scope, self), receive, send)
+            return
+        except ClientDisconnect:
+            response = Response(status_code=_CLIENT_GONE)
+        except Exception as error:
+            response = _error_response(error, scope["method"], path)
+        finally:
+            if claim is not None:
+                claim.release()
+        try:
+            await response(scope, receive, send)
+        except (OSError, RuntimeError):  # The client has gone, or its stream had begun.
+            pass
+
+    async def _metrics(self, request: Request) -> Response:
+        try:
+            body, content_type = exposition(self._service.engine)
+        except ImportError as error:
+            raise NotFound(str(error)) from None
+        return Response(body, headers={"content-type": content_type})
+
+
+def _own_path(scope: Scope) -> str:
+    """The path below wherever the app is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "").rstrip("/")
+    return path[len(root) :] if root and path.startswith(f"{root}/") else path
+
+
+def _apart(scope: Scope, app: InferenceApp) -> Scope:
+    """Without the host's exception handlers, which would answer in a shape of their own."""
+    return {**scope, "app": app, "starlette.exception_handlers": ({}, {})}
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+        return
+    raise NotFound(f"There is no route {_own_path(scope)!r}.")
+
+
+def _error_response(error: Exception, method: str, path: str) -> Response:
+    if isinstance(error, HTTPException):
+        failure = Failure(error.status_code, f"{method} {path!r:.200}: {error.detail}.")
+        headers = error.headers
+    else:
+        headers = (failure := failure_of(error)).headers
+    error_body = openai.error_body if path.startswith("/v1/") else http_routes.error_body
+    return json_response(error_body(failure), failure.status, headers)

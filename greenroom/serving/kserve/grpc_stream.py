@@ -1,0 +1,100 @@
+"""One call of ModelStreamInfer, which carries many requests."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+from greenroom.serving.failures import failure_of
+from greenroom.serving.kserve.calls import Call, take_flag
+from greenroom.serving.kserve.grpc_schema import message, parse
+from greenroom.serving.kserve.grpc_tensors import read_call, write_reply
+from greenroom.serving.kserve.models import Served
+from greenroom.serving.kserve.service import Service
+from greenroom.serving.limits import Claim
+
+
+class InferStream:
+    """Requests are admitted as they come. Replies keep that order, but for decoupled models'."""
+
+    def __init__(self, service: Service, context: Any) -> None:
+        self._service = service
+        self._context = context
+        self._reply = message("ModelStreamInferResponse")
+        self._writing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
+
+    async def run(self) -> None:
+        try:
+            while isinstance(data := await self._context.read(), bytes):
+                await self._take(data)
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    async def _take(self, data: bytes) -> None:
+        service, request_id, claim = self._service, "", None
+        try:
+            request = parse("ModelInferRequest", data)
+            request_id = request.id
+            claim = Claim(service.capacity)
+            claim.add(len(data))
+            model = service.model(request.model_name, request.model_version)
+            call = read_call(request, service.limits)
+            marks_end = take_flag(call.parameters, "triton_enable_empty_final_response")
+        except Exception as error:
+            if claim is not None:
+                claim.release()
+            # Not in a task: a client that is refused and does not read cannot pile up errors.
+            await self._write(self._failed(request_id, error), self._last)
+            return
+        ordered = not model.decoupled
+        task = asyncio.create_task(
+            self._answer(model, call, marks_end, self._last if ordered else None)
+        )
+        if ordered:
+            self._last = task
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: claim.release())
+
+    async def _answer(
+        self, model: Served, call: Call, marks_end: bool, after: asyncio.Task[None] | None
+    ) -> None:
+        last = False
+        try:
+            async with aclosing(model.stream(call)) as responses:
+                async for outputs, last in responses:
+                    reply = self._marked(last)
+                    write_reply(reply.infer_response, model.shell, call.id, outputs)
+                    await self._write(reply, after)
+            if last or not marks_end:
+                return
+            reply = self._marked(True)
+            write_reply(reply.infer_response, model.shell, call.id, {})
+        except Exception as error:
+            reply = self._failed(call.id, error)
+        await self._write(reply, after)
+
+    def _marked(self, last: bool) -> Any:
+        reply = self._reply()
+        reply.infer_response.parameters["triton_final_response"].bool_param = last
+        return reply
+
+    def _failed(self, request_id: str, error: Exception) -> Any:
+        reply = self._marked(True)
+        reply.infer_response.id = request_id
+        reply.error_message = failure_of(error).message or type(error).__name__
+        return reply
+
+    async def _write(self, reply: Any, after: asyncio.Task[None] | None) -> None:
+        if after is not None and not after.done():
+            await asyncio.wait([after])
+        data = reply.SerializeToString()
+        async with self._writing:
+            try:
+                await self._context.write(data)
+            except Exception:  # The call has ended, and gRPC is about to cancel `run`.
+                raise asyncio.CancelledError from None
