@@ -1,0 +1,1 @@
+"""`greenroom tune`: replays traffic through the real scheduler, on virtual time."""

@@ -1,0 +1,213 @@
+"""Tries other settings on a recording, and picks the best that the recording can vouch for."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace as changed
+
+from greenroom.tuning.recording import Recording
+from greenroom.tuning.simulator import Result, simulate
+from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
+
+MOST_LOST = 0.01
+MOST_GUESSED = 0.05
+LEAST_GAIN = 1.05  # Less than this is within the error of a replay.
+
+_LOADS = 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3
+_LOAD_RANGE = 1 / 16, 32
+_PRECISION = 1.03
+_PADDINGS = 0.1, 0.25, 0.5, 1
+
+
+class Setting(Struct, frozen=True):
+    """What the search varies. With `recorded`, the rest of the config is untouched too."""
+
+    size: int
+    delay: float = 0
+    target: float | None = None
+    padding: float | None = None
+    instances: int = 1
+    recorded: bool = False
+
+
+class Score(Struct, frozen=True):
+    setting: Setting
+    load: float  # As a multiple of the recorded one.
+    result: Result
+    cost: tuple[float, float]  # Less is better.
+
+    @property
+    def trusted(self) -> bool:
+        return self.result.guessed <= MOST_GUESSED
+
+
+class Search:
+    """For the least p99 at `load`, or with `p99_limit`, for the most throughput within it."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        load: float = 1,
+        p99_limit: float | None = None,
+        instances: int | None = None,
+    ) -> None:
+        self.recording = recording
+        self.load = load
+        self.p99_limit = p99_limit
+        self.scores: dict[Setting, Score] = {}
+        self._results: dict[tuple[Setting, float], Result] = {}
+        self._batching = batching = recording.config.dynamic_batching or DynamicBatching()
+        self.as_recorded = Setting(
+            recording.config.max_batch_size,
+            batching.max_queue_delay,
+            batching.latency_target,
+            batching.max_padding if recording.settings.pads else None,
+            recording.settings.instances,
+            recorded=True,
+        )
+        self._instances = instances or recording.settings.instances
+
+    def config(self, setting: Setting) -> ModelConfig:
+        config = self.recording.config
+        if not setting.recorded:
+            changes: dict[str, Any] = {}
+            if setting.padding is not None:
+                changes["max_padding"] = setting.padding
+            batching = replace(
+                self._batching,
+                preferred_batch_size=(),
+                max_queue_delay=setting.delay,
+                latency_target=setting.target,
+                **changes,
+            )
+            config = replace(config, max_batch_size=setting.size, dynamic_batching=batching)
+        return replace(config, instance_group=[InstanceGroup(setting.instances)])
+
+    def result(self, setting: Setting, load: float) -> Result:
+        workload = self.recording.workload
+        if workload.callers:  # Loads that give the same callers share a result.
+            load = max(round(load * workload.callers), 1) / workload.callers
+        if (setting, load) not in self._results:
+            self._results[setting, load] = simulate(
+                self.config(setting),
+                workload.scaled(load),
+                self.recording.service,
+                pads=self.recording.settings.pads,
+            )
+        return self._results[setting, load]
+
+    def run(self) -> Score:
+        """One setting at a time: the size, then the delay or target, then the padding."""
+        base = changed(self.as_recorded, instances=self._instances)
+        self._try([self.as_recorded, base])
+        if not base.size:  # Its tensors have no batch dimension.
+            return self.scores[base]
+        plain = changed(base, recorded=False, delay=0, target=None)
+        self._try(changed(plain, size=size) for size in self._sizes())
+        for best in self._leaders(plain):
+            self._try(changed(best, delay=delay) for delay in self._delays())
+        if target := self.p99_limit or base.target:
+            self._try([changed(plain, target=target)])
+        if base.padding is not None:
+            best = changed(self._best(self._trusted()).setting, recorded=False)
+            self._try(changed(best, padding=padding) for padding in _PADDINGS)
+        # A change must pay for itself, and of settings that are as good, the plainest is best.
+        lost, cost = self._best(self._trusted()).cost
+        as_good = [
+            score
+            for score in self._trusted()
+            if score.cost[0] <= lost * LEAST_GAIN and score.cost[1] <= cost * LEAST_GAIN
+        ]
+        return min(as_good, key=lambda score: _strangeness(score.setting, base))
+
+    def hunch(self, chosen: Score) -> Score | None:
+        """A setting that looks much better, but only by batches unlike those in the trace."""
+        best = self._best(s for s in self.scores.values() if s.setting.instances == self._instances)
+        better = best.cost[0] < chosen.cost[0] or best.cost[1] * LEAST_GAIN**2 < chosen.cost[1]
+        return best if better and not best.trusted else None
+
+    def curve(self, setting: Setting, around: float) -> list[Result]:
+        """From a light load up to one that it cannot keep up with."""
+        results: list[Result] = []
+        for load in _LOADS:
+            result = self.result(setting, around * load)
+            if results and result is results[-1]:
+                continue
+            results.append(result)
+            if load > 1 and len(results) > 1 and result.throughput < 1.05 * results[-2].throughput:
+                break
+        return results
+
+    def _trusted(self) -> list[Score]:
+        """If the load itself lies beyond the trace, none is, and all must do."""
+        scores = [s for s in self.scores.values() if s.setting.instances == self._instances]
+        return [s for s in scores if s.trusted and s.cost[1] < inf] or scores
+
+    def _best(self, scores: Iterable[Score]) -> Score:
+        return min(scores, key=lambda score: score.cost)
+
+    def _leaders(self, plain: Setting) -> list[Setting]:
+        scores = sorted(self._trusted(), key=lambda score: score.cost)
+        return [score.setting for score in scores if not score.setting.recorded][:2] or [plain]
+
+    def _sizes(self) -> list[int]:
+        recorded = self.as_recorded.size
+        least = max(arrival.form.size for arrival in self.recording.workload.arrivals)
+        sizes = {least, recorded, *(2**power for power in range((2 * recorded).bit_length()))}
+        return sorted((size for size in sizes if size >= least), reverse=True)
+
+    def _delays(self) -> list[float]:
+        """Round numbers, up to about the time of the smallest batch."""
+        longest = 1.5 * self.recording.service.curve.times_ns[0] / 1e9
+        delays = [step * 10**power / 1e6 for power in range(1, 7) for step in (1, 2, 5)]
+        return [delay for delay in delays if delay <= longest][-4:]
+
+    def _try(self, settings: Iterable[Setting]) -> None:
+        for setting in settings:
+            if setting not in self.scores and (score := self._score(setting)) is not None:
+                self.scores[setting] = score
+
+    def _score(self, setting: Setting) -> Score | None:
+        if (limit := self.p99_limit) is None:
+            result = self.result(setting, self.load)
+            lost = result.lost if result.lost > MOST_LOST else 0
+            return Score(setting, self.load, result, (lost, result.p99))
+
+        def holds(load: float) -> bool:
+            result = self.result(setting, load)
+            return result.lost <= MOST_LOST and result.p99 <= limit
+
+        # One run shows that a setting cannot come near the best so far.
+        known = [s.load for s in self.scores.values() if s.trusted and s.cost[1] < inf]
+        if not setting.recorded and known and not holds(max(known) / LEAST_GAIN):
+            return None
+        load = _highest(holds, max(known) / LEAST_GAIN if known else 1)
+        result = self.result(setting, load or _LOAD_RANGE[0])
+        return Score(setting, load, result, (0, 1 / result.throughput if load else inf))
+
+
+def _highest(holds: Callable[[float], bool], low: float) -> float:
+    """By doubling and then bisection, or 0 if no load is light enough."""
+    least, most = _LOAD_RANGE
+    while not holds(low):
+        if (low := low / 2) < least:
+            return 0
+    while low < most and holds(2 * low):
+        low *= 2
+    high = 2 * low
+    while low < most and high > low * _PRECISION:
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _strangeness(setting: Setting, base: Setting) -> tuple[bool, bool, float, int]:
+    return (
+        not setting.recorded,
+        setting.padding != base.padding,
+        setting.delay,
+        abs(setting.size - base.size),
+    )
