@@ -9,6 +9,7 @@ from greenroom._handle import ModelHandle
 from greenroom._llm import LLM
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
+from greenroom.serving.entry import grpc_server, inference_app
 from greenroom_actors.batch import Batch
 from greenroom_actors.config import (
     BatchHooks,
@@ -84,4 +85,6 @@ __all__ = [
     "Unavailable",
     "Warmup",
     "batched",
+    "grpc_server",
+    "inference_app",
 ]
