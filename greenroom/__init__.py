@@ -10,6 +10,7 @@ from greenroom._llm import LLM
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom.serving.entry import grpc_server, inference_app
+from greenroom.serving.limits import ServerLimits
 from greenroom_actors.batch import Batch
 from greenroom_actors.config import (
     BatchHooks,
@@ -80,6 +81,7 @@ __all__ = [
     "ResponseCache",
     "Sampling",
     "SequenceBatching",
+    "ServerLimits",
     "State",
     "TorchModel",
     "Unavailable",
