@@ -11,6 +11,7 @@ from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom.serving.entry import grpc_server, inference_app
 from greenroom.serving.limits import ServerLimits
+from greenroom.telemetry.prometheus import prometheus_collector
 from greenroom_actors.batch import Batch
 from greenroom_actors.config import (
     BatchHooks,
@@ -89,4 +90,5 @@ __all__ = [
     "batched",
     "grpc_server",
     "inference_app",
+    "prometheus_collector",
 ]
