@@ -12,6 +12,7 @@ from greenroom.backends.pytorch import TorchModel
 from greenroom.serving.entry import grpc_server, inference_app
 from greenroom.serving.limits import ServerLimits
 from greenroom.telemetry.prometheus import prometheus_collector
+from greenroom.telemetry.spans import record_spans
 from greenroom_actors.batch import Batch
 from greenroom_actors.config import (
     BatchHooks,
@@ -91,4 +92,5 @@ __all__ = [
     "grpc_server",
     "inference_app",
     "prometheus_collector",
+    "record_spans",
 ]
