@@ -21,6 +21,7 @@ from greenroom_actors.config import (
     Control,
     Direct,
     DynamicBatching,
+    EnsembleStep,
     InitialState,
     Input,
     InstanceGroup,
@@ -32,6 +33,7 @@ from greenroom_actors.config import (
     ResponseCache,
     SequenceBatching,
     State,
+    VersionPolicy,
     Warmup,
 )
 from greenroom_actors.errors import (
@@ -61,6 +63,7 @@ __all__ = [
     "Direct",
     "DynamicBatching",
     "Engine",
+    "EnsembleStep",
     "Error",
     "InitialState",
     "Input",
@@ -87,6 +90,7 @@ __all__ = [
     "State",
     "TorchModel",
     "Unavailable",
+    "VersionPolicy",
     "Warmup",
     "batched",
     "grpc_server",
