@@ -7,6 +7,7 @@ from greenroom._batched import batched
 from greenroom._engine import Engine
 from greenroom._handle import ModelHandle
 from greenroom._llm import LLM
+from greenroom._llm_drafts import Draft, DraftModel, Lookahead
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom.serving.entry import grpc_server, inference_app
@@ -61,6 +62,8 @@ __all__ = [
     "ConfigError",
     "Control",
     "Direct",
+    "Draft",
+    "DraftModel",
     "DynamicBatching",
     "Engine",
     "EnsembleStep",
@@ -71,6 +74,7 @@ __all__ = [
     "InstanceInfo",
     "InvalidRequest",
     "KVCache",
+    "Lookahead",
     "Model",
     "ModelConfig",
     "ModelError",
