@@ -1,29 +1,34 @@
 """The engine: the public face of a set of models on one event loop."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from greenroom._batched import Batched
 from greenroom._explain import Explanation, explain
 from greenroom._handle import ModelHandle
 from greenroom._llm import LLM
 from greenroom._llm_handle import LLMHandle
-from greenroom._registry import TRACE_CAPACITY, Registry
+from greenroom._registry import TRACE_CAPACITY, Registry, read_off_loop
 from greenroom._stats import EngineStats, engine_stats
 from greenroom_actors.batch import Batch
 from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.collector.tensor_model import tensor_blueprint
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_seconds, is_whole
-from greenroom_actors.errors import ConfigError, NotLoaded, Unavailable, blame
+from greenroom_actors.errors import ConfigError, Unavailable
 from greenroom_actors.generation.scheduler import GenerationScheduler
 from greenroom_actors.model import FunctionModel, Model, overrides
 from greenroom_actors.request import RequestId
 from greenroom_actors.shell import Shell
-from greenroom_runtime.threads import run_off_loop
+
+if TYPE_CHECKING:
+    from greenroom.repository.repository import Repository
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,6 +52,7 @@ class Engine:
         self._trace_capacity = trace_capacity
         self._registry: Registry | None = None
         self._handles: dict[Shell, Any] = {}
+        self._repositories: list[Repository] = []
 
     async def start(self) -> None:
         """Start on the running loop. A closed engine may start again, with no models."""
@@ -55,6 +61,7 @@ class Engine:
             return
         self._registry = Registry(self._resources, self._trace_capacity)
         self._handles.clear()
+        self._repositories.clear()
 
     async def aclose(self, grace: float = 30) -> None:
         """Refuse new work and finish the rest. After `grace` seconds it fails with Unavailable.
@@ -88,6 +95,11 @@ class Engine:
 
     @overload
     async def load(
+        self, name: str, model: ModelConfig, *, version: int | None = None
+    ) -> ModelHandle: ...
+
+    @overload
+    async def load(
         self,
         name: str,
         model: LLM,
@@ -118,7 +130,7 @@ class Engine:
 
         If that name and version (by default the highest loaded, or 1) is already serving, the new
         model is swapped in: handles stay valid and no request is lost. A failed or cancelled load
-        leaves the old model serving.
+        leaves the old model serving. An ensemble is loaded from its config alone.
         """
         registry = self._running()
         if not isinstance(name, str) or not name:
@@ -129,7 +141,14 @@ class Engine:
         self._check_same_kind(registry, name, model)
         blueprint: Blueprint
         if isinstance(model, LLM):
-            blueprint = await _read_off_loop(name, lambda: model._blueprint(config))
+            blueprint = await read_off_loop(name, lambda: model._blueprint(config))
+        elif isinstance(model, ModelConfig):
+            if config is not None or not model.ensemble_scheduling:
+                raise ConfigError(
+                    "Only an ensemble is loaded from a config alone. For any other model, write "
+                    "engine.load(name, model, config)."
+                )
+            blueprint = tensor_blueprint(Model(), model)
         elif not adopting:
             model = _as_model(model)
             blueprint = tensor_blueprint(model, await _configure(name, model, config))
@@ -137,12 +156,19 @@ class Engine:
             blueprint = model._blueprint()
         else:
             raise ConfigError("A @batched function takes its options in the decorator, not here.")
-        shell = await registry.load(name, version, blueprint)
-        self._handles = {s: h for s, h in self._handles.items() if s in registry.all_shells()}
-        if adopting:
-            model._adopt(shell)
-            self._handles[shell] = model
-        return self._handle(shell, registry)
+        return await self._install(name, version, blueprint, model)
+
+    async def load_repository(
+        self, path: str | os.PathLike[str], *, models: Iterable[str] | None = None
+    ) -> Repository:
+        """Load every model of a Triton model repository, or only those in `models`.
+
+        A model that fails is logged and put in the result's `errors`, and the others still load.
+        Raises ConfigError for a path that is not a repository, or `models` that are not in it.
+        """
+        from greenroom.repository.repository import open_repository
+
+        return await open_repository(self, path, models)
 
     async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None:
         """Stop serving one version, or all. Work in hand has `grace` seconds to finish."""
@@ -174,6 +200,15 @@ class Engine:
         """
         return explain(self._started(), request_id)
 
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace to a file for `greenroom trace` and `greenroom tune`. It has no payloads.
+
+        Call it on the engine's loop, before the engine closes.
+        """
+        from greenroom import tracefile
+
+        tracefile.save(tracefile.capture(self._running()), path)
+
     def _started(self) -> Registry:
         if self._registry is None:
             raise Unavailable(
@@ -189,16 +224,20 @@ class Engine:
         return registry
 
     def _shell(self, name: str, version: int | None) -> Shell:
-        registry = self._started()
-        versions = registry.versions(name)
-        if shell := registry.shells.get(
-            (name, max(versions, default=0) if version is None else version)
-        ):
-            return shell
-        if versions:
-            raise NotLoaded(f"Model {name!r} has no version {version!r}; it has {versions}.")
-        loaded = sorted({loaded for loaded, _ in registry.shells})
-        raise NotLoaded(f"No model named {name!r} is loaded. The models are {loaded}.")
+        return self._started().find(name, version)
+
+    async def _install(
+        self, name: str, version: int | None, blueprint: Blueprint, model: object = None
+    ) -> Any:
+        """`model` is given where it decides the kind of handle."""
+        registry = self._running()
+        self._check_same_kind(registry, name, model)
+        shell = await registry.load(name, version, blueprint)
+        self._handles = {s: h for s, h in self._handles.items() if s in registry.all_shells()}
+        if isinstance(model, Batched):
+            model._adopt(shell)
+            self._handles[shell] = model
+        return self._handle(shell, registry)
 
     def _handle(self, shell: Shell, registry: Registry) -> Any:
         if isinstance(shell.scheduler, GenerationScheduler):
@@ -241,18 +280,11 @@ def _as_model(model: object) -> Model:
 async def _configure(name: str, model: Model, config: ModelConfig | None) -> ModelConfig:
     if config is not None and not isinstance(config, ModelConfig):
         raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
+    if config is not None and config.ensemble_scheduling:
+        raise ConfigError("An ensemble has no model of its own. Write engine.load(name, config).")
     if not overrides(model, "configure"):
         return model.configure(config)
-    configured = await _read_off_loop(name, lambda: model.configure(config))
+    configured = await read_off_loop(name, lambda: model.configure(config))
     if not isinstance(configured, ModelConfig):
         raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
     return configured
-
-
-async def _read_off_loop(name: str, configure: Callable[[], Result]) -> Result:
-    try:
-        return await run_off_loop(f"greenroom {name}", configure)
-    except (ConfigError, ImportError, asyncio.CancelledError):
-        raise
-    except BaseException as raised:
-        raise blame(f"Model {name!r}, in configure,", raised)  # noqa: B904 - blame sets the cause

@@ -2,28 +2,39 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
+from typing import TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import anyio
 
 from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.dynamic.scheduler import DynamicScheduler
-from greenroom_actors.errors import Unavailable, WrongLoop
+from greenroom_actors.ensemble.scheduler import EnsembleScheduler
+from greenroom_actors.errors import ConfigError, NotLoaded, Unavailable, WrongLoop, blame
 from greenroom_actors.generation.scheduler import GenerationBlueprint, GenerationScheduler
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.scheduler import Scheduler
 from greenroom_actors.sequence.scheduler import SequenceScheduler
 from greenroom_actors.shell import Shell
 from greenroom_runtime.supervisor import Supervisor
+from greenroom_runtime.threads import run_off_loop
+
+T = TypeVar("T")
 
 TRACE_CAPACITY = 16_384
 
 _STOPPED = "The engine has stopped."
 
 _registries: "WeakSet[Registry]" = WeakSet()
+
+
+class ScheduledBlueprint(Blueprint, frozen=True, kw_only=True):
+    """For a backend that brings its own scheduler."""
+
+    make_scheduler: Callable[[Shell, Blueprint, Limiter], Scheduler]
 
 
 class Registry:
@@ -34,6 +45,7 @@ class Registry:
         self._process = os.getpid()
         self._limiter = Limiter(self.supervisor, resources)
         self._numbers = count(1)
+        self._found: dict[tuple[str, int | None], Shell] = {}
         self._leaving: set[Shell] = set()
         self._loading: set[Scheduler] = set()
         self._retiring: set[asyncio.Future[None]] = set()
@@ -54,11 +66,32 @@ class Registry:
     def versions(self, name: str) -> list[int]:
         return sorted(version for loaded, version in self.shells if loaded == name)
 
+    def find(self, name: str, version: int | None) -> Shell:
+        """By default the highest version. While the engine drains, models can still find others."""
+        if (shell := self._found.get((name, version))) is not None:
+            return shell
+        shells = (
+            self.all_shells()
+            if self.closing and not self.supervisor.stopped
+            else self.shells.values()
+        )
+        versions = {shell.version: shell for shell in shells if shell.model_name == name}
+        if shell := versions.get(max(versions, default=0) if version is None else version):
+            self._found[name, version] = shell
+            return shell
+        if versions:
+            raise NotLoaded(
+                f"Model {name!r} has no version {version!r}; it has {sorted(versions)}."
+            )
+        loaded = sorted({shell.model_name for shell in shells})
+        raise NotLoaded(f"No model named {name!r} is loaded. The models are {loaded}.")
+
     def load_now(self, name: str, blueprint: Blueprint) -> Shell:
         """Add a model that has nothing to load, as a version of its own."""
         version = next(self._numbers)
         shell = self.shells[name, version] = Shell(name, version, self.supervisor, self._numbers)
         shell.install(scheduler := self._scheduler(shell, blueprint))
+        self._found.clear()
         scheduler.start_now()
         return shell
 
@@ -87,6 +120,7 @@ class Registry:
             finally:
                 self._loading.discard(scheduler)
             self.shells[key] = shell
+            self._found.clear()
             older = list(shell.schedulers)
             shell.install(scheduler)
             for other in older:
@@ -138,6 +172,10 @@ class Registry:
     def _scheduler(self, shell: Shell, blueprint: Blueprint) -> Scheduler:
         if isinstance(blueprint, GenerationBlueprint):
             return GenerationScheduler(shell, blueprint, self._limiter)
+        if isinstance(blueprint, ScheduledBlueprint):
+            return blueprint.make_scheduler(shell, blueprint, self._limiter)
+        if blueprint.config.ensemble_scheduling:
+            return EnsembleScheduler(shell, blueprint, self._limiter, self.find)
         if blueprint.config.sequence_batching:
             return SequenceScheduler(shell, blueprint, self._limiter)
         return DynamicScheduler(shell, blueprint, self._limiter)
@@ -170,6 +208,7 @@ class Registry:
     def _forget(self, shell: Shell) -> None:
         if self.shells.get(key := (shell.model_name, shell.version)) is shell:
             del self.shells[key]
+            self._found.clear()
 
     def _check_open(self) -> None:
         if self.closing:
@@ -182,6 +221,17 @@ class Registry:
         for shell in self.all_shells():
             shell.shut_down(_STOPPED)
         self.shells.clear()
+        self._found.clear()
+
+
+async def read_off_loop(name: str, read: Callable[[], T], doing: str = "in configure") -> T:
+    """Run what may open a model's files, or call its code."""
+    try:
+        return await run_off_loop(f"greenroom {name}", read)
+    except (ConfigError, NotLoaded, ImportError, asyncio.CancelledError):
+        raise
+    except BaseException as raised:
+        raise blame(f"Model {name!r}, {doing},", raised)  # noqa: B904 - blame sets the cause
 
 
 def _after_fork() -> None:

@@ -19,6 +19,7 @@ class Forward:
 
     def __init__(self, module: Any, order: Sequence[str]) -> None:
         parameters = _parameters(module)
+        self._script_types = _script_types(module)
         by_position = _Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD
         named = [p for p in parameters if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
         self._order = list(order)
@@ -28,17 +29,24 @@ class Forward:
         self._positional_only = [p.name for p in named if p.kind is _Kind.POSITIONAL_ONLY]
         self._any_args = any(p.kind is _Kind.VAR_POSITIONAL for p in parameters)
         self._any_keywords = any(p.kind is _Kind.VAR_KEYWORD for p in parameters)
+        self._takes_dict = self._script_types == ["Dict[str, Tensor]"]
         self._plans: dict[tuple[str, ...], tuple[list[str], list[str]]] = {}
 
     def arguments(self, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if self._takes_dict:
+            return [dict(inputs)], {}
         if (plan := self._plans.get(names := tuple(inputs))) is None:
             if len(self._plans) >= 256:  # With no config, callers choose the names.
                 self._plans.clear()
             plan = self._plans[names] = self.plan(names)
+        if "List[str]" in self._script_types:
+            inputs = {name: _as_text(name, tensor) for name, tensor in inputs.items()}
         return [inputs[name] for name in plan[0]], {name: inputs[name] for name in plan[1]}
 
     def plan(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
         """Which inputs go by position, and which by keyword. Raises InvalidRequest."""
+        if self._takes_dict:
+            return list(names), []
         others = [name for name in names if name not in self._names]
         keywords = [name for name in names if name in self._names]
         complete = all(name in names for name in self._required)
@@ -112,6 +120,21 @@ def _parameters(module: Any) -> list[inspect.Parameter]:
         return list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):
         return [_Kind("args", _Kind.VAR_POSITIONAL), _Kind("kwargs", _Kind.VAR_KEYWORD)]
+
+
+def _script_types(module: Any) -> list[str]:
+    """Triton gives TorchScript all inputs as one Dict[str, Tensor], and BYTES as a List[str]."""
+    schema = getattr(module.forward, "schema", None)
+    return [str(argument.type) for argument in schema.arguments[1:]] if schema else []
+
+
+def _as_text(name: str, tensor: Any) -> Any:
+    if not (isinstance(tensor, np.ndarray) and tensor.dtype.hasobject):
+        return tensor
+    try:
+        return [item.decode() for item in tensor.flat]
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"Input {name!r} must be UTF-8 text, but is not: {error}.") from error
 
 
 def _indices(names: Sequence[str]) -> dict[str, int] | None:

@@ -166,6 +166,8 @@ class ModelConfig:
             fields.refuse("an ensemble must list its inputs and outputs")
         if padded := [spec.name for spec in self.inputs if spec.pad_value is not None]:
             fields.refuse(f"an ensemble cannot pad {padded[0]!r}; give its step the pad_value")
+        if reshaped := [s.name for s in (*self.inputs, *self.outputs) if s.reshape is not None]:
+            fields.refuse(f"an ensemble cannot reshape {reshaped[0]!r}; give its step the reshape")
         inputs, outputs = [s.name for s in self.inputs], [s.name for s in self.outputs]
         try:
             in_running_order(self.ensemble_scheduling, inputs, outputs)

@@ -23,18 +23,20 @@ def message_class(descriptor: Any) -> Any:
 
 @cache
 def config_descriptor() -> Any:
-    """The descriptor of `inference.ModelConfig`, in a pool of our own.
-
-    The generated module is read, not imported. Importing it would need grpc and one particular
-    protobuf release, and would claim `inference.*` in the pool that the whole process shares.
-    """
+    """The descriptor of `inference.ModelConfig`, in a pool of our own."""
     pool = _require("google.protobuf.descriptor_pool").DescriptorPool()
-    generated = Path(_require("tritonclient").__path__[0], "grpc", "model_config_pb2.py")
+    return add_schema(pool, "model_config_pb2").message_types_by_name["ModelConfig"]
+
+
+def add_schema(pool: Any, module: str) -> Any:
+    """Add one of tritonclient's generated modules to `pool`, and give its file's descriptor.
+
+    The module is read, not imported. Importing it would need grpc and one particular protobuf
+    release, and would claim `inference.*` in the pool that the whole process shares.
+    """
+    generated = Path(_require("tritonclient").__path__[0], "grpc", f"{module}.py")
     for node in ast.walk(ast.parse(generated.read_bytes() if generated.is_file() else b"")):
         match node:
             case ast.Call(ast.Attribute(attr="AddSerializedFile"), [ast.Constant(bytes(schema))]):
-                pool.AddSerializedFile(schema)
-                return pool.FindMessageTypeByName("inference.ModelConfig")
-    raise ImportError(
-        f"Triton's config schema is not in {generated}. Install tritonclient 2.50 or later."
-    )
+                return pool.AddSerializedFile(schema)
+    raise ImportError(f"Triton's schema is not in {generated}. Install tritonclient 2.50 or later.")

@@ -1,0 +1,1 @@
+"""Ensembles: one request, passed through several models that each batch for themselves."""

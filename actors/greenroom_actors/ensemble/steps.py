@@ -1,0 +1,92 @@
+"""The models of an ensemble's steps, found afresh for each call so that they may be reloaded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from greenroom_actors.collector.intake import TensorIntake
+from greenroom_actors.config import EnsembleStep, ModelConfig
+from greenroom_actors.ensemble.fit import check_fit, with_rank
+from greenroom_actors.errors import Error, InvalidRequest, ModelError, NotLoaded, Unavailable
+from greenroom_actors.request import Options, Request
+from greenroom_actors.shell import Shell
+
+Find = Callable[[str, int | None], Shell]  # By name and version. Raises NotLoaded.
+
+
+class StepModels:
+    def __init__(self, name: str, config: ModelConfig, find: Find) -> None:
+        self._name = name
+        self._config = config
+        self._find = find
+        self._made = {t for step in config.ensemble_scheduling for t in step.output_map.values()}
+
+    def shell(self, step: EnsembleStep) -> Shell:
+        return self._find(step.model_name, None if step.model_version == -1 else step.model_version)
+
+    def loaded(self, config: ModelConfig | None = None) -> Iterator[Shell]:
+        """Every step's model that is loaded, through the ensembles among them too."""
+        for step in (config or self._config).ensemble_scheduling:
+            try:
+                shell = self.shell(step)
+            except NotLoaded:
+                continue
+            yield shell
+            yield from self.loaded(shell.scheduler.config)
+
+    def all_ready(self) -> bool:
+        try:
+            return all(self.shell(s).scheduler.ready for s in self._config.ensemble_scheduling)
+        except NotLoaded:
+            return False
+
+    def check(self) -> None:
+        """Raises ValueError or NotLoaded."""
+        steps = self._config.ensemble_scheduling
+        nested = [s for shell in self.loaded() for s in shell.scheduler.config.ensemble_scheduling]
+        if any(step.model_name == self._name for step in (*steps, *nested)):
+            raise ValueError("its steps lead back to itself")
+        schedulers = [self.shell(step).scheduler for step in steps]
+        for step, scheduler in zip(steps, schedulers):
+            if not isinstance(scheduler.blueprint.intake, TensorIntake):
+                raise ValueError(f"{step.model_name!r} does not take and give tensors")
+        check_fit(self._config, [scheduler.config for scheduler in schedulers])
+
+    def is_stateful(self, config: ModelConfig) -> bool:
+        inner = (shell.scheduler.config for shell in self.loaded(config))
+        return bool(config.sequence_batching) or any(c.sequence_batching for c in inner)
+
+    def lacks(self, step: EnsembleStep, tensors: Mapping[str, Any]) -> str | None:
+        """A tensor that this step cannot do without, and that an earlier step left out."""
+        for name, tensor in step.input_map.items():
+            if tensor not in tensors and tensor in self._made:
+                inputs = self.shell(step).scheduler.config.inputs
+                if not any(spec.optional and spec.name == name for spec in inputs):
+                    return tensor
+        return None
+
+    def submit(
+        self, step: EnsembleStep, tensors: Mapping[str, Any], options: Options
+    ) -> tuple[Shell, Request]:
+        shell = self.shell(step)
+        config = shell.scheduler.config
+        inputs = {name: tensors[key] for name, key in step.input_map.items() if key in tensors}
+        for spec in config.inputs:
+            if spec.name in inputs:
+                inputs[spec.name] = with_rank(inputs[spec.name], spec, config.max_batch_size)
+        if len(step.output_map) != len(config.outputs):
+            options = replace(options, outputs=tuple(step.output_map))
+        if options.sequence_id and not self.is_stateful(config):
+            options = replace(options, sequence_id=None, start=False, end=False)
+        scheduler = shell.scheduler_for(None if options.start else options.sequence_id)
+        return shell, scheduler.submit(inputs, options)
+
+    def failure(self, step: EnsembleStep, error: Error) -> Error:
+        """A step's error as the ensemble's: of the same kind, and naming the step."""
+        kind = Unavailable if isinstance(error, NotLoaded) else type(error)
+        if kind.__module__ != Error.__module__:
+            return error if isinstance(error, InvalidRequest) else ModelError(str(error))
+        made = kind(f"In step {step.model_name!r} of ensemble {self._name!r}: {error}")
+        made.__cause__ = error.__cause__
+        return made

@@ -1,0 +1,1 @@
+"""Triton's model repository: its folders, versions and backends."""

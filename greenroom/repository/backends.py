@@ -1,0 +1,104 @@
+"""From a model's file and config to what the engine loads. Everything here reads the disk."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from greenroom.backends.onnx import OnnxModel
+from greenroom.repository.folders import file_inside, listing
+from greenroom.repository.python.completion import DEFAULT_BATCHING
+from greenroom.repository.torchscript import read_torch_file
+from greenroom_actors.blueprint import Blueprint
+from greenroom_actors.collector.tensor_model import tensor_blueprint
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.errors import ConfigError
+
+if TYPE_CHECKING:
+    from greenroom._engine import Engine
+
+FILE_NAMES = {"onnxruntime": "model.onnx", "pytorch": "model.pt", "python": "model.py"}
+SUFFIXES = {
+    ".onnx": "onnxruntime",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+    ".pt2": "pytorch",
+    ".py": "python",
+}
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def find_file(folder: Path, config: ModelConfig) -> tuple[Path, ModelConfig]:
+    """The model's file in a version folder, and the config with its backend filled in."""
+    backend, name = config.backend, config.default_model_filename
+    if backend and backend not in FILE_NAMES:
+        raise ConfigError(
+            f"{folder.parent} needs the backend {backend!r}, and greenroom runs "
+            f"{', '.join(FILE_NAMES)}. Export the model to one of those."
+        )
+    names = [name] if name else [FILE_NAMES[backend]] if backend else list(FILE_NAMES.values())
+    for candidate in names:
+        if os.path.exists(file := file_inside(folder, candidate)):
+            backend = backend or backend_of(file)
+            return file, replace(config, backend=backend, default_model_filename=candidate)
+    raise ConfigError(
+        f"{folder} has no {' or '.join(names)}; it holds {listing(folder)}. Rename the model's "
+        "file, or give its name as default_model_filename."
+    )
+
+
+def backend_of(file: Path) -> str:
+    if (backend := SUFFIXES.get(file.suffix.lower())) is None:
+        raise ConfigError(f"{file} is of no known kind. Model files end in {', '.join(SUFFIXES)}.")
+    return backend
+
+
+def file_blueprint(
+    engine: Engine, name: str, version: int, file: Path, config: ModelConfig
+) -> Blueprint:
+    if config.backend == "onnxruntime" and file.is_dir():  # With its weights in files beside it.
+        file = file / FILE_NAMES[config.backend]
+    _check_contents(file)
+    if config.backend == "python":
+        from greenroom.repository.python.model import PythonModel, python_blueprint
+
+        python = PythonModel(engine, name, version, file)
+        return python_blueprint(python, python.configure(config))
+    if config.backend == "pytorch":
+        module = read_torch_file(file)
+        # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
+        made = module.configure(config)
+        return tensor_blueprint(module, replace(made, max_batch_size=config.max_batch_size))
+    graph = OnnxModel(file, threads=_threads(config))
+    if not (config.inputs and config.outputs) and config.dynamic_batching is False:
+        # Triton turns batching on for a config that it has to complete.
+        config = replace(config, dynamic_batching=DEFAULT_BATCHING)
+    made = graph.configure(config)
+    return tensor_blueprint(graph, made if made.max_batch_size else _unbatched(made))
+
+
+def _unbatched(config: ModelConfig) -> ModelConfig:
+    mine = config.dynamic_batching is DEFAULT_BATCHING
+    return replace(config, dynamic_batching=False) if mine else config
+
+
+def _check_contents(file: Path) -> None:
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read ({error.strerror}).") from error
+    if start == _LFS_POINTER:
+        raise ConfigError(f"{file} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) and file.suffix == ".py":
+        raise ConfigError(f"{file} is UTF-16, which Python cannot run. Save it as UTF-8.")
+
+
+def _threads(config: ModelConfig) -> int | None:
+    text = config.parameters.get("intra_op_thread_count", "0").strip()
+    if not (text.isascii() and text.isdecimal()):
+        raise ConfigError(f"intra_op_thread_count must be a whole number, not {text!r}.")
+    return int(text) or None

@@ -1,0 +1,262 @@
+"""`InferenceRequest`: a call that a model.py makes to another model, or one that it was sent."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
+
+from greenroom.repository.python.host import Host, calling_host
+from greenroom.repository.python.senders import Channel, ResponseSender
+from greenroom.repository.python.values import (
+    InferenceResponse,
+    Tensor,
+    TritonModelException,
+    checked_tensors,
+    to_triton,
+)
+from greenroom_actors.collector.intake import TensorIntake
+from greenroom_actors.ensemble.scheduler import EnsembleScheduler
+from greenroom_actors.errors import Error, InvalidRequest
+from greenroom_actors.request import Options, Request, SequenceId, Step, make_options
+from greenroom_actors.shell import Shell
+from greenroom_actors.stream import Stream
+
+if TYPE_CHECKING:
+    from greenroom.repository.python.collector import RequestCollector
+
+SEQUENCE_START, SEQUENCE_END = 1, 2
+RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
+
+_NO_OPTIONS = Options()
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """What Triton gives when its tracing is off."""
+
+
+class InferenceRequest:
+    """`trace` and `preferred_memory` are hints: results always come on the CPU."""
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: SequenceId = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: Any = None,
+        trace: Any = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._host = calling_host()
+        self._id = request_id
+        self._correlation_id = correlation_id
+        self._inputs = checked_tensors("inputs", inputs)
+        self._outputs = list(requested_output_names)
+        self._target = model_name, None if model_version == -1 else model_version
+        self._flags = flags
+        self._timeout_us = timeout
+        self._parameters = json.dumps(dict(parameters)) if parameters else ""
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> SequenceId:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
+    def timeout(self) -> int:
+        return self._timeout_us
+
+    def parameters(self) -> str:
+        return self._parameters or "{}"
+
+    def requested_output_names(self) -> list[str]:
+        return self._outputs
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        """A failure comes back as a response that has an error."""
+        blocks_instance = threading.get_ident() == self._host.thread
+        try:
+            return self._host.run(self._call(decoupled, blocks_instance))
+        except Error as error:
+            return self._failed(error, decoupled)
+
+    async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        try:
+            return await asyncio.wrap_future(self._host.start(self._call(decoupled, False)))
+        except Error as error:
+            return self._failed(error, decoupled)
+
+    async def _call(
+        self, streams: bool, blocks_instance: bool
+    ) -> InferenceResponse | ResponseIterator:
+        host = self._host
+        shell = host.registry.find(*self._target)
+        if not isinstance(shell.scheduler.blueprint.intake, TensorIntake):
+            raise InvalidRequest(f"Model {shell.model_name!r} does not take and give tensors.")
+        itself = (shell.model_name, shell.version) == (host.name, host.version)
+        if itself and blocks_instance and len(shell.scheduler.instances) == 1:
+            raise InvalidRequest(
+                f"Model {host.name!r} called itself, and its only instance would wait for ever. "
+                "Give it more instances."
+            )
+        options = self._options(shell, streams)
+        inputs = {tensor.name(): tensor.as_numpy() for tensor in self._inputs}
+        scheduler = shell.scheduler_for(None if options.start else options.sequence_id)
+        request = scheduler.submit(inputs, options)
+        if streams:
+            return ResponseIterator(host, shell, request)
+        try:
+            return _as_response(await request.reply)  # type: ignore[misc]
+        except BaseException:
+            shell.abandon(request)
+            raise
+
+    def _options(self, shell: Shell, streams: bool) -> Options:
+        """Without the id, since models reuse theirs, and a live id cannot be used twice."""
+        scheduler = shell.scheduler
+        stateful = scheduler.config.sequence_batching or (
+            isinstance(scheduler, EnsembleScheduler) and scheduler.stateful
+        )
+        flags = self._flags if stateful else 0
+        options = make_options(
+            queue_timeout=self._timeout_us / 1e6 or None,
+            outputs=self._outputs or None,
+            cache_salt=self._parameters,
+            sequence_id=self._correlation_id if stateful else None,
+            start=bool(flags & SEQUENCE_START),
+            end=bool(flags & SEQUENCE_END),
+            stream=streams,
+        )
+        return replace(options, parent=0, parameters=self._parameters)
+
+    def _failed(self, error: Error, decoupled: bool) -> Any:
+        response = InferenceResponse(error=to_triton(error))
+        return iter([response]) if decoupled else response
+
+
+class ResponseIterator:
+    """A decoupled model's responses. Dropping it cancels the call."""
+
+    def __init__(self, host: Host, shell: Shell, request: Request) -> None:
+        assert isinstance(request.reply, Stream)
+        self._host = host
+        self._stream: Stream | None = request.reply
+        self._cancel = partial(shell.cancel, request)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        try:
+            response = self._host.run(self._read())
+        except Error as error:
+            self._stream = None
+            return InferenceResponse(error=to_triton(error))
+        if response is None:
+            raise StopIteration
+        return response
+
+    def cancel(self) -> None:
+        self._stream = None
+        try:
+            self._host.registry.supervisor.loop.call_soon_threadsafe(self._cancel)
+        except RuntimeError:  # The loop is closed.
+            pass
+
+    __del__ = cancel
+
+    async def _read(self) -> InferenceResponse | None:
+        outputs = None if self._stream is None else await anext(self._stream, None)
+        return None if outputs is None else _as_response(outputs)
+
+
+class ReceivedRequest(InferenceRequest):
+    """One request of the batch that `execute` was given."""
+
+    sender: ResponseSender | None = None
+
+    def __init__(
+        self,
+        collector: RequestCollector,
+        request: Request,
+        step: Step | None,
+        inputs: list[Tensor],
+    ) -> None:
+        self._collector = collector
+        self._request = request
+        self._step = step
+        self._inputs = inputs
+        self._flags = step.start * SEQUENCE_START + step.end * SEQUENCE_END if step else 0
+
+    def request_id(self) -> str:
+        request_id = (self._request.options or _NO_OPTIONS).request_id
+        return "" if request_id is None else str(request_id)
+
+    def correlation_id(self) -> SequenceId:
+        return self._step.sequence_id if self._step else 0
+
+    def timeout(self) -> int:
+        return (self._request.options or _NO_OPTIONS).timeout_ns // 1000
+
+    def parameters(self) -> str:
+        return (self._request.options or _NO_OPTIONS).parameters or "{}"
+
+    def requested_output_names(self) -> list[str]:
+        return list(self._request.form.outputs or self._collector.layout.outputs)
+
+    def is_cancelled(self) -> bool:
+        return _is_cancelled(self._request)
+
+    def get_response_sender(self) -> ResponseSender:
+        collector, request = self._collector, self._request
+        with collector.lock:  # The model's own thread may ask just as `execute` returns.
+            if self.sender is None:
+                channel = Channel(collector.scheduler, request, self._step)
+                cancelled = partial(_is_cancelled, request)
+                self.sender = ResponseSender(channel, collector.convert, cancelled)
+        return self.sender
+
+    def set_release_flags(self, flags: int) -> None:
+        sequences = self._collector.scheduler.config.sequence_batching
+        if flags == RELEASE_RESCHEDULE and not (sequences and sequences.iterative_sequence):
+            raise TritonModelException(
+                "Rescheduling a request needs sequence_batching { iterative_sequence: true }."
+            )
+        if self._step is not None:
+            self._step.again = flags == RELEASE_RESCHEDULE
+
+    def exec(self, decoupled: bool = False) -> Any:
+        raise TritonModelException("To call a model, make a new pb_utils.InferenceRequest.")
+
+    async_exec = exec
+
+
+def _is_cancelled(request: Request) -> bool:
+    return request.reply is None and request.number != 0  # Warm-ups and fillers have no caller.
+
+
+def _as_response(outputs: Mapping[str, Any]) -> InferenceResponse:
+    return InferenceResponse([Tensor(name, array) for name, array in outputs.items()])
