@@ -10,6 +10,7 @@ from greenroom._llm import LLM
 from greenroom._llm_drafts import Draft, DraftModel, Lookahead
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
+from greenroom.cluster.placements import RayActor, WorkerProcess
 from greenroom.serving.entry import grpc_server, inference_app
 from greenroom.serving.limits import ServerLimits
 from greenroom.telemetry.prometheus import prometheus_collector
@@ -86,6 +87,7 @@ __all__ = [
     "QueuePolicy",
     "QueueTimeout",
     "RateLimiter",
+    "RayActor",
     "Response",
     "ResponseCache",
     "Sampling",
@@ -96,6 +98,7 @@ __all__ = [
     "Unavailable",
     "VersionPolicy",
     "Warmup",
+    "WorkerProcess",
     "batched",
     "grpc_server",
     "inference_app",
