@@ -8,15 +8,21 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench bench-generation soak gpu-check
+.PHONY: demo test browser lint bench bench-generation soak gpu-check
 # Installs into one venv, and timings on shared cores, must not overlap.
 .NOTPARALLEL:
 
 demo: .venv/.demo-installed
 	.venv/bin/greenroom demo
 
-test: .venv/.dev-installed
-	.venv/bin/python -m pytest
+test: .venv/.dev-installed browser
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+
+# For the dashboard's tests: the machine's Chromium, else Debian's, else Playwright's own.
+browser: .venv/.dev-installed
+	@command -v chromium >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; } \
+		|| .venv/bin/playwright install chromium
 
 lint: .venv/.dev-installed
 	.venv/bin/ruff check .
