@@ -11,6 +11,7 @@ from greenroom._llm_drafts import Draft, DraftModel, Lookahead
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom.cluster.placements import RayActor, WorkerProcess
+from greenroom.dashboard import dashboard_app
 from greenroom.serving.entry import grpc_server, inference_app
 from greenroom.serving.limits import ServerLimits
 from greenroom.telemetry.prometheus import prometheus_collector
@@ -100,6 +101,7 @@ __all__ = [
     "Warmup",
     "WorkerProcess",
     "batched",
+    "dashboard_app",
     "grpc_server",
     "inference_app",
     "prometheus_collector",
