@@ -8,6 +8,7 @@ from greenroom._engine import Engine
 from greenroom._handle import ModelHandle
 from greenroom._llm import LLM
 from greenroom._llm_drafts import Draft, DraftModel, Lookahead
+from greenroom._llm_heads import Eagle, Medusa, ReDrafter
 from greenroom.backends.onnx import OnnxModel
 from greenroom.backends.pytorch import TorchModel
 from greenroom.cluster.placements import RayActor, WorkerProcess
@@ -67,6 +68,7 @@ __all__ = [
     "Draft",
     "DraftModel",
     "DynamicBatching",
+    "Eagle",
     "Engine",
     "EnsembleStep",
     "Error",
@@ -77,6 +79,7 @@ __all__ = [
     "InvalidRequest",
     "KVCache",
     "Lookahead",
+    "Medusa",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -89,6 +92,7 @@ __all__ = [
     "QueueTimeout",
     "RateLimiter",
     "RayActor",
+    "ReDrafter",
     "Response",
     "ResponseCache",
     "Sampling",
