@@ -12,6 +12,7 @@ from greenroom_actors.generation.intake import GenerationIntake
 from greenroom_actors.generation.limits import KVCache, Limits, plan_limits
 from greenroom_actors.generation.scheduler import GenerationBlueprint
 from greenroom_actors.generation.spec import Codec, ModelSpec
+from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.instance.placement import placements
 from greenroom_actors.model import Model
 from greenroom_runtime.extras import require
@@ -56,6 +57,7 @@ class LLM:
     max_seq_len: int | None = None
     max_beam_width: int = 8
     kv_cache: KVCache = field(default_factory=KVCache)
+    speculative: Speculation | None = None
 
     def __post_init__(self) -> None:
         fields = Fields(self)
@@ -76,6 +78,11 @@ class LLM:
                 fields.whole(name, 1)
         if not isinstance(self.kv_cache, KVCache):
             fields.refuse(f"kv_cache must be a gr.KVCache, not {self.kv_cache!r}")
+        if not isinstance(self.speculative, Speculation | None):
+            fields.refuse(
+                "speculative must be a kind of speculation, such as gr.Lookahead() or "
+                f"gr.DraftModel(source), not {self.speculative!r}"
+            )
 
     def _blueprint(self, config: ModelConfig | None) -> GenerationBlueprint:
         """Reads files, so it runs on a thread."""
@@ -89,7 +96,7 @@ class LLM:
             dynamic_batching=config.dynamic_batching
             or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
         )
-        intake = GenerationIntake(spec, limits, codec)
+        intake = GenerationIntake(spec, limits, codec, getattr(model, "drafters", None))
         return GenerationBlueprint(model, config, intake, lambda *_: StepCollector(spec), limits)
 
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Codec]:
@@ -102,7 +109,7 @@ class LLM:
         checkpoint = read_checkpoint(str(self.source), self.dtype, on_cpu=device == "cpu")
         limits = self._limits(checkpoint.spec)
         backend = choose_backend(self.backend, checkpoint.dtype, on_cpu=device == "cpu")
-        model = LanguageModel(checkpoint, limits, backend, self.threads)
+        model = LanguageModel(checkpoint, limits, backend, self.threads, self.speculative)
         return model, checkpoint.spec, limits, checkpoint.codec
 
     def _limits(self, spec: ModelSpec) -> Limits:

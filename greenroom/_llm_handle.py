@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from numpy.typing import ArrayLike
 
@@ -10,6 +10,8 @@ from greenroom_actors.generation.intake import Call
 from greenroom_actors.generation.results import Completion
 from greenroom_actors.generation.sampling import Sampling
 from greenroom_actors.generation.scheduler import COMPLETION, GenerationScheduler
+from greenroom_actors.generation.spec import Codec
+from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.request import RequestId, make_options
 from greenroom_actors.shell import Shell
 from greenroom_actors.stream import Stream
@@ -33,6 +35,10 @@ class LLMHandle:
     def version(self) -> int:
         return self._shell.version
 
+    @property
+    def _codec(self) -> Codec:
+        return cast(GenerationScheduler, self._shell.scheduler).codec
+
     async def generate(
         self,
         prompt: Prompt,
@@ -44,13 +50,16 @@ class LLMHandle:
         cache_salt: str | bytes = b"",
         decoder_prompt: str | Sequence[int] | None = None,
         cross_attention_mask: Any = None,
+        speculative: Speculation | Literal[False] | None = None,
     ) -> Completion:
         """Continue text, token ids or chat messages. With an encoder, the prompt is its input.
 
         Cancelling frees the request's place and blocks by the next step. Raises InvalidRequest,
         QueueFull, QueueTimeout, ModelError or Unavailable.
         """
-        call = _call(prompt, sampling, decoder_prompt, cross_attention_mask)
+        call = Call(
+            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+        )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
         request = self._shell.scheduler.submit(call, options)
         try:
@@ -71,9 +80,12 @@ class LLMHandle:
         cache_salt: str | bytes = b"",
         decoder_prompt: str | Sequence[int] | None = None,
         cross_attention_mask: Any = None,
+        speculative: Speculation | Literal[False] | None = None,
     ) -> AsyncIterator[AsyncIterator[Completion]]:
-        """As `generate`, a token at a time. Entering admits the request; leaving cancels it."""
-        call = _call(prompt, sampling, decoder_prompt, cross_attention_mask)
+        """As `generate`, a step at a time. Entering admits the request; leaving cancels it."""
+        call = Call(
+            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+        )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
         scheduler = cast(GenerationScheduler, self._shell.scheduler)
         request = scheduler.submit(call, options)
@@ -99,5 +111,5 @@ class _Chunks:
         return cast(Completion, (await anext(self._responses))[COMPLETION])
 
 
-def _call(prompt: Prompt, sampling: Sampling | None, decoder_prompt: Any, mask: Any) -> Call:
-    return Call(prompt, _DEFAULT_SAMPLING if sampling is None else sampling, decoder_prompt, mask)
+def _or_default(sampling: Sampling | None) -> Sampling:
+    return _DEFAULT_SAMPLING if sampling is None else sampling

@@ -20,6 +20,9 @@ class GenerationStats(Struct, frozen=True, kw_only=True):
     cached_tokens: int  # Those of the prompts that were found in the cache.
     generated_tokens: int
     preemptions: int
+    draft_steps: int  # How often a request had drafts checked.
+    draft_tokens: int
+    accepted_tokens: int
     slots_in_use: int
     tokens_per_block: int
     pools: tuple[PoolStats, ...]  # The newest load's come first.
@@ -27,6 +30,19 @@ class GenerationStats(Struct, frozen=True, kw_only=True):
     @property
     def blocks_in_use(self) -> int:
         return sum(pool.used for pool in self.pools)
+
+    @property
+    def prefix_hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else None
+
+    @property
+    def accepted_length(self) -> float | None:
+        """The tokens that a request gets from a step with drafts: its own, and those accepted."""
+        return 1 + self.accepted_tokens / self.draft_steps if self.draft_steps else None
 
 
 def generation_stats(shell: Shell) -> GenerationStats | None:
@@ -44,6 +60,9 @@ def generation_stats(shell: Shell) -> GenerationStats | None:
         cached_tokens=totals["cached_tokens"],
         generated_tokens=totals["generated_tokens"],
         preemptions=totals["preemptions"],
+        draft_steps=totals["draft_steps"],
+        draft_tokens=totals["draft_tokens"],
+        accepted_tokens=totals["accepted_tokens"],
         slots_in_use=sum(len(scheduler.policy.running) for scheduler in schedulers),
         tokens_per_block=schedulers[0].limits.block_tokens,
         pools=tuple(pools),

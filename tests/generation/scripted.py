@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import greenroom as gr
-from greenroom.backends.llm.model import on_host
+from greenroom.backends.llm.network import on_host
 from greenroom.backends.llm.paging import KVMemory, PagedStep
 from greenroom.backends.llm.sampler import sample
 from greenroom_actors.generation.spec import ModelSpec

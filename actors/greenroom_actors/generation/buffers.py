@@ -11,6 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from greenroom_actors.generation.masks import mask_rows, pack_mask
+from greenroom_actors.generation.speculation.drafting import Checked
 from greenroom_actors.generation.work import Work
 
 Ints = NDArray[np.int64]
@@ -69,6 +70,9 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     tables: list[BlockTable]  # One for each pool.
     indirection: Patchwork | None  # [sequences, longest], if any request has beams.
     cross: CrossBuffers | None
+    # If drafts branch: whether each token sees the one that lies 0, 1, 2... places before it.
+    # It sees all that lie further back, as it does those of the last column.
+    tree_mask: Patchwork | None = None
 
     def named(self, *, packed_mask: bool) -> dict[str, Buffer]:
         """All that must be on the model's device."""
@@ -79,6 +83,8 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
                 named[f"passed {pool}"] = table.passed
         if self.indirection is not None:
             named["indirection"] = self.indirection
+        if self.tree_mask is not None:
+            named["tree_mask"] = self.tree_mask
         if (cross := self.cross) is None or cross.skip:
             return named
         named["source_lengths"], named["cross_blocks"] = cross.lengths, cross.blocks
@@ -98,6 +104,7 @@ def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> 
     first_lanes: list[int] = []
     sequences: list[Work] = []
     indirection: list[tuple[int, NDArray[Any]]] = []
+    trees: list[tuple[int, Checked]] = []  # Those that branch, each with its first token.
     lanes = 0
     for work in step:
         lease = work.lease
@@ -109,15 +116,24 @@ def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> 
                 logit_rows.append(len(tokens) - 1)
             first_lanes.append(lanes)
             sequences.append(work)
+        if (checked := work.checked) is not None:
+            if checked.branches:
+                trees.append((len(tokens), checked))
+            logit_rows += range(len(tokens), len(tokens) + len(checked.tokens))
+            tokens += checked.tokens
         lanes += len(lease.tables[0].lanes)
-    past, stops = _ints([w.start for w in sequences]), _ints([w.stop for w in sequences])
+    past = _ints([work.start for work in sequences])
+    stops = _ints([work.stop + work.drafts for work in sequences])
     lengths = stops - past
     owners = np.repeat(np.arange(len(sequences)), lengths)
     places = np.arange(len(tokens)) + (stops - lengths.cumsum())[owners]
+    positions = places.copy() if trees else places
+    for first, checked in trees:
+        positions[first : first + len(checked.depths)] = places[first - 1] + _ints(checked.depths)
     widest = len(sequences), int(stops.max())
     return StepBuffers(
         token_ids=_ints(tokens),
-        position_ids=_glm_positions(sequences, owners, places) if glm_positions else places,
+        position_ids=_glm_positions(sequences, owners, positions) if glm_positions else positions,
         token_places=places,
         token_sequences=owners,
         logit_rows=_ints(logit_rows),
@@ -134,8 +150,14 @@ def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> 
             for pool, table in enumerate(step[0].lease.tables)
         ],
         indirection=Patchwork(widest, np.int32(0), indirection) if indirection else None,
-        cross=_cross_buffers(sequences) if cross else None,
+        cross=_cross_buffers(sequences, positions) if cross else None,
+        tree_mask=_tree_mask(trees, len(tokens)) if trees else None,
     )
+
+
+def _tree_mask(trees: list[tuple[int, Checked]], tokens: int) -> Patchwork:
+    patches: list[tuple[int, NDArray[Any]]] = [(first, tree.mask()) for first, tree in trees]
+    return Patchwork((tokens, max(mask.shape[1] for _, mask in patches)), np.True_, patches)
 
 
 def _glm_positions(sequences: list[Work], owners: Ints, places: Ints) -> Ints:
@@ -144,7 +166,7 @@ def _glm_positions(sequences: list[Work], owners: Ints, places: Ints) -> Ints:
     return np.stack([np.minimum(places, mask_places), np.maximum(places - mask_places, 0)])
 
 
-def _cross_buffers(sequences: list[Work]) -> CrossBuffers:
+def _cross_buffers(sequences: list[Work], positions: Ints) -> CrossBuffers:
     sources: list[tuple[int, NDArray[Any]]] = []
     patches: list[tuple[int, NDArray[Any]]] = []
     tokens = 0
@@ -153,9 +175,10 @@ def _cross_buffers(sequences: list[Work]) -> CrossBuffers:
         first_beam = index == 0 or sequences[index - 1] is not work
         if work.encodes and first_beam and slot.source is not None:
             sources.append((index, slot.source))
+        count = work.stop - work.start + work.drafts
         if slot.cross_mask is not None:
-            patches.append((tokens, mask_rows(slot.cross_mask, work.start, work.stop)))
-        tokens += work.stop - work.start
+            patches.append((tokens, mask_rows(slot.cross_mask, positions[tokens : tokens + count])))
+        tokens += count
     lengths = _ints([work.lease.slot.source_length for work in sequences])
     longest = int(lengths.max())
     mask = Patchwork((tokens, longest), np.True_, patches)

@@ -1,6 +1,7 @@
 """The paged KV cache: the blocks that each running request holds in every pool."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,12 @@ class Table:
         self.lanes: list[list[int]] = [[]]
         self.passed = 0
 
+    def cells(self, places: NDArray[np.int64], limits: Limits) -> NDArray[np.int64]:
+        """Where the first lane keeps these places."""
+        columns, offsets = np.divmod(places, limits.block_tokens)
+        columns -= (columns >= limits.sink_columns) * self.passed
+        return np.asarray(np.array(self.lanes[0])[columns] * limits.block_tokens + offsets)
+
 
 class Lease:
     """What one request holds while it runs.
@@ -37,6 +44,7 @@ class Lease:
         self.published = 0  # In columns.
         self.cross: list[int] = []
         self.encoded = slot.source is None
+        self.proposer_state: dict[str, Any] = {}
         self.indirection: NDArray[np.int32] | None = None
         if slot.max_width > 1:
             self.indirection = np.zeros((slot.max_width, slot.max_length), np.int32)
@@ -77,7 +85,7 @@ class PagedCache:
         return stop - start
 
     def commit(self, lease: Lease, computed: int, parents: Sequence[int] | None) -> None:
-        """A step has run: publish what it filled, and let go of what the windows have passed."""
+        """A step has run: publish what it filled, and let go of what no later token will see."""
         lease.computed = computed
         if parents is not None and lease.indirection is not None:
             lease.indirection[: len(parents), :computed] = lease.indirection[parents, :computed]
@@ -85,6 +93,10 @@ class PagedCache:
             self._publish(lease)
         lease.encoded = True
         for table in lease.tables:
+            if lease.slot.drafting is not None:  # Blocks that held only rejected drafts.
+                beyond = slice(self.limits.columns(computed) - table.passed, None)
+                table.pool.release(reversed(table.lanes[0][beyond]))
+                del table.lanes[0][beyond]
             if more := self.limits.passed_columns(table.window, computed) - table.passed:
                 behind = slice(self.limits.sink_columns, self.limits.sink_columns + more)
                 for lane in table.lanes:

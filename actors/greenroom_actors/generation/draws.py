@@ -1,5 +1,7 @@
 """What a slot asks of the sampler for one row of logits, and what it gets back."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -12,6 +14,17 @@ class Bias(Struct, frozen=True):
     values: NDArray[np.float32]
 
 
+class Guess(Struct, frozen=True, gc=False):
+    """A draft token, which is taken if its chance is at least `bar` times that by its own logits.
+
+    A bar drawn at random keeps the target's distribution. A fixed one is lossy.
+    """
+
+    token: int
+    logits: Any  # None if the token was certain.
+    bar: float
+
+
 class Draw(Struct, frozen=True, gc=False):
     sampling: Sampling
     prompt: list[int]
@@ -21,6 +34,7 @@ class Draw(Struct, frozen=True, gc=False):
     allowed: NDArray[np.bool_] | None
     uniform: float | None  # From the request's own generator. None takes the likeliest token.
     candidates: int  # For a beam, how many of the best tokens to return. Otherwise 0.
+    guess: Guess | None = None
 
 
 class Drawn(Struct, frozen=True, gc=False):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -16,7 +16,9 @@ from greenroom_actors.generation.limits import Limits
 from greenroom_actors.generation.prefixes import PrefixKeys
 from greenroom_actors.generation.sampling import Sampling, Word
 from greenroom_actors.generation.slot import Slot
-from greenroom_actors.generation.spec import Codec, ModelSpec
+from greenroom_actors.generation.spec import Codec, Drafters, ModelSpec
+from greenroom_actors.generation.speculation.drafting import Drafting
+from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.generation.transcript import Transcript
 from greenroom_actors.generation.words import Words
 from greenroom_actors.request import Form, Options
@@ -34,15 +36,19 @@ class Call(Struct, frozen=True):
     sampling: Sampling
     decoder_prompt: Any = None
     cross_attention_mask: Any = None
+    speculative: Speculation | Literal[False] | None = None
 
 
 class GenerationIntake:
     pads = False
 
-    def __init__(self, spec: ModelSpec, limits: Limits, codec: Codec) -> None:
+    def __init__(
+        self, spec: ModelSpec, limits: Limits, codec: Codec, drafters: Drafters | None = None
+    ) -> None:
         self._spec = spec
         self._limits = limits
-        self._codec = codec
+        self._drafters = drafters
+        self.codec = codec
 
     def check(self, inputs: Call, options: Options | None) -> tuple[Call, Form]:
         """The checks that take no time. `make_slot` does the rest."""
@@ -61,7 +67,7 @@ class GenerationIntake:
                 "The model has no encoder, so it takes no decoder_prompt or cross_attention_mask."
             )
         parts = call.prompt, call.sampling.logit_bias, call.sampling.json_schema, *extras
-        return call, Form(nbytes=sum(map(prompts.byte_size, parts)))
+        return call, Form(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
 
     def is_quick(self, call: Call) -> bool:
         """Whether `make_slot` has so little to do that it may run on the event loop."""
@@ -71,6 +77,7 @@ class GenerationIntake:
             isinstance(call.prompt, list | tuple)
             and len(call.prompt) <= _QUICK_TOKENS
             and not prompts.is_chat(call.prompt)
+            and not (call.speculative and call.speculative._nbytes > 8 * _QUICK_TOKENS)
             and not (sampling.bad_words or len(sampling.stop) > _QUICK_STOPS)
             and all(part is None for part in heavy)
         )
@@ -124,10 +131,33 @@ class GenerationIntake:
             keys=keys,
             block_tokens=limits.block_tokens,
             shareable=shareable,
+            drafting=self._drafting(call),
         )
         if keys is not None:
             slot.keyed_columns(len(prompt))  # Hashed here, so that the loop need not.
         return slot
+
+    def _check_drafts(self, call: Call) -> int:
+        """Returns the bytes that they hold."""
+        if (asked := call.speculative) is False:
+            return 0
+        if asked is not None and not isinstance(asked, Speculation):
+            raise InvalidRequest(
+                f"speculative must be False or a kind of speculation, such as gr.Lookahead() or "
+                f"gr.Draft(tokens), not {asked!r}."
+            )
+        used = asked or (self._drafters and self._drafters.default)
+        if used and (width := max(call.sampling.widths)) > 1:
+            raise InvalidRequest(
+                f"beam_width is {width}, and speculation (gr.{type(used).__name__}) follows one "
+                "output, so it cannot search beams. Pass speculative=False, or beam_width=1."
+            )
+        return 0 if asked is None else asked._nbytes
+
+    def _drafting(self, call: Call) -> Drafting | None:
+        if self._drafters is None or call.speculative is False:
+            return None
+        return self._drafters.drafting(call.speculative)
 
     def _tokens(self, what: str, value: Any, *, special_tokens: bool = False) -> list[int]:
         most = max(self._limits.max_seq_len, self._limits.max_source_len)
@@ -137,7 +167,7 @@ class GenerationIntake:
                 "(max_seq_len). Shorten it."
             )
         return prompts.read_tokens(
-            what, value, self._spec, self._codec, special_tokens=special_tokens
+            what, value, self._spec, self.codec, special_tokens=special_tokens
         )
 
     def _source(self, prompt: Any) -> tuple[NDArray[Any] | None, int]:
@@ -146,7 +176,7 @@ class GenerationIntake:
             return None, 0
         source: NDArray[Any]
         if encoder.audio:
-            source, length = prompts.read_audio(prompt, self._codec), limits.max_source_len
+            source, length = prompts.read_audio(prompt, self.codec), limits.max_source_len
         else:
             source = np.array(self._tokens("The prompt", prompt, special_tokens=True), np.int64)
             length = len(source)
@@ -209,7 +239,7 @@ class GenerationIntake:
     def _first_hypothesis(
         self, call: Call, prompt: list[int], new_tokens: int, end_ids: tuple[int, ...]
     ) -> Hypothesis:
-        sampling, codec = call.sampling, self._codec
+        sampling, codec = call.sampling, self.codec
         strings = [word for word in sampling.stop if isinstance(word, str)]
         if strings:
             codec.encode(strings[0], special_tokens=False)  # Refused if there is no tokenizer.

@@ -9,9 +9,9 @@ ROW_ALIGNMENT = 128
 COLUMN_ALIGNMENT = 256
 
 
-def mask_rows(mask: NDArray[np.bool_], start: int, stop: int) -> NDArray[np.bool_]:
+def mask_rows(mask: NDArray[np.bool_], positions: NDArray[np.int64]) -> NDArray[np.bool_]:
     """The rows for these positions of the decoder. A short mask repeats its last row."""
-    return mask[np.minimum(np.arange(start, stop), len(mask) - 1)]
+    return mask[np.minimum(positions, len(mask) - 1)]
 
 
 def pack_mask(

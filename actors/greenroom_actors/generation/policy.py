@@ -5,10 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
+from msgspec.structs import replace
+
 from greenroom_actors.dynamic.queue import RequestQueue
 from greenroom_actors.generation.cache import PagedCache
 from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.work import Generation, Work
+from greenroom_actors.generation.speculation.drafting import Checked
+from greenroom_actors.generation.speculation.tree import MAX_CHECKED
+from greenroom_actors.generation.work import Generation, Work, depth_limit
 from greenroom_actors.policy import Decision, Dispatch, Wait
 from greenroom_actors.records import BatchRecord, WaitReason
 from greenroom_actors.request import Request
@@ -54,7 +58,9 @@ class GenerationPolicy:
                 step.append(request)
         if not step:
             return Wait("slow_reader")
-        tokens = sum((w.stop - w.start) * w.width for r in step if (w := self.running[r].work))
+        for request in step:
+            self._add_drafts(self.running[request])
+        tokens = sum(work.tokens for request in step if (work := self.running[request].work))
         return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
 
     def decide_early(self, now_ns: int) -> None:
@@ -66,14 +72,14 @@ class GenerationPolicy:
     def observe(self, batch: BatchRecord) -> None:
         """Fixed limits learn nothing."""
 
-    def commit(self, request: Request, parents: Sequence[int] | None) -> None:
-        """The request's part of the step has run."""
+    def commit(self, request: Request, parents: Sequence[int] | None, accepted: int = 0) -> None:
+        """The request's part of the step has run, and so many of its drafts were right."""
         self._in_step.discard(request)
         if (generation := self.running.get(request)) is None:
             self.add(request)  # The step was planned by a policy that a crash has replaced.
         else:
             assert generation.work is not None
-            self.cache.commit(generation.work.lease, generation.work.stop, parents)
+            self.cache.commit(generation.work.lease, generation.work.stop + accepted, parents)
 
     def release(self, request: Request) -> None:
         """The request has ended, and is in no step."""
@@ -188,6 +194,20 @@ class GenerationPolicy:
         self._budget -= granted * width + (0 if lease.encoded else slot.source_length)
         self._hold(request, None)
         return True
+
+    def _add_drafts(self, generation: Generation) -> None:
+        """Drafts get only the tokens and blocks that are left over, so they hold no one up."""
+        drafting, work = generation.slot.drafting, generation.work
+        if drafting is None or (tree := drafting.tree) is None or work is None or not work.samples:
+            return
+        limit = depth_limit(generation.slot, self._limits)
+        wanted = drafting.chosen[: min(max(self._budget, 0), MAX_CHECKED)]
+        if not (nodes := [node for node in wanted if tree.depths[node] <= limit]):
+            return
+        known = work.stop - work.start
+        if granted := self.cache.grow(work.lease, known + len(nodes), 1) - known:
+            generation.work = replace(work, checked=Checked(tree, nodes[:granted]))
+            self._budget -= granted
 
     def _preempt(self, request: Request) -> None:
         generation = self.running[request]

@@ -72,6 +72,7 @@ class GenerationScheduler(Scheduler):
         batching = batching_of(self.config)
         self.limits = blueprint.limits
         self._intake = cast(GenerationIntake, blueprint.intake)
+        self.codec = self._intake.codec
         self._admission = Admission(batching)
         make_policy = partial(GenerationPolicy, self.limits, to_ns(batching.priority_aging or 0))
         self._batcher = StepBatcher(f"{self.name}/steps", self, make_policy, stateful=True)
@@ -225,7 +226,7 @@ class GenerationScheduler(Scheduler):
 
     def _enqueue(self, request: Request, slot: Slot) -> None:
         progress = Progress(request.number, len(slot.prompt) + slot.source_length)
-        self.supervisor.trace.record(progress)
+        request.progress = progress
         request.payload = Generation(slot, progress, isinstance(request.reply, Stream))
         self._batcher.enqueue(request)
 
@@ -238,14 +239,18 @@ class GenerationScheduler(Scheduler):
             self.shell.counters.generation,
         )
         if not progress.steps:
-            progress.first_step = step
+            progress.first_step = request.first_batch = step
             totals["prompt_tokens"] += progress.prompt_tokens
             totals["cached_tokens"] += progress.cached_tokens
         progress.steps += 1
         new_tokens = slot.known - len(slot.prompt)
         totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
         progress.new_tokens = new_tokens
-        self.policy.commit(request, advance.parents)
+        if generation.work is not None and (drafts := generation.work.drafts):
+            totals["draft_steps"] += 1
+            totals["draft_tokens"] += drafts
+            totals["accepted_tokens"] += advance.accepted
+        self.policy.commit(request, advance.parents, advance.accepted)
         if advance.news is None:
             return
         response = _response(request, generation, advance.news)

@@ -19,6 +19,7 @@ from greenroom_actors.generation.hypothesis import Hypothesis
 from greenroom_actors.generation.prefixes import PrefixKeys
 from greenroom_actors.generation.results import Beam
 from greenroom_actors.generation.sampling import Sampling
+from greenroom_actors.generation.speculation.drafting import Drafting
 from greenroom_actors.generation.words import Words
 
 
@@ -41,6 +42,7 @@ class Slot:
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
+    drafting: Drafting | None = None
     outputs: list[Hypothesis] = field(default_factory=list)  # Set at the end, best first.
     _told_tokens: int = 0
     _told_characters: int = 0

@@ -7,6 +7,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from greenroom_actors.generation.speculation.drafting import Drafting
+from greenroom_actors.generation.speculation.options import Speculation
+
 
 class EncoderSpec(Struct, frozen=True, kw_only=True):
     max_length: int | None  # In positions of its output. None where positions are relative.
@@ -42,6 +45,15 @@ class Grammar(Protocol):
     def fork(self) -> Self: ...
 
 
+class Drafters(Protocol):
+    """The kinds of speculation that a loaded model can do."""
+
+    default: Speculation | None
+
+    def drafting(self, asked: Speculation | None) -> Drafting | None:
+        """For a request that asks for this, or for nothing. Raises InvalidRequest."""
+
+
 class Codec(Protocol):
     """Between a model's tokens and people's text or sound. Bad input raises InvalidRequest."""
 
@@ -50,6 +62,8 @@ class Codec(Protocol):
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]: ...
 
     def decode(self, tokens: list[int]) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
 
     def grammar(self, schema: Mapping[str, Any] | str) -> Grammar: ...
 

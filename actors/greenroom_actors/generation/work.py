@@ -2,9 +2,12 @@
 
 from msgspec import Struct
 
+from greenroom_actors.errors import Error, blame
 from greenroom_actors.generation.cache import Lease
+from greenroom_actors.generation.limits import Limits
 from greenroom_actors.generation.results import Beam
 from greenroom_actors.generation.slot import Slot
+from greenroom_actors.generation.speculation.drafting import Checked
 from greenroom_actors.records import Progress, WaitReason
 
 
@@ -17,6 +20,15 @@ class Work(Struct, frozen=True, gc=False):
     width: int
     samples: bool  # It reaches the last known token, so it gives the next.
     encodes: bool
+    checked: Checked | None = None  # Drafts, which take the places from `stop` on.
+
+    @property
+    def drafts(self) -> int:
+        return 0 if self.checked is None else len(self.checked.nodes)
+
+    @property
+    def tokens(self) -> int:
+        return (self.stop - self.start) * self.width + self.drafts
 
 
 class Generation(Struct, eq=False):
@@ -35,3 +47,14 @@ class Generation(Struct, eq=False):
 class Advance(Struct, frozen=True, gc=False):
     parents: list[int] | None = None
     news: Beam | None = None
+    accepted: int = 0  # The drafts whose keys are kept.
+
+
+def depth_limit(slot: Slot, limits: Limits) -> int:
+    """The deepest draft of any use. Within a window, a node has all its ancestors in sight."""
+    windows = (pool.window - 1 for pool in limits.pools if pool.window)
+    return min((slot.max_length - slot.known - 1, *windows))
+
+
+def blame_decoding(error: Exception) -> Error:
+    return error if isinstance(error, Error) else blame("Decoding this request", error)

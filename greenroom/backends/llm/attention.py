@@ -90,15 +90,21 @@ class TorchAttention:
         if context.causal:
             last_seen = last_seen - (queries - 1) + offsets
         visible = key_index <= last_seen[..., None]
+        skipped: Tensor | int = 0  # Between each key and each query, the keys of other branches.
+        if context.tree_mask is not None:
+            back = (last_seen[..., None] - key_index).clamp(0, context.tree_mask.shape[1] - 1)
+            in_line = context.tree_mask[tokens]
+            visible &= in_line.gather(2, back)
+            skipped = (~in_line).cumsum(2).gather(2, back)
         if context.window:
-            recent = key_index > last_seen[..., None] - context.window
+            recent = key_index + skipped > last_seen[..., None] - context.window
             visible &= recent | (key_index < context.sinks)
         if context.mask is not None:
             visible = visible & context.mask[tokens, :keys]
         visible = visible[:, None]
         if context.distance_bias is not None and context.key_places is not None:
             places = context.key_places[sequences, :keys]
-            distances = places.gather(1, last_seen)[..., None] - places[:, None]
-            bias = context.distance_bias[:, distances.clamp(min=0)].transpose(0, 1)
+            distances = places.gather(1, last_seen)[..., None] - places[:, None] - skipped
+            bias = context.distance_bias[:, distances * visible[:, 0]].transpose(0, 1)
             visible = bias.masked_fill(~visible, -torch.inf)
         return _Group(tokens, context.cells[sequences, :keys].contiguous(), visible)

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, chat template and feature extractor."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ class TransformersCodec:
     def __init__(self, tokenizer: Any, extractor: Any, spec: ModelSpec) -> None:
         self._tokenizer = tokenizer
         self._extractor = extractor
+        self.feature_shape = extractor and (extractor.feature_size, extractor.nb_max_frames)
         # Transformers' wrapper changes settings on every call, which threads would trip over.
         self._fast = None if tokenizer is None else tokenizer.backend_tokenizer
         if self._fast is not None:
@@ -54,13 +55,26 @@ class TransformersCodec:
     def decode(self, tokens: list[int]) -> str:
         return "" if self._fast is None else str(self._fast.decode(tokens, True))
 
+    def token_bytes(self, token: int) -> bytes:
+        """Its share of the text, which may be part of a character, or a special token's name."""
+        self._need_tokenizer()
+        assert self._fast is not None
+        exact = self._grammars.token_bytes(token)
+        return str(self._fast.decode([token], False)).encode() if exact is None else exact
+
+    def first_difference(self, other: Self) -> str | None:
+        """A token that both tokenizers have, under different ids."""
+        if self._fast is None or other._fast is None:
+            return None
+        ours, theirs = self._fast.get_vocab(), other._fast.get_vocab()
+        return min((token for token, n in ours.items() if theirs.get(token, n) != n), default=None)
+
     def grammar(self, schema: Mapping[str, Any] | str) -> JsonGrammar:
         self._need_tokenizer()
         return self._grammars.start(schema)
 
     def features(self, audio: NDArray[np.float32]) -> NDArray[np.float32]:
-        extractor = self._extractor
-        shape = extractor.feature_size, extractor.nb_max_frames
+        extractor, shape = self._extractor, self.feature_shape
         if audio.shape in (shape, (1, *shape)):
             return audio.reshape(shape)
         if audio.ndim != 1 or not 0 < len(audio) <= extractor.n_samples:

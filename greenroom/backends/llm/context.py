@@ -35,6 +35,9 @@ class Context:
     mask: Tensor | None = None  # [tokens, most keys]
     packed_mask: Tensor | None = None  # The same as bits, for a backend that asks for it.
     packed_row_starts: Tensor | None = None
+    # [tokens, columns]: whether a token sees the key so many before its own. Keys that it hides
+    # count towards neither a window nor a distance. The last column stands for all that follow.
+    tree_mask: Tensor | None = None
 
 
 class Attention(Protocol):

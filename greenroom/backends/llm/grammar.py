@@ -57,6 +57,12 @@ class Grammars:
         except ValueError as error:  # The model still serves every request with no schema.
             self._vocabulary = str(error)
 
+    def token_bytes(self, token: int) -> bytes | None:
+        """None for a special token, or if the tokenizer is one that llguidance cannot read."""
+        if isinstance(self._vocabulary, str) or self._vocabulary.is_special_token(token):
+            return None
+        return self._vocabulary.decode_bytes([token])
+
     def start(self, schema: Mapping[str, Any] | str) -> JsonGrammar:
         if isinstance(self._vocabulary, str):
             raise InvalidRequest(

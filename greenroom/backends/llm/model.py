@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from greenroom.backends.llm.checkpoint import Checkpoint
-from greenroom.backends.llm.network import Network
+from greenroom.backends.llm.network import Network, on_host
 from greenroom.backends.llm.sampler import sample
-from greenroom_actors.generation.buffers import Buffer, Patchwork
+from greenroom.backends.llm.speculation.modes import Modes
+from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
+from greenroom_actors.generation.buffers import Buffer
 from greenroom_actors.generation.collector import Step
-from greenroom_actors.generation.draws import Drawn
 from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.model import InstanceInfo, Model
 
 if TYPE_CHECKING:
@@ -23,14 +26,21 @@ if TYPE_CHECKING:
 
 class LanguageModel(Model):
     def __init__(
-        self, checkpoint: Checkpoint, limits: Limits, backend: str, threads: int | None
+        self,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        backend: str,
+        threads: int | None,
+        speculative: Speculation | None = None,
     ) -> None:
+        self.drafters = Modes(speculative, checkpoint)
         self._checkpoint = checkpoint
         self._limits = limits
         self._backend = backend
         self._threads = threads
         self._uploader: Uploader | None = None
         self._network: Network | None = None
+        self._speculator: Speculator | None = None
 
     def load(self, instance: InstanceInfo) -> None:
         if self._threads is not None:
@@ -41,28 +51,38 @@ class LanguageModel(Model):
 
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
-        self._network = Network(self._checkpoint, self._limits, instance.device, self._backend)
+        self._network = network = self._make_network(instance)
+        target = describe_target(
+            network, self._checkpoint, self._limits, instance.device, self._backend
+        )
+        self._speculator = Speculator(self.drafters, network, target)
         _return_freed_memory()
 
-    def execute(self, batch: Any) -> list[Drawn]:
+    def execute(self, batch: Any) -> list[Any]:
         step: Step = batch
-        network = self._network
-        assert network is not None
+        network, speculator, began = self._network, self._speculator, perf_counter()
+        assert network is not None and speculator is not None
         try:
             with torch.inference_mode():
                 named = step.buffers.named(packed_mask=network.attention.reads_packed_mask)
-                return sample(network.logits(step.buffers, self._place(named)), step.draws)
+                logits = network.logits(step.buffers, self._place(named))
+                if step.speculates:
+                    return speculator.finish(step, logits, began)
+                return sample(logits, step.draws)
         except Exception:
             if self._uploader is not None:
                 self._uploader.check_device()
             raise
 
     def unload(self) -> None:
-        self._network = None
+        self._network = self._speculator = None
         _return_freed_memory()
         if self._uploader is not None:
             self._uploader.close()
             torch.cuda.empty_cache()
+
+    def _make_network(self, instance: InstanceInfo) -> Network:
+        return Network(self._checkpoint, self._limits, instance.device, self._backend)
 
     def _place(self, buffers: dict[str, Buffer]) -> dict[str, Tensor]:
         if self._uploader is None:
@@ -75,10 +95,3 @@ def _return_freed_memory() -> None:
     """Left to itself, glibc keeps the space of the weights that were repacked or unloaded."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
-    return {
-        name: torch.from_numpy(buffer.dense() if isinstance(buffer, Patchwork) else buffer)
-        for name, buffer in buffers.items()
-    }

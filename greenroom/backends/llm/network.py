@@ -1,6 +1,6 @@
 """Transformers' own model code, run on packed tokens with our attention plugged in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from greenroom.backends.llm.checkpoint import Checkpoint
 from greenroom.backends.llm.paging import KVMemory, PagedStep
 from greenroom.backends.llm.tuning import ATTENTION, tune_for_cpu
-from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
+from greenroom_actors.generation.buffers import Buffer, CrossBuffers, Patchwork, StepBuffers
 from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.speculation.walk import Moves
 
 _PLUG = "greenroom"
 _ATTENTION_INTERFACE: Any = transformers.AttentionInterface()  # type: ignore[no-untyped-call]
@@ -37,21 +38,31 @@ def _attend(
 _ATTENTION_INTERFACE.register(_PLUG, _attend)
 
 
+def load_weights(checkpoint: Checkpoint, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    model, report = getattr(transformers, checkpoint.family.loader).from_pretrained(
+        checkpoint.source, dtype=dtype or checkpoint.dtype, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):  # Transformers would leave them random.
+        raise ValueError(
+            f"{checkpoint.source!r} lacks {len(missing)} of its weights, such as {missing[0]}."
+        )
+    return model
+
+
+def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
+    return {
+        name: torch.from_numpy(buffer.dense() if isinstance(buffer, Patchwork) else buffer)
+        for name, buffer in buffers.items()
+    }
+
+
 class Network:
     """The weights and the cache of one instance."""
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> None:
         self.attention = ATTENTION[backend]
         self._family = family = checkpoint.family
-        loader = getattr(transformers, family.loader)
-        model, report = loader.from_pretrained(
-            checkpoint.source, dtype=checkpoint.dtype, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):  # Transformers would leave them random.
-            raise ValueError(
-                f"{checkpoint.source!r} lacks {len(missing)} of its weights, such as {missing[0]}."
-            )
-        self._model = model = model.eval().requires_grad_(False).to(device)
+        self._model = model = self._load(checkpoint).eval().requires_grad_(False).to(device)
         decoder = model.get_decoder()
         decoder.set_attn_implementation(_PLUG)
         self._bias = family.distance_bias and family.distance_bias(decoder, limits.max_seq_len)
@@ -60,10 +71,11 @@ class Network:
             1, 1, model.config.hidden_size, dtype=checkpoint.dtype, device=device
         )
         if device == "cpu":
-            tune_for_cpu(model, family, backend)
-        self._memory = KVMemory(
-            limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device
-        )
+            self._tune(model, backend)
+        self._memory = self._allocate(checkpoint, limits, device)
+        self._states: list[Tensor] = []
+        self._watched: list[int] = []  # For each layer that was named, its place in `_states`.
+        self._every_token = False
         # The hooks hold this and not `self`, so that unloading frees the memory at once.
         self._current: dict[str, Tensor] = {}
         current = self._current
@@ -79,6 +91,9 @@ class Network:
     def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
         """Run a step, given its buffers on the host and on the device."""
         paged = PagedStep(self._memory, self.attention, buffers, tensors, self._bias)
+        if self._every_token:
+            paged.logit_rows = torch.arange(len(buffers.token_ids), device=paged.logit_rows.device)
+        self._states.clear()
         inputs: dict[str, Any] = {"input_ids": tensors["token_ids"][None]}
         if buffers.cross is not None:
             inputs = {
@@ -93,6 +108,46 @@ class Network:
         finally:
             self._current.clear()
         return logits[0]
+
+    def move(self, moves: Moves) -> None:
+        """Copy keys and values between cells, before the next step."""
+        self._memory.move(moves)
+
+    def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
+        """Keep hidden states. Without `every_token`, only the rows with logits are finished."""
+        self._every_token = every_token
+        states, decoder = self._states, self._model.get_decoder()
+        stack = next(getattr(decoder, n) for n in ("layers", "h", "block") if hasattr(decoder, n))
+        dtype = self._spare_row.dtype
+        self._watched = [sorted(set(layers)).index(layer) for layer in layers]
+        for layer in set(layers):  # A copy, since a layer may work in place.
+            stack[layer].register_forward_pre_hook(
+                lambda _, inputs: states.append(inputs[0][0].to(dtype, copy=True))
+            )
+        self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: states.append(inputs[0][0]), prepend=True
+        )
+
+    def states(self) -> list[Tensor]:
+        """Of the last step, if watched: what the head read, then what each named layer read."""
+        return self._states and [self._states[-1], *(self._states[n] for n in self._watched)]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        embeddings: Tensor = self._model.get_input_embeddings()(token_ids)
+        return embeddings
+
+    def head(self, states: Tensor) -> Tensor:
+        logits: Tensor = self._model.get_output_embeddings().forward(states)  # Past the hooks.
+        return logits
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        return load_weights(checkpoint)
+
+    def _tune(self, model: Any, backend: str) -> None:
+        tune_for_cpu(model, self._family, backend)
+
+    def _allocate(self, checkpoint: Checkpoint, limits: Limits, device: str) -> KVMemory:
+        return KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
 
     def _encode(self, cross: CrossBuffers, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""

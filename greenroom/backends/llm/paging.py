@@ -10,6 +10,7 @@ from torch import Tensor
 from greenroom.backends.llm.context import Attention, Context, LayerCache
 from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
 from greenroom_actors.generation.limits import Limits, PoolSpec
+from greenroom_actors.generation.speculation.walk import Moves
 
 
 class KVMemory:
@@ -18,10 +19,13 @@ class KVMemory:
     def __init__(
         self, limits: Limits, kv_heads: int, head_size: int, dtype: torch.dtype, device: str
     ) -> None:
+        self._pools: list[Tensor] = []
+
         def allocate(pool: PoolSpec) -> dict[int, LayerCache]:
             cells = (pool.blocks + 1) * limits.block_tokens
             shape = len(pool.layers), 2, kv_heads, cells, head_size
             memory = torch.empty(shape, dtype=dtype, device=device)
+            self._pools.append(memory)
             return {layer: LayerCache(*halves) for layer, halves in zip(pool.layers, memory)}
 
         self.limits = limits
@@ -31,6 +35,12 @@ class KVMemory:
             for layer, cache in allocate(pool).items()
         }
         self.cross_layers = allocate(limits.cross_pool) if limits.cross_pool else {}
+
+    def move(self, moves: Moves) -> None:
+        """Copy cells within each pool, in all its layers. All are read before any is written."""
+        for memory, cells in zip(self._pools, moves):
+            sources, targets = torch.from_numpy(cells).to(memory.device)
+            memory.index_copy_(3, targets, memory.index_select(3, sources))
 
 
 class PagedStep:
@@ -44,7 +54,7 @@ class PagedStep:
         tensors: Mapping[str, Tensor],
         distance_bias: Tensor | None,
     ) -> None:
-        self.logit_rows = tensors["logit_rows"]
+        self.logit_rows = tensors["logit_rows"]  # The last layer need finish no others.
         self.scratch: Any = None  # For layers that share their working memory.
         self._memory = memory
         self._limits = memory.limits
@@ -104,6 +114,7 @@ class PagedStep:
             sinks=sinks,
             key_places=places,
             distance_bias=distance_bias,
+            tree_mask=tensors.get("tree_mask"),
         )
 
     def _cross_context(self, cross: CrossBuffers) -> Context:

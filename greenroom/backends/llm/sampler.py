@@ -7,7 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from greenroom.backends.llm.speculation.accept import weigh_guess
 from greenroom_actors.generation.draws import Draw, Drawn
+from greenroom_actors.generation.sampling import Sampling
+from greenroom_actors.generation.slot import Slot
 
 _FIRST_NUCLEUS = 256  # Most nuclei are smaller, and finding this many is far quicker than a sort.
 _LEAST_TEMPERATURE = 1e-6
@@ -25,15 +28,22 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
         elif draw.sampling.logprobs is not False and not draw.sampling.normalize_logprobs:
             reported[row] = scores[row].log_softmax(0)
         _constrain(scores, row, draw, logits.dtype)
-    tokens = _argmax(scores)
+    tokens = argmax(scores)
     best = scores.gather(1, tokens[:, None])[:, 0].tolist()
     usable = [row for row, score in enumerate(best) if math.isfinite(score)]
     if rows := [row for row in usable if draws[row].uniform is not None]:
-        weights = _weights(scores[rows], [draws[row] for row in rows])
+        weights = _weights(scores[rows], [draws[row].sampling for row in rows])
         tokens[rows] = _pick(weights, [draws[row].uniform or 0.0 for row in rows])
         for row, own in zip(rows, weights):
             if draws[row].sampling.normalize_logprobs:
                 reported[row] = (own / own.sum()).log()
+            if (guess := draws[row].guess) is not None:
+                rest, uniform = weigh_guess(own, guess), draws[row].uniform or 0.0
+                tokens[row] = guess.token if rest is None else _pick(rest[None], [uniform])[0]
+    for row in usable:
+        guess = draws[row].guess if draws[row].uniform is None else None
+        if guess is not None and weigh_guess(scores[row].softmax(0), guess) is None:
+            tokens[row] = guess.token
     drawn = [Drawn([], broken=score != -math.inf) for score in best]
     chosen = tokens.tolist()
     for row in usable:
@@ -41,6 +51,22 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
             reported[row] = scores[row].log_softmax(0)
         drawn[row] = _report(draws[row], chosen[row], reported.get(row))
     return drawn
+
+
+def draw_drafts(logits: Tensor, slots: Sequence[Slot]) -> list[tuple[int, Tensor | None]]:
+    """A draft model's token for each slot, with the row of `logits` that it was drawn from, if any.
+
+    A request with a seed gets the likeliest, or its output would depend on how deep it drafted.
+    """
+    if not slots:
+        return []
+    scores = logits.float()
+    drafts: list[tuple[int, Tensor | None]] = [(token, None) for token in argmax(scores).tolist()]
+    for row, slot in enumerate(slots):
+        if slot.random is not None and slot.sampling.seed is None:
+            weights = _weights(scores[row : row + 1].nan_to_num_(), [slot.sampling])
+            drafts[row] = int(_pick(weights, [slot.random.random()])), weights[0].log_()
+    return drafts
 
 
 def _constrain(all_scores: Tensor, row: int, draw: Draw, dtype: torch.dtype) -> None:
@@ -62,12 +88,12 @@ def _constrain(all_scores: Tensor, row: int, draw: Draw, dtype: torch.dtype) -> 
         all_scores[row].masked_fill_(torch.from_numpy(~draw.allowed).to(device), -math.inf)
 
 
-def _argmax(scores: Tensor) -> Tensor:
+def argmax(scores: Tensor) -> Tensor:
     """A NaN counts as the largest. On a CPU, NumPy's is several times quicker."""
     return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
-def _weights(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _weights(scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
     """Each token's chance up to a factor, after temperature, top-k, top-p and min-p in turn."""
     vocabulary = scores.shape[1]
     settings = [
@@ -77,7 +103,7 @@ def _weights(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
             sampling.top_p,
             sampling.min_p,
         )
-        for sampling in (draw.sampling for draw in draws)
+        for sampling in samplings
     ]
     temperature, top_k, top_p, floor = scores.new_tensor(settings).T[..., None]
     weights = scores.sub_(scores.amax(1, keepdim=True)).div_(temperature).exp_()

@@ -66,19 +66,28 @@ def choose_backend(asked: str, dtype: torch.dtype, *, on_cpu: bool) -> str:
     return "native"
 
 
-def tune_for_cpu(model: Any, family: Family, backend: str) -> None:
-    dtype = model.dtype
+def quick_linear(dtype: torch.dtype, backend: str) -> type[PanelLinear | PrepackedLinear] | None:
+    """The kind of linear layer that is quicker than PyTorch's own on this CPU, if any is."""
     prepacks = _can_prepack(dtype)
     # The native kernels multiply in float32, which instructions made for bfloat16 would outrun.
     if backend != "native" or (prepacks and dtype == torch.bfloat16 and _has_bf16_instructions()):
-        if prepacks:
+        return PrepackedLinear if prepacks else None
+    return PanelLinear
+
+
+def tune_for_cpu(
+    model: Any, family: Family, backend: str, fuse: Callable[..., nn.Module] = FusedLlamaLayer
+) -> None:
+    dtype = model.dtype
+    if (linear := quick_linear(dtype, backend)) is not PanelLinear:
+        if linear is not None:
             # A packed copy of a weight that an embedding shares is the price of a quick head.
-            _replace_linears(model, PrepackedLinear)
+            _replace_linears(model, linear)
         return
     if family.llama_layers and model.config.hidden_act == "silu":
         layers = model.get_decoder().layers
         for index in range(len(layers)):
-            layers[index] = FusedLlamaLayer(layers[index], last=index == len(layers) - 1)
+            layers[index] = fuse(layers[index], last=index == len(layers) - 1)
     shared = model.get_output_embeddings().weight
     _replace_linears(model, PanelLinear)
     for name, module in list(model.named_modules(remove_duplicate=False)):

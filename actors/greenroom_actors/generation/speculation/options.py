@@ -18,3 +18,8 @@ class Speculation:
     def _proposer(self, checkpoint: Any) -> Any:
         """The `Proposer` for a target's `Checkpoint`. It may read files, and raise ConfigError."""
         raise NotImplementedError
+
+    @property
+    def _nbytes(self) -> int:
+        """What it adds to the size of a request."""
+        return 0

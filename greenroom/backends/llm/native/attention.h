@@ -15,6 +15,8 @@ typedef struct {
   i64 sequences, widest, pool_cells;
   i64 causal, window, sinks;
   i64 half;  // Whether the cache is bfloat16.
+  const char* tree_mask;  // [tokens][tree_columns]: whether the key so many back is seen.
+  i64 tree_columns;
 } Context;
 
 // One sequence and one KV head, with the `group` query heads that share it.
@@ -26,6 +28,7 @@ typedef struct {
   float* out;
   i64 query_stride, out_stride, group, size;
   float scale;
+  i64 token;  // Of its first query.
 } Head;
 
 enum { QUERIES_PER_TASK = 64, KEYS_AHEAD = 8, VALUE_SPAN = 4 };
@@ -41,9 +44,13 @@ INLINE i64 channel_at(i64 place, const int half) {
 
 // Turns the scores of the first `seen` keys into weights, and the rest of `padded` into zeros.
 // Returns the factor that makes them add up to one.
-static float soften(const Context* context, float* scores, i64 seen, i64 padded) {
+static float soften(const Context* context, i64 token, float* scores, i64 seen, i64 padded) {
+  i64 in_line = seen;  // A window does not count the drafts of other branches.
+  for (i64 back = 0; back < context->tree_columns; back++)
+    if (!context->tree_mask[token * context->tree_columns + back])
+      scores[seen - 1 - back] = -INFINITY, in_line--;
   if (context->window)
-    for (i64 key = context->sinks; key < seen - context->window; key++) scores[key] = -INFINITY;
+    for (i64 key = context->sinks; key < in_line - context->window; key++) scores[key] = -INFINITY;
   const i64 whole = DIVIDE_UP(seen, LANES) * LANES;
   for (i64 key = seen; key < whole; key++) scores[key] = -INFINITY;
   floats tops = splat(-INFINITY), totals = {0};
@@ -108,7 +115,7 @@ INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 s
   }
   for (i64 member = 0; member < h->group; member++) {
     float *weights = scores + member * padded, *out = h->out + member * size;
-    const float factor = soften(h->context, weights, seen, padded);
+    const float factor = soften(h->context, h->token, weights, seen, padded);
     i64 nth = 0;
     for (; nth + VALUE_SPAN <= pairs; nth += VALUE_SPAN)
       weigh_values(h, half, VALUE_SPAN, nth, weights, seen, factor, out);
@@ -163,8 +170,8 @@ static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
           memcpy(scores + row * padded + key, sums[row], sizeof sums[row]);
       }
       for (i64 row = 0; row < rows; row++)
-        factors[row] =
-            soften(h->context, scores + row * padded, reach - causal * (rows - 1 - row), reach);
+        factors[row] = soften(h->context, h->token + first + row, scores + row * padded,
+                              reach - causal * (rows - 1 - row), reach);
       for (i64 at = 0; at < size; at += PANEL) {
         multiply_tile(sums, rows, 0, scores, padded, values + at * padded, reach, nothing);
         for (i64 row = 0; row < rows; row++) {
@@ -222,7 +229,7 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
                       c->cells + sequence * c->widest,
                       queries + first * query_stride + head * group * size,
                       out + (first * heads + head * group) * size,
-                      query_stride, heads * size, group, size, scale};
+                      query_stride, heads * size, group, size, scale, first};
       if (!seen)
         for (i64 row = 0; row < count; row++)
           memset(h.out + row * h.out_stride, 0, group * size * sizeof *out);

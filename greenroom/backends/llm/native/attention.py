@@ -8,6 +8,7 @@ from torch import Tensor
 from greenroom.backends.llm.attention import TorchAttention
 from greenroom.backends.llm.context import Context, LayerCache
 from greenroom.backends.llm.native.library import load_kernels
+from greenroom.backends.llm.native.linear import address
 
 
 class _Context(ctypes.Structure):
@@ -15,6 +16,8 @@ class _Context(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("cells", "key_counts", "starts", "new_cells")),
         *((name, ctypes.c_int64) for name in ("sequences", "widest", "pool_cells")),
         *((name, ctypes.c_int64) for name in ("causal", "window", "sinks", "half")),
+        ("tree_mask", ctypes.c_void_p),
+        ("tree_columns", ctypes.c_int64),
     )
 
 
@@ -43,6 +46,8 @@ class NativeAttention(TorchAttention):
                 context.window or 0,
                 context.sinks,
                 cache.keys.dtype == torch.bfloat16,
+                address(context.tree_mask),
+                0 if context.tree_mask is None else context.tree_mask.shape[1],
             )
         dtype, (tokens, heads, size) = queries.dtype, queries.shape
         queries, keys, values = _float_rows(queries), _float_rows(keys), _float_rows(values)

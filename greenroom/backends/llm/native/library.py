@@ -18,6 +18,7 @@ _PARAMETERS = {
     "linear": "ppipi",
     "llama_project": "ppippppi",
     "llama_finish": "ppipppi",
+    "llama_mlp": "ppipppi",
     "attend": "ppppipipiipiiidi",
 }
 

@@ -68,3 +68,14 @@ void llama_finish(const Layer* layer, float* x, i64 rows, const float* attended,
     multiply(&layer->down, gated, rows, x, ADD);
   }
 }
+
+// The MLP alone, into `out`, for a rank that holds part of it. `normed` and `gated` are scratch.
+void llama_mlp(const Layer* layer, const float* x, i64 rows, float* out, float* normed,
+               float* gated, i64 threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    normalize_rows(layer, normed, x, layer->mlp_norm, rows);
+    multiply(&layer->gate_up, normed, rows, gated, GATE);
+    multiply(&layer->down, gated, rows, out, SET);
+  }
+}

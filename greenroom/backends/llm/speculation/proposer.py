@@ -44,6 +44,8 @@ class Turn(Generic[Options]):
     start: int  # Above 0 in a first turn if a prefix was found in the cache.
     stop: int
     depth: int = 0  # How deep a tree is wanted. It is 0 in a prompt, and when drafts do not pay.
+    least_chance: float = 0.0  # At this load, a path less likely than this need not be proposed.
+    scouts: bool = True  # Whether scouts stand a chance of being run.
     hidden: Tensor | None = None  # [stop - start, hidden], or with `reads = "last"` the last row.
     inner: Sequence[Tensor] = ()  # The inputs of `inner_layers`, with the same rows.
     picks: dict[int, int]  # For each scout of the last tree that ran, the likeliest next token.
@@ -57,6 +59,7 @@ class Proposer(Generic[Options]):
 
     reads: Literal["nothing", "last", "all"] = "nothing"  # Of the target's hidden states.
     inner_layers: Sequence[int] = ()
+    free: bool = False  # Its time does not grow with depth, so it is always asked for the most.
 
     def for_request(self, asked: Options) -> Options:
         """The options that a request's own stand for. Runs on the loop. Raises InvalidRequest."""

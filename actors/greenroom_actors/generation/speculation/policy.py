@@ -1,0 +1,100 @@
+"""How deep to draft, and which nodes to check, for the most tokens a second.
+
+Measurements go in and choices come out. `load` is always the tokens that the next step has anyway.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from greenroom_actors.generation.speculation.costs import StepCosts
+from greenroom_actors.generation.speculation.tree import Tree
+
+_MARGIN = 1.02  # The figures are rough, so drafts must promise this much more than no drafts.
+_PROBING_SHARE = 0.015  # Of the time, for drafting deeper than seems to pay.
+_NODES_PER_DEPTH = 8
+_MEMORY = 24  # In trees.
+
+
+def least_worth(costs: StepCosts, load: int) -> float:
+    """Nodes that are worth less than this cannot pay for their place in a step."""
+    extra = load * np.array([0, 1, 2, 4, 8])
+    seconds = costs.seconds(load + extra)
+    return max(float(((seconds[1:] / seconds[0] - 1) * load / extra[1:]).min()), 0.0)
+
+
+def choose_nodes(
+    worths: Sequence[Sequence[float]], costs: StepCosts, load: int, drafting_seconds: float
+) -> list[list[int]]:
+    """For each tree, the nodes to check, best first. `worths` are from `Acceptance.worth`."""
+    # Ties go to the earlier node, so a parent always comes before its children.
+    ranked = sorted(
+        (-worth, node, tree) for tree, own in enumerate(worths) for node, worth in enumerate(own)
+    )
+    gains = load - np.cumsum([0, *(loss for loss, _, _ in ranked)])
+    speeds = gains / (costs.seconds(load + np.arange(len(gains))) + drafting_seconds)
+    speeds[0] *= _MARGIN
+    chosen: list[list[int]] = [[] for _ in worths]
+    for _, node, tree in ranked[: speeds.argmax()]:
+        if worths[tree][node] > 0:
+            chosen[tree].append(node)
+    return chosen
+
+
+class DepthPolicy:
+    """For one proposer, whose time is taken to grow in step with the depth that it is asked for."""
+
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+        self._worths = np.zeros((0, _NODES_PER_DEPTH))  # Of the best nodes at each depth, lately.
+        self._trees = np.zeros((0, 1))  # How many that rests on.
+        self._level_cost: float | None = None  # Of one depth, as a share of a step with no drafts.
+        self._credit = 0.0  # In steps.
+        self._probing = 0.0  # The share of the last depth that was a probe.
+
+    def depth(self, requests: int, load: int, reach: int) -> int:
+        """For this many requests, whose trees could be `reach` deep."""
+        self._extend(reach)
+        level_cost = self._level_cost or 0.0
+        seconds = self._costs.seconds(load + requests * np.arange(reach * _NODES_PER_DEPTH + 1))
+        # Row d has the nodes that a depth of d + 1 would give, best first.
+        worths = (np.tri(reach)[:, :, None] * self._worths[:reach]).reshape(reach, -1)
+        gains = load - requests * np.sort(-worths, 1).cumsum(1)
+        drafting = level_cost * seconds[0] * np.arange(1, reach + 1)[:, None]
+        speeds = (gains / (seconds[1:] + drafting)).max(1)
+        best = int(speeds.argmax()) + 1 if speeds.max() > _MARGIN * load / seconds[0] else 0
+        self._credit = min(self._credit + _PROBING_SHARE, level_cost + _PROBING_SHARE)
+        probes = best < reach and self._credit >= level_cost
+        self._probing = probes / (best + 1)
+        return best + probes
+
+    def observe_time(self, depth: int, load: int, seconds: float, *, catching_up: bool) -> None:
+        """With `catching_up`, the proposer also had to read tokens that it was not asked about."""
+        steps = seconds / float(self._costs.seconds(load))
+        self._credit -= steps * self._probing
+        known, found = self._level_cost, steps / depth
+        if known is None:
+            self._level_cost = None if catching_up else found
+        elif found < known:
+            self._level_cost = (known + found) / 2
+        elif not catching_up:
+            self._level_cost = known + 0.2 * min(found - known, known / 2)
+
+    def observe_tree(self, tree: Tree | None, worths: Sequence[float], depth: int) -> None:
+        """What the proposer gave when it was asked for this depth."""
+        self._extend(depth)
+        levels: list[list[float]] = [[0.0] * _NODES_PER_DEPTH for _ in range(depth)]
+        for level, worth in zip(tree.depths if tree else (), worths):
+            if level <= depth:
+                levels[level - 1].append(worth)
+        found = np.array([sorted(level, reverse=True)[:_NODES_PER_DEPTH] for level in levels])
+        self._trees[:depth] = np.minimum(self._trees[:depth] + 1, _MEMORY)
+        self._worths[:depth] += (found - self._worths[:depth]) / self._trees[:depth]
+
+    def _extend(self, reach: int) -> None:
+        """A depth that was never tried is taken to be worth trying."""
+        if (more := reach - len(self._worths)) > 0:
+            hoped = np.zeros((more, _NODES_PER_DEPTH))
+            hoped[:, 0] = 0.7 ** np.arange(len(self._worths) + 1, reach + 1)
+            self._worths = np.concatenate([self._worths, hoped])
+            self._trees = np.concatenate([self._trees, np.ones((more, 1))])
