@@ -56,7 +56,7 @@ class InferenceApp:
                 claim.release()
         try:
             await response(scope, receive, send)
-        except (OSError, RuntimeError):  # The client has gone, or its stream had begun.
+        except OSError:  # How a server with ASGI 2.4 says that the client has gone.
             pass
 
     async def _metrics(self, request: Request) -> Response:

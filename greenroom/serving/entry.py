@@ -72,8 +72,9 @@ async def grpc_server(
     from greenroom.serving.kserve.service import Service
 
     service = Service(engine, api_key, model_control, limits)
+    routes = GrpcRoutes(service)
     server = grpc.aio.server(
-        handlers=[GrpcRoutes(service).handler()],
+        handlers=[routes.handler()],
         options=[
             ("grpc.max_receive_message_length", service.limits.max_body_bytes),
             ("grpc.so_reuseport", 0),  # Or a second server would share the port, in silence.
@@ -94,4 +95,5 @@ async def grpc_server(
         grace = 0
         raise
     finally:
+        routes.end_streams()
         await server.stop(grace)

@@ -1,7 +1,7 @@
 """Server-sent events."""
 
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -33,27 +33,33 @@ class EventStream(Response):
         self._error_body = error_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with CancelOnDisconnect(receive):
-            async with aclosing(self._events) as events:
+        async with aclosing(self._events) as events:
+            with CancelOnDisconnect(receive):
                 first = await anext(events, None)
-                await send({"type": "http.response.start", "status": 200, "headers": [*_HEADERS]})
-                last = None
-                try:
+            last = None
+            try:
+                with CancelOnDisconnect(receive):
+                    start = {"type": "http.response.start", "status": 200, "headers": [*_HEADERS]}
+                    await _send(send, start)
                     await _send_event(send, first)
                     async for event in events:
                         await _send_event(send, event)
-                except ClientDisconnect:
-                    raise
-                except Exception as error:
-                    last = self._error_body(failure_of(error))
-        await _send_event(send, last, more=False)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                last = self._error_body(failure_of(error))
+        with suppress(ClientDisconnect):
+            await _send_event(send, last, more=False)
 
 
 async def _send_event(send: Send, event: object, *, more: bool = True) -> None:
     body = b""
     if event is not None:
         body = b"data: %b\n\n" % (event if isinstance(event, bytes) else msgspec.json.encode(event))
-    message: Message = {"type": "http.response.body", "body": body, "more_body": more}
+    await _send(send, {"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _send(send: Send, message: Message) -> None:
     try:
         await send(message)
     except OSError:  # How a server with ASGI 2.4 says that the client has gone.

@@ -1,5 +1,6 @@
 """The protocol's gRPC methods."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -37,6 +38,11 @@ class GrpcRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._infer_reply = message("ModelInferResponse")
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def end_streams(self) -> None:
+        """Each ends once it has answered what it holds, so that an idle one delays no shutdown."""
+        self._stopping.set_result(None)
 
     def handler(self) -> Any:
         plain: dict[str, Callable[[Any], Awaitable[Document]]] = {
@@ -82,11 +88,10 @@ class GrpcRoutes:
     async def _stream(self, requests: object, context: Any) -> None:
         try:
             self._check_key(context)
-        except Error as error:
+            with joining(context.invocation_metadata):
+                await InferStream(self._service, context, self._stopping).run()
+        except Exception as error:
             _fail(context, error)
-            return
-        with joining(context.invocation_metadata):
-            await InferStream(self._service, context).run()
 
     async def _answer(
         self, name: str, handle: Callable[[Any], Awaitable[Document]], data: bytes, context: Any

@@ -11,13 +11,17 @@ from greenroom.serving.kserve.grpc_tensors import read_call, write_reply
 from greenroom.serving.kserve.models import Served
 from greenroom.serving.kserve.service import Service
 from greenroom.serving.limits import Claim
+from greenroom_actors.errors import Unavailable
+
+_STOPPING = "The server is stopping."
 
 
 class InferStream:
     """Requests are admitted as they come. Replies keep that order, but for decoupled models'."""
 
-    def __init__(self, service: Service, context: Any) -> None:
+    def __init__(self, service: Service, context: Any, stopping: asyncio.Future[None]) -> None:
         self._service = service
+        self._stopping = stopping
         self._context = context
         self._reply = message("ModelStreamInferResponse")
         self._writing = asyncio.Lock()
@@ -25,20 +29,30 @@ class InferStream:
         self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
 
     async def run(self) -> None:
+        """Until the client has no more to ask, or the server stops, which raises Unavailable."""
+        reading = asyncio.create_task(self._read())
         try:
-            while isinstance(data := await self._context.read(), bytes):
-                await self._take(data)
+            await asyncio.wait([reading, self._stopping], return_when=asyncio.FIRST_COMPLETED)
             if self._tasks:
                 await asyncio.wait(self._tasks)
+            if not reading.done():
+                raise Unavailable(_STOPPING)
+            reading.result()
         finally:
-            for task in self._tasks:
+            for task in reading, *self._tasks:
                 task.cancel()
+
+    async def _read(self) -> None:
+        while isinstance(data := await self._context.read(), bytes):
+            await self._take(data)
 
     async def _take(self, data: bytes) -> None:
         service, request_id, claim = self._service, "", None
         try:
             request = parse("ModelInferRequest", data)
             request_id = request.id
+            if self._stopping.done():
+                raise Unavailable(_STOPPING)
             claim = Claim(service.capacity)
             claim.add(len(data))
             model = service.model(request.model_name, request.model_version)

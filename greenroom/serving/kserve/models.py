@@ -17,6 +17,7 @@ from greenroom.serving.kserve.calls import (
     take_sequence,
 )
 from greenroom.serving.limits import ServerLimits
+from greenroom_actors.collector.intake import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
 from greenroom_actors.config.export import triton_config
 from greenroom_actors.errors import InvalidRequest
@@ -85,12 +86,20 @@ class ServedTensors(Served):
                 f"Model {shell.model_name!r} is decoupled: it may answer many times. Call it "
                 "through gRPC's ModelStreamInfer, or the generate_stream route."
             )
+        # Where the config names no outputs, only the reply can show that a name is wrong.
+        picked = () if shell.scheduler.config.outputs else tuple(call.outputs)
+        if picked:
+            call.outputs = []
         request = self._submit(call, stream=False)
         try:
-            return await request.reply  # type: ignore[misc, no-any-return]
+            outputs: Outputs = await request.reply  # type: ignore[misc]
         except BaseException:
             shell.abandon(request)
             raise
+        if not picked:
+            return outputs
+        check_output_names(picked, list(outputs))
+        return {name: outputs[name] for name in picked}
 
     async def stream(self, call: Call) -> AsyncGenerator[tuple[Outputs, bool], None]:
         if not self.decoupled:

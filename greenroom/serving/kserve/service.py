@@ -9,6 +9,7 @@ import msgspec
 from greenroom._batched import Batched
 from greenroom._engine import Engine
 from greenroom._handle import ModelHandle
+from greenroom.repository.control import load_model, model_index, unload_model
 from greenroom.serving.failures import Forbidden, NotFound, Unauthorized, for_client
 from greenroom.serving.kserve.calls import take_flag
 from greenroom.serving.kserve.models import Document, Served, ServedTensors
@@ -100,8 +101,6 @@ class Service:
         return {"model_stats": [msgspec.to_builtins(statistics(shell)) for shell in shells]}
 
     async def index(self, only_ready: bool) -> list[Document]:
-        from greenroom.repository.control import model_index
-
         return [
             {"name": for_client(entry.name), "state": entry.state}
             | ({"version": str(entry.version)} if entry.version else {})
@@ -112,15 +111,11 @@ class Service:
 
     async def load(self, name: str, parameters: dict[str, Any]) -> None:
         self._check_control(parameters)
-        from greenroom.repository.control import load_model
-
         await load_model(self.engine, name)
 
     async def unload(self, name: str, parameters: dict[str, Any]) -> None:
         dependents = take_flag(parameters, "unload_dependents")
         self._check_control(parameters)
-        from greenroom.repository.control import unload_model
-
         await unload_model(self.engine, name, dependents=dependents)
 
     def _check_control(self, parameters: dict[str, Any]) -> None:
