@@ -1,4 +1,4 @@
-"""The proof, for the kinds of speculation that need no trained heads, and what is each one's own."""
+"""The proof for each kind of speculation that needs no trained heads, and its own behaviour."""
 
 import dataclasses
 

@@ -75,7 +75,7 @@ class Planner:
         deepest, catching_up = 0, False
         for walk, depth, tree in zip(walks, depths, trees, strict=True):
             if not walk.work.samples:
-                continue  # Still in its prompt, and any tree that it came with is yet to be checked.
+                continue  # Still in its prompt, so any tree that it came with must stay.
             drafting = _drafting(walk)
             catching_up |= depth > 0 and not drafting.drafted
             drafting.tree, drafting.drafted = tree, depth > 0

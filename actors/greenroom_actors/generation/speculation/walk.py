@@ -97,7 +97,7 @@ def _descend(walk: Walk, drawn: list[Drawn]) -> bool:
 
 
 def _guess(slot: Slot, node: int) -> Guess | None:
-    """The draft after `node`, if it has a say in the draw. It has, whether it was checked or not."""
+    """The draft after `node`, if it has a say in the draw. It need not have been checked."""
     if (drafting := slot.drafting) is None or (tree := drafting.tree) is None:
         return None
     weighs_in = drafting.threshold is not None or (tree.logits is not None and slot.random)
