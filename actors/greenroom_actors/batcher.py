@@ -11,12 +11,13 @@ from msgspec import Struct
 
 from greenroom_actors.errors import Error, ModelError, Unavailable, copies
 from greenroom_actors.instance.runner import readers_behind
-from greenroom_actors.isolation import Isolation
+from greenroom_actors.isolation import MAX_LOSSES, Isolation, losses
 from greenroom_actors.job import (
     NOT_RUN,
     NOTHING,
     Done,
     Failed,
+    Interrupted,
     Job,
     Outcome,
     Parked,
@@ -25,7 +26,7 @@ from greenroom_actors.job import (
 )
 from greenroom_actors.ordering import ReleaseOrder
 from greenroom_actors.policy import Dispatch, Policy, Reject, Wait
-from greenroom_actors.records import BatchRecord, Waited, WaitReason
+from greenroom_actors.records import BatchRecord, DispatchReason, Waited, WaitReason
 from greenroom_actors.request import Request
 from greenroom_actors.stream import Stream
 from greenroom_runtime.actor import Actor
@@ -40,7 +41,7 @@ class Resume(Struct, frozen=True):
     job: Job
 
 
-Message = Outcome | Returned | Resume
+Message = Outcome | Returned | Interrupted | Resume
 
 _BUSY = Wait("instance_busy")
 _LOADING = Wait("instance_loading")
@@ -101,6 +102,10 @@ class Batcher(Actor[Message]):
             self.wake()
         elif request.batch is not None:
             request.batch.thinned = True
+            if self._scheduler.has_workers:
+                for instance in self.instances:
+                    if instance.index == request.batch.instance:
+                        instance.note_ended(request)
         self.stop_ordering(request)
         return queued
 
@@ -146,6 +151,8 @@ class Batcher(Actor[Message]):
             self._resume(job)
         elif isinstance(message, Returned):
             self._reclaim(job)
+        elif isinstance(message, Interrupted):
+            self._interrupted(message)
         elif not isinstance(message, Done):
             assert_never(message)
 
@@ -251,15 +258,17 @@ class Batcher(Actor[Message]):
         """With no instance free: hand each its next batch early, and say why the rest wait."""
         isolation, wait = self._isolation, _LOADING
         may = not (self._shell.deadlines.heap or isolation.suspects or isolation.retries)
-        for instance in self.instances:
+        for instance in (turns := self.instances.copy()):
             wait = _BUSY if instance.ready else wait
-            if may and instance.stages and len(instance.jobs) == 1 and len(self.policy):
+            if may and instance.stages and 0 < len(instance.jobs) < instance.depth and self.policy:
                 if (dispatch := self.policy.decide_early(now)) is None:
                     break
                 job = self._cut(dispatch, now)
                 job.claim = [True]
                 job.record.staged = True
                 instance.submit(job)
+                if len(instance.jobs) < instance.depth:
+                    turns.append(instance)  # After the others have had theirs.
         return wait
 
     def _recall_staged(self) -> None:
@@ -334,17 +343,41 @@ class Batcher(Actor[Message]):
         else:
             self._fail(job, failed.error)
 
+    def _interrupted(self, message: Interrupted) -> None:
+        """Run a lost worker's batch again: whole, and then in halves, in case it is to blame."""
+        job, record, now = message.job, message.job.record, self._now()
+        record.computed_ns = now
+        if message.began:
+            record.failure = type(message.error).__name__
+            self._shell.ran(job)
+        live, lost = _live(job), losses(record) if message.began else 0
+        if message.began and not self._scheduler.config.isolate_failures:
+            self._fail(job, message.error)
+        elif self._stateful:
+            self._scheduler.requeue(job)
+            self._fail(job, message.error)
+        elif lost > 1 and len(live) > 1:
+            self._isolation.suspect(Failed(job, message.error, retry=True), now)
+        elif live and lost < MAX_LOSSES:
+            self._run_again(job, [live], "worker_lost", now)
+        else:
+            self._fail(job, message.error)
+
     def _isolate(self, failed: Failed, now: int) -> None:
-        job = failed.job
-        live = [at for at, request in enumerate(job.requests) if request.reply is not None]
-        if not (groups := self._isolation.split(failed, live) if live else []):
-            self._fail(job, failed.error)
-            return
+        live = _live(failed.job)
+        if groups := self._isolation.split(failed, live) if live else []:
+            self._run_again(failed.job, groups, "isolation", now)
+        else:
+            self._fail(failed.job, failed.error)
+
+    def _run_again(
+        self, job: Job, groups: list[list[int]], reason: DispatchReason, now: int
+    ) -> None:
         for positions in groups:
             requests = [job.requests[position] for position in positions]
             rows = sum(request.form.rows for request in requests)
             number = next(self._shell.numbers)
-            record = BatchRecord(number, self.name, "isolation", len(requests), rows, 0, now)
+            record = BatchRecord(number, self.name, reason, len(requests), rows, 0, now)
             record.retry_of = job.record
             for request in requests:
                 request.batch = record
@@ -388,3 +421,7 @@ class Batcher(Actor[Message]):
                 if isinstance(request.reply, Stream):
                     request.reply.on_room = None
                     self._shell.hold(request, None)
+
+
+def _live(job: Job) -> list[int]:
+    return [position for position, request in enumerate(job.requests) if request.reply is not None]

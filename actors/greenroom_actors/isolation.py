@@ -2,9 +2,13 @@
 
 from collections import deque
 
-from greenroom_actors.errors import InvalidRequest
+from greenroom_actors.errors import InstanceLost, InvalidRequest
 from greenroom_actors.job import Failed, Job
+from greenroom_actors.records import BatchRecord
 
+# A request that has lost this many workers is taken for the cause. Two could be bad luck: a retry
+# may reach another worker of the same machine, before that one is known to be dead.
+MAX_LOSSES = 3
 _SPLITS_EARNED_BY_FAILURE = 0.25
 
 
@@ -42,3 +46,8 @@ class Isolation:
             self.budget -= 1
         middle = len(positions) // 2
         return [half for half in (positions[:middle], positions[middle:]) if half]
+
+
+def losses(record: BatchRecord | None) -> int:
+    """How many workers were lost while running this batch, or those it came from."""
+    return (record.failure == InstanceLost.__name__) + losses(record.retry_of) if record else 0

@@ -86,4 +86,12 @@ class Returned(Struct, frozen=True):
     job: Job
 
 
+class Interrupted(Struct, frozen=True):
+    """A job whose worker was lost, and which may run again. If it `began`, it may be the cause."""
+
+    job: Job
+    error: Error
+    began: bool
+
+
 Outcome = Done | Failed | Yielded | Parked

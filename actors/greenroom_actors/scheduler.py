@@ -17,6 +17,7 @@ from greenroom_actors.errors import ConfigError, Error, InvalidRequest, Unavaila
 from greenroom_actors.instance.actor import Instance
 from greenroom_actors.instance.executor import Executor
 from greenroom_actors.instance.placement import Placement, placements
+from greenroom_actors.instance.worker import WorkerInstance
 from greenroom_actors.job import Job
 from greenroom_actors.model import is_generator
 from greenroom_actors.rate_limiter import Limiter
@@ -47,6 +48,7 @@ class Scheduler(Actor[Any]):
         self.draining = False
         self.winding_down = False  # It, or one of its instances, is waiting to be idle.
         self.broken: str | None = None
+        self.has_workers = False
         self._warned: set[str] = set()
         self._unloading: set[asyncio.Future[None]] = set()
         self._drained: asyncio.Future[None] = self.supervisor.loop.create_future()
@@ -123,6 +125,9 @@ class Scheduler(Actor[Any]):
     def instance_reset(self, instance: Instance) -> None:
         """An instance is about to lose its copy of the model."""
 
+    def requeue(self, job: Job) -> None:
+        """Take back those steps of a lost worker's job that can run again, and clear them in it."""
+
     def warmup_jobs(self) -> Iterator[Job]:
         for warmup in self.config.model_warmup:
             for _ in range(warmup.count):
@@ -191,10 +196,20 @@ class Scheduler(Actor[Any]):
         self._detach(instance)
         self.winding_down = True
         self.wake()
-        if all(other.retiring for other in self.instances):
+        self.check_instances(why)
+
+    def check_instances(self, why: str) -> None:
+        """One has failed, for this reason. With none left, requests fail instead of waiting."""
+        if all(instance.retiring or instance.failing for instance in self.instances):
             self.broken = f"Model {self.shell.model_name!r} has no instance left: {why}"
             for batcher in self.batchers:
                 batcher.wake()
+
+    def instance_back(self, instance: Instance) -> None:
+        """An instance that was down has a new worker."""
+        if not instance.retiring:
+            self.broken = None
+        instance.batcher.wake()
 
     async def revive_after(self, hung: Sequence[Executor]) -> None:
         """Replace an instance that left service, once the calls it hung in have returned."""
@@ -257,6 +272,8 @@ class Scheduler(Actor[Any]):
 
     def _new_instance(self, placement: Placement) -> Instance:
         used = {instance.index for instance in self.instances}
-        instance = Instance(self, next(i for i in count() if i not in used), placement)
+        kind = Instance if placement.worker is None else WorkerInstance
+        instance = kind(self, next(i for i in count() if i not in used), placement)
         self.instances.append(instance)
+        self.has_workers |= instance.remote
         return instance

@@ -11,7 +11,7 @@ from greenroom_actors.job import Job
 from greenroom_actors.request import Form, Options
 
 _MAX_FORMS = 4096
-_MAX_RESULTS = 2**24  # An endless iterator must not take all memory.
+MAX_RESULTS = 2**24  # An endless iterator must not take all memory.
 
 ITEM = Form()
 
@@ -58,7 +58,7 @@ class ItemCollector(Collector):
                 f"returned a {type(returned).__name__}. Return a list, with a result for each item."
             )
         results = (
-            returned.copy() if type(returned) is list else list(islice(returned, _MAX_RESULTS))
+            returned.copy() if type(returned) is list else list(islice(returned, MAX_RESULTS))
         )
         if len(results) != len(job.requests):
             raise WrongReturn(

@@ -1,10 +1,17 @@
 """How many copies of a model run, and where."""
 
+from __future__ import annotations
+
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
 
 from greenroom_actors.config.checks import Fields, is_whole
+
+if TYPE_CHECKING:
+    from greenroom_actors.instance.executor import WorkerExecutor, WorkerTerms
 
 MAX_INSTANCES = 1024
 
@@ -32,17 +39,32 @@ class RateLimiter:
                 fields.refuse(f"a resource needs a name and a whole count, not {name!r}: {count!r}")
 
 
+class Worker(ABC):
+    """A place outside this process for an instance's model."""
+
+    @abstractmethod
+    def _problem(self, device: str) -> str | None:
+        """Why it cannot be on this device, if it cannot."""
+
+    @abstractmethod
+    def _executor(self, terms: WorkerTerms) -> WorkerExecutor:
+        """Raises ConfigError or ImportError."""
+
+
 @dataclass(frozen=True)
 class InstanceGroup:
     """`count` instances on a device.
 
     `device` is "cpu", "cuda" (the first GPU), "cuda:N", "cuda:all" (`count` on every GPU) or
-    "auto" (every GPU, or the CPU where there is none).
+    "auto" (every GPU, or the CPU where there is none). With a `placement`, `gr.WorkerProcess()`
+    or `gr.RayActor()`, each runs in a worker of its own; see docs/workers.md.
     """
 
     count: int = 1
     device: str = "cpu"
     rate_limiter: RateLimiter | None = None
+    _: KW_ONLY
+    placement: Worker | None = None
 
     def __post_init__(self) -> None:
         fields = Fields(self)
@@ -56,3 +78,10 @@ class InstanceGroup:
                 f"device must be 'cpu', 'cuda', 'cuda:N', 'cuda:all' or 'auto', not {self.device!r}"
             )
         fields.store("device", "cuda:0" if device == "cuda" else device)
+        if self.placement is not None:
+            if not isinstance(self.placement, Worker):
+                fields.refuse(
+                    f"placement must be gr.WorkerProcess() or gr.RayActor(), not {self.placement!r}"
+                )
+            if problem := self.placement._problem(self.device):
+                fields.refuse(problem)

@@ -9,8 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from greenroom_actors.errors import DeviceLost, Error, ModelError, Unavailable
+from greenroom_actors.errors import DeviceLost, Error, InstanceLost, ModelError, Unavailable
 from greenroom_actors.instance.executor import Executor, Role
 from greenroom_actors.instance.loop_executor import LoopExecutor
 from greenroom_actors.instance.placement import Placement
@@ -19,7 +20,7 @@ from greenroom_actors.instance.runner import Runner
 from greenroom_actors.instance.thread_executor import ThreadExecutor
 from greenroom_actors.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
 from greenroom_actors.model import InstanceInfo, is_async, overrides
-from greenroom_actors.request import SequenceId
+from greenroom_actors.request import Request, SequenceId
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.clock import Alarm, to_ns
 
@@ -45,7 +46,12 @@ Message = Outcome | Overdue | Lost
 
 
 class Instance(Actor[Message]):
-    """`jobs` holds the running job and at most one staged. A reply about any other is stale."""
+    """`jobs` holds the running job and those staged. A reply about any other is stale."""
+
+    depth = 2  # The most jobs that it holds, if it stages.
+    remote = False  # Its model is in a worker.
+    down = False  # Its worker is gone, and no other has loaded yet.
+    failing = False  # The latest worker could not start.
 
     batcher: Batcher  # Set by the scheduler, once the instance has loaded.
 
@@ -85,10 +91,9 @@ class Instance(Actor[Message]):
         executor = self._spawn()
         if overrides(self._model, "load"):
             self._loading = True
-            culprit = f"{self._culprit}, while loading,"
             try:
-                await executor.call("load", culprit, self._model.load, self._info)
-            except ModelError:
+                await self._load(executor)
+            except Error:
                 if self._executor is executor:
                     raise
             self._loading = False
@@ -113,6 +118,9 @@ class Instance(Actor[Message]):
     def recall(self) -> Job | None:
         """Take back the staged job, unless it has begun."""
         return self.jobs.pop() if len(self.jobs) > 1 and self.jobs[1].take() else None
+
+    def note_ended(self, request: Request) -> None:
+        """A request of one of its jobs has ended. In this process, the model can see that."""
 
     def acquire(self) -> bool:
         """Whether it holds its resources. If not, they are asked for, and the batcher is woken."""
@@ -145,7 +153,7 @@ class Instance(Actor[Message]):
         if self.permit is not None:
             self._scheduler.limiter.leave(self.permit)
         self.stop()
-        return self.supervisor.see_out(partial(_wait_for_end, executor, busy))
+        return self.supervisor.see_out(partial(self._see_out, executor, busy))
 
     def receive(self, message: Message) -> None:
         if type(message) is Overdue:
@@ -154,6 +162,9 @@ class Instance(Actor[Message]):
             self.device_lost = True
             self._die(message.why)
         elif (job := message.job) in self.jobs:  # type: ignore[union-attr]
+            if type(message) is Failed and isinstance(message.error, InstanceLost) and self.ready:
+                self._lose_copy(message)
+                return
             if type(message) is not Yielded:
                 self.jobs.remove(job)
                 if self.permit is not None:
@@ -181,13 +192,24 @@ class Instance(Actor[Message]):
 
     def _spawn(self) -> Executor:
         self._model = copy.copy(self._scheduler.blueprint.model)
-        kind = LoopExecutor if is_async(self._model.execute) else ThreadExecutor
-        self._executor = executor = kind(self.name, self.supervisor.loop, self.deliver)
+        executor: Executor
+        if make_executor := getattr(self._model, "_make_executor", None):  # A simulated model.
+            executor = make_executor(self.deliver)
+        else:
+            kind = LoopExecutor if is_async(self._model.execute) else ThreadExecutor
+            executor = kind(self.name, self.supervisor.loop, self.deliver)
+        self._executor = executor
         return executor
+
+    async def _load(self, executor: Executor) -> None:
+        culprit = f"{self._culprit}, while loading,"
+        await executor.call("load", culprit, self._model.load, self._info)
 
     def _connect(self, executor: Executor) -> None:
         scheduler = self._scheduler
-        collector = scheduler.blueprint.make_collector(self._model, self._info)
+        # A worker's batches are gathered here on the host, whatever its device.
+        info = replace(self._info, device="cpu") if self.remote else self._info
+        collector = scheduler.blueprint.make_collector(self._model, info)
         name, now = scheduler.shell.model_name, self.supervisor.clock.now
         executor.runner = Runner(name, self._model, collector, now, scheduler.streams)
 
@@ -252,9 +274,9 @@ class Instance(Actor[Message]):
             self._parked.add(outcome.job)
         elif isinstance(outcome, Failed) and isinstance(outcome.error, DeviceLost):
             self.ready = False
-            for actor in list(self.supervisor.actors):
-                if isinstance(actor, Instance) and actor.placement.device == self.placement.device:
-                    actor.send(Lost(str(outcome.error)))
+            for other in [a for a in self.supervisor.actors if isinstance(a, Instance)]:
+                if other.placement.device == self.placement.device and not other.remote:
+                    other.send(Lost(str(outcome.error)))
 
     def _hung(self) -> None:
         if self.jobs and self.jobs[0].record.computed_ns > self._watched_ns:
@@ -262,7 +284,8 @@ class Instance(Actor[Message]):
             return
         error = ModelError(
             f"{self._culprit} ran one batch for more than {self._timeout_ns / 1e9:g} s "
-            "(execution_timeout), so its instance was abandoned."
+            "(execution_timeout), so its "
+            + ("worker was killed." if self.remote else "instance was abandoned.")
         )
         error.__cause__ = TimeoutError()
         if self._warming is not None:
@@ -270,6 +293,9 @@ class Instance(Actor[Message]):
         elif self.jobs:
             self._scheduler.shell.counters.abandoned += 1
             self._replace(error)
+
+    def _lose_copy(self, failed: Failed) -> None:
+        self._replace(failed.error)
 
     def _replace(self, error: Error) -> None:
         self._abandoned = [executor for executor in self._abandoned if executor.alive]
@@ -307,16 +333,15 @@ class Instance(Actor[Message]):
             self.releases.disconnect(for_good=True)
             self._scheduler.instance_died(self, why)
 
-
-async def _wait_for_end(executor: Executor | None, busy: bool) -> None:
-    if executor is None or (busy and isinstance(executor, ThreadExecutor)):
-        return
-    try:
-        # An interrupted coroutine gets a moment to end, and one that ignores it is left behind.
-        async with asyncio.timeout(1.0 if busy else UNLOAD_WAIT_SECONDS):
-            await executor.stopped()
-    except Exception as error:
-        log.warning("An instance did not unload: %r", error)
+    async def _see_out(self, executor: Executor | None, busy: bool) -> None:
+        if executor is None or (busy and isinstance(executor, ThreadExecutor)):
+            return
+        try:
+            # An interrupted coroutine gets a moment to end, and one that ignores it is left behind.
+            async with asyncio.timeout(1.0 if busy else UNLOAD_WAIT_SECONDS):
+                await executor.stopped()
+        except Exception as error:
+            log.warning("An instance did not unload: %r", error)
 
 
 def _log_failure(future: asyncio.Future[Any]) -> None:

@@ -4,8 +4,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
+from msgspec import Struct
+
+from greenroom_actors.errors import Error
 from greenroom_actors.instance.runner import Runner
-from greenroom_actors.job import Job
+from greenroom_actors.job import Job, Outcome
+from greenroom_actors.model import InstanceInfo, Model
+from greenroom_actors.request import Request
 
 Role = Literal["load", "unload", "quick"]  # Only a quick hook may block the loop.
 
@@ -37,3 +42,29 @@ class Executor(Protocol):
         """End once everything queued, and then `last`, has run."""
 
     async def stopped(self) -> None: ...
+
+
+class WorkerExecutor(Executor, Protocol):
+    """One whose model is in another process. `interrupt` kills that process.
+
+    A job that the worker's death cuts short fails with InstanceLost.
+    """
+
+    stand_in: Model  # Its hooks call those of the worker's copy.
+    depth: int  # The most jobs that it may hold.
+
+    def launch(self) -> asyncio.Future[None]:
+        """Start the worker, and give it the model."""
+
+    def note_ended(self, request: Request) -> None:
+        """Let the model see that no one waits for a request of one of its jobs."""
+
+
+class WorkerTerms(Struct, frozen=True):
+    name: str
+    culprit: str
+    loop: asyncio.AbstractEventLoop
+    model: Model
+    info: InstanceInfo
+    deliver: Callable[[Outcome], None]
+    on_death: Callable[[WorkerExecutor, Error], None]  # After the outcomes of earlier jobs.

@@ -126,7 +126,8 @@ class LoopExecutor:
                 job.responses = called
                 outcome = await self._stream(job, answered=False)
             else:
-                outcome = await self._stage(runner.finish, job, await self._watch(called, job.record))
+                called = self._watch(called, job.record)
+                outcome = await self._stage(runner.finish, job, await called)
         except GeneratorExit:  # The loop was closed under this task.
             raise
         except BaseException as raised:

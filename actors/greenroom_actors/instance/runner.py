@@ -19,33 +19,35 @@ class Runner:
     ) -> None:
         self.execute: Callable[[Any], Any] = model.execute
         self.streams = streams
+        self.thins = True  # False if the executor calls `drop_ended` itself.
         self.collector = collector
         self.culprit = f"Model {name!r}"
-        self._now = now
+        self.now = now
 
     def collect(self, job: Job) -> bool:
         """Make `job.collected`. Says whether any request is left for the model."""
         record = job.record
-        record.started_ns = self._now()
+        record.started_ns = self.now()
         if record.thinned and job.steps is None:
-            _drop_ended(job)
+            if self.thins:
+                drop_ended(job)
             if not job.requests:
                 return False
         job.collected = collected = self.collector.collect(job)
         if self.streams:
             job.closing = set()
-        record.collected_ns = self._now()
+        record.collected_ns = self.now()
         return collected.failures is None or len(collected.failures) < len(job.requests)
 
     def finish(self, job: Job, returned: Any) -> Done:
-        job.record.computed_ns = self._now()
+        job.record.computed_ns = self.now()
         results, clean = self._split(job, returned, partial=False)
         self.release(job)
-        job.record.split_ns = self._now()
+        job.record.split_ns = self.now()
         return Done(job, results, clean)
 
     def emit(self, job: Job, yielded: Any) -> Yielded:
-        job.record.computed_ns = self._now()
+        job.record.computed_ns = self.now()
         results, _ = self._split(job, yielded, partial=True)
         assert isinstance(results, list)
         for request, result in zip(job.requests, results):
@@ -59,12 +61,12 @@ class Runner:
         results: list[Any] = [NOTHING] * len(job.requests)
         if job.collected is not None:
             _put_failures(job.collected, results)
-            job.record.computed_ns = job.record.split_ns = self._now()
+            job.record.computed_ns = job.record.split_ns = self.now()
         self.release(job)
         return Done(job, results, clean=False)
 
     def fail(self, job: Job, raised: BaseException, *, answered: bool = False) -> Failed:
-        job.record.computed_ns = self._now()
+        job.record.computed_ns = self.now()
         error: Error = blame(self.culprit, raised)
         try:
             error = self.collector.diagnose(error)
@@ -82,7 +84,7 @@ class Runner:
         try:
             results, clean = self.collector.split(job, job.collected, returned, partial)
         except WrongReturn as error:
-            raise WrongReturn(f"{self.culprit} {_misuse(returned) or error}") from None
+            raise WrongReturn(f"{self.culprit} {misuse(returned) or error}") from None
         if job.collected.failures:
             assert isinstance(results, list)
             _put_failures(job.collected, results)
@@ -100,7 +102,7 @@ def readers_behind(job: Job) -> bool:
     return bool(replies) and all(isinstance(reply, Stream) and reply.behind for reply in replies)
 
 
-def _drop_ended(job: Job) -> None:
+def drop_ended(job: Job) -> None:
     # Read each reply once: the loop may be ending requests meanwhile.
     live = [request.reply is not None for request in job.requests]
     job.dropped = [request for request, keep in zip(job.requests, live) if not keep]
@@ -115,7 +117,7 @@ def _put_failures(collected: Collected, results: list[Any]) -> None:
         results[position] = error
 
 
-def _misuse(returned: object) -> str | None:
+def misuse(returned: object) -> str | None:
     if inspect.iscoroutine(returned):
         returned.close()
         return "returned a coroutine. Make the model itself an `async def`, or await inside it."

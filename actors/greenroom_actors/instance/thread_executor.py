@@ -38,7 +38,7 @@ class ThreadExecutor:
 
     def submit(self, job: Job) -> None:
         if job.claim is not None and self.runner.collector.waits:
-            self._prefetch(job)
+            self._prefetch(job, self.runner.collect)
         else:
             self._thread.submit(partial(self._run, job))
 
@@ -122,13 +122,13 @@ class ThreadExecutor:
         if release:
             self.runner.release(job)
 
-    def _prefetch(self, job: Job) -> None:
-        """Move a staged batch to the device while the batch before it computes."""
+    def _prefetch(self, job: Job, collect: Callable[[Job], bool]) -> None:
+        """Move a staged batch to where it will run, while the batch before it computes."""
         if not job.take():
             return
         if self._transfers is None:
             self._transfers = WorkerThread(f"greenroom {self._name} transfers")
-        ready = self._transfers.start(partial(self.runner.collect, job))
+        ready = self._transfers.start(partial(collect, job))
         self._thread.submit(partial(self._run, job, lambda _: ready.result()))
 
     def _guarded(self, culprit: str, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:

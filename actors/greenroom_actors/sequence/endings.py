@@ -1,6 +1,7 @@
 """How recent sequences ended, so that a late step is told what happened to its own."""
 
 from collections import OrderedDict
+from itertools import islice
 
 from greenroom_actors.errors import InvalidRequest
 from greenroom_actors.request import SequenceId
@@ -28,6 +29,9 @@ class Endings:
         self._recent[sequence_id] = why, last_reply_ns, limit_ns
         if len(self._recent) > REMEMBERED:
             self._recent.popitem(last=False)
+
+    def latest(self, count: int) -> list[Why]:
+        return [ending[0] for ending in islice(reversed(self._recent.values()), count)]
 
     def refusal(self, sequence_id: SequenceId, now_ns: int) -> InvalidRequest:
         if (ending := self._recent.get(sequence_id)) is None:

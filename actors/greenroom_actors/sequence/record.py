@@ -39,6 +39,7 @@ class Sequence(Struct, eq=False):
     owes_start: bool = False  # Its START step failed, so the next step carries the flag.
     closed: Why | None = None  # It takes no more steps, and finishes when it has none left.
     finished: bool = False
+    losses: tuple[int, int] = (0, 0)  # A step's request number, and the workers lost under it.
     # Sequences that reuse one id run one after another.
     before: Sequence | None = None
     after: Sequence | None = None

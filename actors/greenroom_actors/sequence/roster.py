@@ -98,7 +98,7 @@ class Roster:
             return
         elif self.successor is not None and self._may_move(sequence):
             self.move(sequence, self.successor)
-        elif batcher.instances[0].dead:
+        elif (instance := batcher.instances[0]).dead or instance.down:
             self.move(sequence, self)
         elif sequence.waiting:
             request = sequence.waiting.popleft()

@@ -19,6 +19,7 @@ from greenroom_actors.errors import (
     WrongLoop,
 )
 from greenroom_actors.instance.actor import Instance
+from greenroom_actors.isolation import MAX_LOSSES
 from greenroom_actors.job import Job
 from greenroom_actors.policy import Policy
 from greenroom_actors.rate_limiter import Limiter
@@ -172,21 +173,44 @@ class SequenceScheduler(Scheduler):
         super().hand_over(successor)
 
     def instance_reset(self, instance: Instance) -> None:
+        if instance.down:
+            self.roster.slots.close_place(instance.batcher)
         for sequence in self.roster.slots.holders(instance.batcher):
             # State that the model kept for itself has gone with the old copy.
             lost = instance.device_lost or not (sequence.tensors or sequence.state)
-            if lost and (sequence.seen or sequence.running):
+            if lost and (sequence.seen or (sequence.running and not instance.down)):
                 self.roster.end(sequence, "lost", spare_running=True)  # That step gets the cause.
+        if instance.down:  # Its replacement may be long in coming.
+            self._move_from(instance)
 
     def instance_died(self, instance: Instance, why: str) -> None:
-        roster = self.roster
         self._detach(instance)
-        for sequence in roster.slots.holders(instance.batcher):
-            if not sequence.running:
-                roster.move(sequence, roster)
+        self._move_from(instance)
         super().instance_died(instance, why)
-        for sequence in list(roster.sequences) if self.broken else ():
-            roster.end(sequence, "lost", Unavailable(self.broken), spare_running=True)
+
+    def check_instances(self, why: str) -> None:
+        super().check_instances(why)
+        for sequence in list(self.roster.sequences) if self.broken else ():
+            self.roster.end(sequence, "lost", Unavailable(self.broken), spare_running=True)
+
+    def instance_back(self, instance: Instance) -> None:
+        super().instance_back(instance)
+        if not instance.retiring:
+            self.roster.slots.reopen_place(instance.batcher)
+            self.wake()
+
+    def requeue(self, job: Job) -> None:
+        """A worker changes only its own copy of the state, so a step can start afresh."""
+        job.steps = steps = list(job.steps or ())
+        for position, (request, step) in enumerate(zip(job.requests, steps)):
+            if step is None or request.reply is None:
+                continue
+            sequence = step.sequence
+            number, losses = sequence.losses
+            sequence.losses = request.number, (losses := 1 + losses * (number == request.number))
+            if sequence.current is request and sequence.closed != "lost" and losses < MAX_LOSSES:
+                steps[position] = request.batch = None
+                self.roster.move(sequence, self.roster)
 
     def halt(self) -> None:
         self.roster.stop()
@@ -205,6 +229,11 @@ class SequenceScheduler(Scheduler):
         instance.retiring = True
         self.roster.slots.close_place(instance.batcher)
         self._cleanup.send(Retire(instance.batcher))
+
+    def _move_from(self, instance: Instance) -> None:
+        for sequence in self.roster.slots.holders(instance.batcher):
+            if not sequence.running:
+                self.roster.move(sequence, self.roster)
 
     def _make_policy(self) -> Policy:
         if (oldest := self._oldest) is None:

@@ -36,6 +36,9 @@ class Slots(Generic[Place, Holder]):
         """Its holders stay, but it takes no more."""
         self._rows[place].open = False
 
+    def reopen_place(self, place: Place) -> None:
+        self._rows[place].open = True
+
     def remove_place(self, place: Place) -> None:
         assert not self._rows.pop(place).owners, "a place was removed with slots in use"
 

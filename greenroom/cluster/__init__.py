@@ -1,0 +1,1 @@
+"""Instances outside this process: in child processes, or in Ray actors."""

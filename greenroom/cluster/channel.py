@@ -1,0 +1,135 @@
+"""Messages between two processes: pickles on a socket, with large buffers in shared memory.
+
+The memory has no name, and is passed as a file descriptor. So it goes when both processes have,
+however they end.
+"""
+
+import mmap
+import os
+import pickle
+import socket
+import struct
+import tempfile
+import weakref
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from greenroom_runtime.tensors import Array
+
+SHARED_BYTES = 32 * 2**10  # Below this, the socket is faster.
+MAX_SEGMENTS = 8  # Each way. Past that, buffers take the socket.
+_ALIGNMENT = 64
+
+# The pickle's length, the number of shared buffers, their segment, and a bit for each of the
+# reader's own segments that the writer no longer views. The buffers' lengths and the pickle follow.
+_HEADER = struct.Struct("<QIHH")
+
+
+class Channel:
+    """One thread may send while another receives. Both raise OSError or EOFError at the end.
+
+    A message's arrays are views of a segment, which is not written again while any of them lives.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._own: list[Array | None] = [None] * MAX_SEGMENTS
+        self._lent = [False] * MAX_SEGMENTS
+        self._theirs: dict[int, mmap.mmap] = {}
+        self._views: dict[int, weakref.ref[Array]] = {}
+        self._unviewed: list[int] = []
+
+    def send(self, message: object) -> None:
+        shared: list[memoryview] = []
+        room = not all(self._lent)
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            if room and (raw := buffer.raw()).nbytes >= SHARED_BYTES:
+                shared.append(raw)
+                return False
+            return True
+
+        body = pickle.dumps(message, 5, buffer_callback=in_band)
+        index, descriptor = self._share(shared) if shared else (0, None)
+        freed = 0
+        while self._unviewed:
+            freed |= 1 << self._unviewed.pop()
+        header = _HEADER.pack(len(body), len(shared), index, freed)
+        lengths = struct.pack(f"<{len(shared)}Q", *map(len, shared))
+        if descriptor is not None:
+            try:
+                header = header[socket.send_fds(self._socket, [header], [descriptor]) :]
+            finally:
+                os.close(descriptor)
+        self._socket.sendall(header + lengths + body, _NO_SIGNAL)
+
+    def receive(self) -> Any:
+        header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 1)
+        length, count, index, freed = _HEADER.unpack(
+            header + self._read(_HEADER.size - len(header))
+        )
+        for descriptor in descriptors:
+            try:
+                self._theirs[index] = mmap.mmap(descriptor, 0)
+            finally:
+                os.close(descriptor)
+        while freed:
+            self._lent[own := freed.bit_length() - 1] = False
+            freed ^= 1 << own
+        body = self._read(8 * count + length)
+        if not count:
+            return pickle.loads(body)
+        whole = np.frombuffer(self._theirs[index], np.uint8)
+        unviewed = self._unviewed
+        self._views[index] = weakref.ref(whole, lambda _: unviewed.append(index))
+        lengths = struct.unpack_from(f"<{count}Q", body)
+        buffers = [whole[at : at + size] for at, size in zip(_offsets(lengths), lengths)]
+        return pickle.loads(memoryview(body)[8 * count :], buffers=buffers)
+
+    def close(self) -> None:
+        self._socket.close()
+        self._own = [None] * MAX_SEGMENTS
+        self._theirs.clear()
+
+    def _share(self, buffers: list[memoryview]) -> tuple[int, int | None]:
+        """Copy into a free segment. Gives its index, and its descriptor if it is new."""
+        *starts, size = _offsets([len(buffer) for buffer in buffers])
+        index, descriptor = self._lent.index(False), None
+        if (segment := self._own[index]) is None or len(segment) < size:
+            descriptor = _anonymous_file()
+            try:
+                # Pages that are never touched cost nothing.
+                os.ftruncate(descriptor, 1 << (size - 1).bit_length())
+                segment = self._own[index] = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+            except BaseException:
+                os.close(descriptor)
+                raise
+        for start, buffer in zip(starts, buffers):
+            segment[start : start + len(buffer)] = np.frombuffer(buffer, np.uint8)
+        self._lent[index] = True
+        return index, descriptor
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            if not (count := self._socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have given SIGPIPE its default.
+
+
+def _offsets(lengths: Any) -> list[int]:
+    return [0, *accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # Unlike /dev/shm, it is not cut to 64 MB in a container.
+        return os.memfd_create("greenroom")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
