@@ -128,16 +128,7 @@ def tell(moment: Moment, story: Story | Refused) -> Explanation:
             seconds=0,
         )
     request = story.request
-    end_ns = request.ended_ns if request.ended_ns >= 0 else moment.now_ns
-    batches = _attempts(request)
-    # Where spans overlap, the earlier in this list is the more exact reason.
-    spans = [*own_waits(moment, request), *_batch_waits(batches, end_ns)]
-    left_ns = batches[0].formed_ns if batches else end_ns
-    for wait in story.waits:
-        spans.append(
-            (wait.reason, max(wait.since_ns, request.queued_ns), min(wait.until_ns, left_ns))
-        )
-    spans.append(("event_loop", max(request.arrived_ns, story.known_from_ns), left_ns))
+    end_ns = moment.end_ns(request)
 
     def seconds(at_ns: int) -> float:
         return (at_ns - request.arrived_ns) / 1e9
@@ -153,7 +144,7 @@ def tell(moment: Moment, story: Story | Refused) -> Explanation:
         priority=request.level,
         waits=tuple(
             Wait(reason=reason, start=seconds(since), seconds=(until - since) / 1e9)
-            for reason, since, until in _flatten(spans, request.arrived_ns, end_ns)
+            for reason, since, until in waits_of(moment, story)
         ),
         batches=tuple(
             Run(
@@ -173,6 +164,21 @@ def tell(moment: Moment, story: Story | Refused) -> Explanation:
     )
 
 
+def waits_of(moment: Moment, story: Story) -> list[Span]:
+    request = story.request
+    end_ns = moment.end_ns(request)
+    batches = attempts(request)
+    # Where spans overlap, the earlier in this list is the more exact reason.
+    spans = [*own_waits(moment, request), *_batch_waits(batches, end_ns)]
+    left_ns = batches[0].formed_ns if batches else end_ns
+    for wait in story.waits:
+        spans.append(
+            (wait.reason, max(wait.since_ns, request.queued_ns), min(wait.until_ns, left_ns))
+        )
+    spans.append(("event_loop", max(request.arrived_ns, story.known_from_ns), left_ns))
+    return _flatten(spans, request.arrived_ns, end_ns)
+
+
 def outcome_of(request: Request) -> str:
     if request.ended_ns < 0:
         return "running" if runs_of(request) else "waiting"
@@ -183,7 +189,7 @@ def runs_of(request: Request) -> list[BatchRecord]:
     """The batches that began with the request in them. Of a generation's, only the first."""
     return [
         batch
-        for batch in _attempts(request)
+        for batch in attempts(request)
         if batch.started_ns >= 0 and not 0 <= request.ended_ns < batch.started_ns
     ]
 
@@ -203,7 +209,7 @@ def stopped_ns(batch: BatchRecord, otherwise_ns: int) -> int:
 
 
 def own_waits(moment: Moment, request: Request) -> list[Span]:
-    end_ns = request.ended_ns if request.ended_ns >= 0 else moment.now_ns
+    end_ns = moment.end_ns(request)
     if len(holds := request.holds or []) > HOLDS_KEPT:
         since_ns = holds[-1].at_ns
         holds = holds + [
@@ -227,7 +233,7 @@ def _with_id(requests: Iterable[Request], request_id: RequestId) -> list[Request
     return [each for each in named if each.id == request_id]
 
 
-def _attempts(request: Request) -> list[BatchRecord]:
+def attempts(request: Request) -> list[BatchRecord]:
     batches: list[BatchRecord] = []
     batch = (request.progress and request.progress.first_step) or request.batch
     while batch is not None:

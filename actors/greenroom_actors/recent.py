@@ -93,8 +93,10 @@ class Recent:
     def story(self, request: Request, end_ns: int) -> Story:
         queue, queued_ns = request.queue, request.queued_ns
         since = list(takewhile(lambda wait: wait.until_ns > queued_ns, reversed(self.waits)))
-        waits = [wait for wait in reversed(since) if wait.queue == queue]
-        waits += [wait for wait in self.open_waits(end_ns) if wait.queue == queue]
+        first = (request.progress and request.progress.first_step) or request.batch
+        left_ns = first.formed_ns if first else end_ns
+        waits = [*reversed(since), *self.open_waits(end_ns)]
+        waits = [wait for wait in waits if wait.queue == queue and wait.since_ns < left_ns]
         return Story(request, tuple(waits), since[-1].until_ns if len(since) == WAITS_KEPT else 0)
 
     def open_waits(self, now_ns: int) -> Iterator[Waited]:

@@ -50,11 +50,11 @@ def demo(count: int, callers: int) -> int:
     except workload.DownloadError as error:
         print(error, file=sys.stderr)
         return 1
-    with asyncio.Runner(loop_factory=_new_loop) as runner:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         return runner.run(_compare(path, texts, requests, callers))
 
 
-def _new_loop() -> asyncio.AbstractEventLoop:
+def new_loop() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
         return asyncio.new_event_loop()
     import uvloop

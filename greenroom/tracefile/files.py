@@ -99,6 +99,7 @@ def _missing(trace: SavedTrace) -> str | None:
     refusals = [*trace.refusals, *(each for memory in memories for each in memory.refused)]
     forms = {entry.form for entry in requests} | {entry.form for entry in refusals}
     ran = {number for entry in requests for number in (entry.batch, entry.first_batch)}
+    ran.update(number for memory in memories for number in memory.running)
     kept = {story.request for memory in memories for story in (*memory.slowest, *memory.failed)}
     kept.update(number for memory in memories for number in (*memory.sample, *memory.live))
     for what, absent in [

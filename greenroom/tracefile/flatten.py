@@ -129,10 +129,11 @@ class _Tables:
             refused=tuple(self.refusal(f) for f in memory.failures if isinstance(f, Refused)),
             waits=_waits(memory.waits),
             known_from_ns=memory.known_from_ns,
+            running=tuple(filter(None, map(self.batch_number, memory.running))),
         )
 
     def batch_number(self, batch: BatchRecord | None) -> int | None:
-        if batch is None:
+        if batch is None or batch.reason == "warmup":
             return None
         if batch not in self.batches:
             self.batches.add(batch)

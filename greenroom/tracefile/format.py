@@ -280,6 +280,7 @@ class MemoryEntry(Entry, kw_only=True):
     refused: tuple[RefusalEntry, ...] = ()
     waits: tuple[WaitEntry, ...] = ()
     known_from_ns: int = 0
+    running: tuple[int, ...] = ()  # Batches.
 
 
 class SavedTrace(Entry, kw_only=True):

@@ -1,12 +1,15 @@
 """An engine at one moment. Views read this, and cannot tell a live engine from a file."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, takewhile
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greenroom._registry import Registry
 from greenroom.tracefile.format import ActorEntry, ModelEntry, model_key
@@ -20,6 +23,8 @@ TRACE_OFF = "The trace is off. Make the engine with a trace_capacity above 0."
 
 Record = TypeVar("Record", bound=Struct)
 
+_until_ns = attrgetter("until_ns")
+
 
 class Memory(Struct, frozen=True):
     """What one model remembers beyond the ring."""
@@ -30,6 +35,7 @@ class Memory(Struct, frozen=True):
     failures: Sequence[Story | Refused] = ()
     waits: Sequence[Waited] = ()  # Oldest first, and with those that have not ended.
     known_from_ns: int = 0  # Earlier waits have been forgotten.
+    running: Sequence[BatchRecord] = ()
 
 
 class Moment:
@@ -76,12 +82,32 @@ class Moment:
         return self.all(BatchRecord)
 
     @cached_property
+    def waits(self) -> list[Waited]:
+        """Those in the ring and those that have not ended, in the order of their ends."""
+        ended = self.all(Waited)
+        last = takewhile(lambda wait: wait.until_ns >= self.now_ns, reversed(ended))
+        latest = (
+            wait
+            for memory in self.memories.values()
+            for wait in takewhile(lambda wait: wait.until_ns >= self.now_ns, reversed(memory.waits))
+        )
+        return [*ended, *sorted(set(latest).difference(last), key=attrgetter("queue"))]
+
+    @cached_property
     def start_ns(self) -> int:
         """From when the ring is complete."""
         if len(self.records) < self.capacity and self.models:
             first_load_ns = min(model.loaded_ns for model in self.models)
             return min(first_load_ns, next(self._times(), first_load_ns))
         return next(self._times(), self.now_ns)
+
+    def detach(self) -> None:
+        """Read every part now, into copies that the engine will not add to."""
+        _ = self.records, self.models, self.actors
+        self.memories = {
+            key: replace(each, sample=[*each.sample], live=[*each.live], failures=[*each.failures])
+            for key, each in self.memories.items()
+        }
 
     def all(self, kind: type[Record]) -> list[Record]:
         return [record for record in self.records if type(record) is kind]
@@ -90,17 +116,25 @@ class Moment:
         """Those in the ring, then the live ones. Most of the live come twice."""
         return chain(self.all(Request), *(memory.live for memory in self.memories.values()))
 
+    def end_ns(self, request: Request) -> int:
+        return request.ended_ns if request.ended_ns >= 0 else max(self.now_ns, request.arrived_ns)
+
     def story(self, request: Request) -> Story:
         """With the waits from whichever reaches further back, its model's memory or the ring."""
         memory = self.memories.get(model_key(request.queue))
         queued_ns = request.queued_ns
         waits, known_from_ns = (memory.waits, memory.known_from_ns) if memory else ((), self.now_ns)
         if known_from_ns > queued_ns and self.start_ns < known_from_ns:
-            earlier = [wait for wait in self.all(Waited) if wait.until_ns <= known_from_ns]
-            waits, known_from_ns = [*earlier, *waits], self.start_ns
-        since = takewhile(lambda wait: wait.until_ns > queued_ns, reversed(waits))
-        own = [wait for wait in since if wait.queue == request.queue]
-        return Story(request, tuple(reversed(own)), known_from_ns)
+            waits, known_from_ns = self.waits, self.start_ns
+        first = bisect_right(waits, queued_ns, key=_until_ns)
+        left_ns = request.batch.formed_ns if request.batch else self.end_ns(request)
+        own = []
+        for index in range(first, len(waits)):
+            if (wait := waits[index]).queue == request.queue:
+                if wait.since_ns >= left_ns:
+                    break
+                own.append(wait)
+        return Story(request, tuple(own), known_from_ns)
 
     def _times(self) -> Iterator[int]:
         for record in self.records:
@@ -112,16 +146,17 @@ class Moment:
                 yield record.at_ns
 
 
-def look(registry: Registry) -> Moment:
+def look(registry: Registry, max_records: int | None = None) -> Moment:
     supervisor = registry.supervisor
+    capacity = min(supervisor.trace.capacity, max_records or supervisor.trace.capacity)
     now_ns = supervisor.clock.now()
     # One that is being unloaded gives way to a new one with its name and version.
     shells = {shell.name: shell for shell in registry.all_shells()}
     return Moment(
         now_ns=now_ns,
         unix_time=time.time(),
-        capacity=supervisor.trace.capacity,
-        records=supervisor.trace.records,
+        capacity=capacity,
+        records=lambda: supervisor.trace.records(capacity),
         models=lambda: [model_entry(shell) for shell in shells.values()],
         actors=lambda: [actor_entry(actor, now_ns) for actor in supervisor.actors],
         memories=lambda: {key: _memory(shell, now_ns) for key, shell in shells.items()},
@@ -137,4 +172,5 @@ def _memory(shell: Shell, now_ns: int) -> Memory:
         recent.failures,
         [*recent.waits, *recent.open_waits(now_ns)],
         recent.waits[0].until_ns if len(recent.waits) == WAITS_KEPT else 0,
+        [job.record for each in shell.schedulers for i in each.instances for job in i.jobs],
     )

@@ -83,6 +83,7 @@ class _Revived:
             [*map(self._story, entry.failed), *map(self.refusal, entry.refused)],
             _waits(entry.waits),
             entry.known_from_ns,
+            [self.batches[number] for number in entry.running],
         )
 
     def _story(self, entry: StoryEntry) -> Story:

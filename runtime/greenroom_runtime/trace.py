@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 from msgspec import Struct
 
@@ -14,8 +15,10 @@ class Trace:
         self.capacity = capacity
         self.record: Callable[[Struct], None] = self._ring.append
 
-    def records(self) -> list[Struct]:
-        return list(self._ring)
+    def records(self, at_most: int | None = None) -> list[Struct]:
+        if at_most is None or at_most >= len(self._ring):
+            return list(self._ring)
+        return list(islice(reversed(self._ring), at_most))[::-1]
 
 
 class ActorCrashed(Struct, frozen=True):

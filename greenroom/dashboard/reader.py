@@ -1,0 +1,147 @@
+"""Answers the dashboard's questions, and keeps what it has shown so that a click can open it."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+
+from greenroom._explain import find, steps_of
+from greenroom.dashboard.findings import findings
+from greenroom.dashboard.views import Json
+from greenroom.dashboard.views.actors import actors
+from greenroom.dashboard.views.batch import batch_view, company, find_batch
+from greenroom.dashboard.views.overview import overview
+from greenroom.dashboard.views.requests import key_of, notable, requests_view, waterfall
+from greenroom.dashboard.views.slots import slots
+from greenroom.dashboard.views.timeline import timeline
+from greenroom.tracefile.format import ActorEntry
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.errors import UnknownRequest
+from greenroom_actors.recent import SECOND_NS, Story
+from greenroom_actors.records import Refused
+from greenroom_actors.request import Request
+
+MAX_PINNED = 2048
+TIMELINES_KEPT = 3
+RATE_SECONDS = 5
+
+
+class Reader:
+    """`look` gives the present moment, with the whole trace or only as much as a poll may read."""
+
+    def __init__(self, look: Callable[[bool], Moment]) -> None:
+        self._look = look
+        self._pinned: OrderedDict[str, Story | Refused | Request] = OrderedDict()
+        self._shown: deque[Moment] = deque(maxlen=TIMELINES_KEPT)
+        self._opened: deque[Moment] = deque(maxlen=1)  # Safe from other viewers' polls.
+        self._actors: deque[tuple[int, dict[str, ActorEntry]]] = deque(maxlen=RATE_SECONDS)
+
+    def overview(self, moment: Moment) -> Json:
+        return overview(moment)
+
+    def slots(self, moment: Moment) -> Json:
+        return slots(moment)
+
+    def findings(self, moment: Moment) -> Json:
+        return {"findings": findings(moment)}
+
+    def actors(self, moment: Moment) -> Json:
+        earlier, now_ns = self._actors, moment.now_ns
+        recent = (each for at_ns, each in earlier if now_ns - at_ns < 2 * RATE_SECONDS * SECOND_NS)
+        view = actors(moment, next(recent, {}))
+        if not earlier or now_ns - earlier[-1][0] > SECOND_NS // 2:
+            earlier.append((now_ns, {entry.name: entry for entry in moment.actors}))
+        return view
+
+    def timeline(self, moment: Moment, before: int | None = None) -> Json:
+        if before is None:
+            self._shown.append(moment)
+            return timeline(moment)
+        return timeline(self._holding(moment, before), before)
+
+    def batch(self, moment: Moment, number: int) -> Json:
+        then = self._holding(moment, number)
+        batch = find_batch(then, number)
+        assert batch is not None
+        members, following = company(then, batch)
+        for request in *members, *filter(None, [following]):
+            self._pin(_fuller(moment.story(request), then.story(request)))
+        return batch_view(then, batch, members, following)
+
+    def requests(self, moment: Moment, model: str | None = None) -> Json:
+        lists = notable(moment, model)
+        for stories in lists.values():
+            for story in stories:
+                self._pin(story)
+        return requests_view(moment, lists)
+
+    def request(self, moment: Moment, key: str | None = None, id: str | None = None) -> Json:
+        story = self._by_id(moment, id or "") if key is None else self._by_key(moment, key)
+        self._pin(story)
+        for step in steps_of(moment, story.request) if isinstance(story, Story) else ():
+            self._pin(moment.story(step))
+        return waterfall(moment, story)
+
+    def _pin(self, story: Story | Refused) -> None:
+        # A live request's story goes on, so it is read again when it is opened.
+        live = story.request if isinstance(story, Story) and story.request.ended_ns < 0 else None
+        self._pinned[key := key_of(story)] = live or story
+        self._pinned.move_to_end(key)
+        if len(self._pinned) > MAX_PINNED:
+            self._pinned.popitem(last=False)
+
+    def _moments(self, moment: Moment) -> Iterator[Moment]:
+        yield from (*self._opened, *reversed(self._shown), moment)
+        yield self._look(True)
+
+    def _holding(self, moment: Moment, number: int) -> Moment:
+        """The moment that shows most of what was around a batch."""
+        for then in self._moments(moment):
+            if then.batches and then.batches[0].number <= number <= then.batches[-1].number:
+                if any(batch.number == number for batch in then.batches):
+                    self._opened.append(then)
+                    return then
+        for then in moment, *self._shown:
+            if find_batch(then, number):
+                return then
+        raise UnknownRequest(
+            f"The trace no longer holds batch {number}. Engine(trace_capacity=...) keeps more."
+        )
+
+    def _by_key(self, moment: Moment, key: str) -> Story | Refused:
+        pinned = self._pinned.get(key)
+        if isinstance(pinned, Story | Refused):
+            return pinned
+        for memory in moment.memories.values():
+            for story in *memory.slowest, *memory.failures:
+                if key_of(story) == key:
+                    return story
+        if pinned is not None:
+            return moment.story(pinned)
+        number = int(key) if key.isdecimal() and len(key) < 20 else -1
+        sampled = [request for memory in moment.memories.values() for request in memory.sample]
+        for then in self._moments(moment):
+            for request in *then.requests(), *sampled:
+                if request.number == number:
+                    return _fuller(moment.story(request), then.story(request))
+        raise UnknownRequest("The trace no longer holds that request.")
+
+    def _by_id(self, moment: Moment, text: str) -> Story | Refused:
+        """What is typed has no type, so digits may mean a string or a number."""
+        whole = self._look(True)
+        ids: list[str | int] = [text]
+        if text.isdecimal() and len(text) <= 20:
+            ids.append(int(text))
+        errors = []
+        for request_id in ids:
+            try:
+                return find(whole, request_id)
+            except UnknownRequest as error:
+                errors.append(error)
+        for key, pinned in reversed(self._pinned.items()):
+            shown = pinned.request if isinstance(pinned, Story) else pinned
+            if (shown.request_id if isinstance(shown, Refused) else shown.id) in ids:
+                return self._by_key(moment, key)
+        raise errors[0]
+
+
+def _fuller(now: Story, then: Story) -> Story:
+    return now if now.known_from_ns <= max(now.request.queued_ns, then.known_from_ns) else then

@@ -1,0 +1,121 @@
+"""Where the dashboard's answers come from: a live engine, or a saved trace."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any, TypeVar
+
+from greenroom._engine import Engine
+from greenroom._registry import Registry
+from greenroom.dashboard.reader import Reader
+from greenroom.tracefile.files import to_json
+from greenroom.tracefile.flatten import flatten
+from greenroom.tracefile.format import SavedTrace
+from greenroom.tracefile.moment import TRACE_OFF, Moment, look
+from greenroom.tracefile.revive import revive
+from greenroom_actors.errors import ConfigError, Unavailable
+from greenroom_actors.recent import SECOND_NS
+
+T = TypeVar("T")
+
+API_VERSION = 1
+MAX_POLLED_RECORDS = 32_768
+REUSE_FACTOR = 100  # An answer serves for this many times what it took, and a second at most.
+CROSSING_SECONDS = 10
+
+
+class Source(ABC):
+    @abstractmethod
+    async def answer(self, view: str, arguments: dict[str, Any]) -> bytes:
+        """A view as JSON. Raises gr.Error."""
+
+    @abstractmethod
+    async def trace(self) -> SavedTrace: ...
+
+
+class FileSource(Source):
+    def __init__(self, trace: SavedTrace, name: str) -> None:
+        self._trace, self._name = trace, name
+        self._moment = moment = revive(trace)
+        self._reader = Reader(lambda whole: moment)
+
+    async def answer(self, view: str, arguments: dict[str, Any]) -> bytes:
+        return _answer(self._reader, self._moment, view, arguments, self._name)
+
+    async def trace(self) -> SavedTrace:
+        return self._trace
+
+
+class LiveSource(Source):
+    """However many pages poll a view, it takes about a hundredth of the engine's loop."""
+
+    def __init__(self, engine: Engine) -> None:
+        if not isinstance(engine, Engine):
+            raise ConfigError(f"dashboard_app takes a gr.Engine, not a {type(engine).__name__}.")
+        self._engine = engine
+        self._registry: Registry | None = None
+        self._reader = Reader(self._look)
+        self._answers: dict[str, tuple[int, dict[str, Any], bytes]] = {}
+
+    async def answer(self, view: str, arguments: dict[str, Any]) -> bytes:
+        return await self._on_its_loop(lambda: self._answer(view, arguments))
+
+    async def trace(self) -> SavedTrace:
+        moment = await self._on_its_loop(self._detached)
+        return await asyncio.to_thread(flatten, moment)
+
+    def _look(self, whole: bool) -> Moment:
+        return look(self._engine._started(), None if whole else MAX_POLLED_RECORDS)
+
+    def _detached(self) -> Moment:
+        if not (moment := self._look(True)).capacity:
+            raise ConfigError(TRACE_OFF)
+        moment.detach()
+        return moment
+
+    def _answer(self, view: str, arguments: dict[str, Any]) -> bytes:
+        if (registry := self._engine._started()) is not self._registry:  # It has started again.
+            self._registry, self._reader = registry, Reader(self._look)
+            self._answers.clear()
+        began_ns, moment = perf_counter_ns(), self._look(False)
+        until_ns, asked, answer = self._answers.get(view, (-1, {}, b""))
+        if moment.now_ns >= until_ns or asked != arguments:
+            answer = _answer(self._reader, moment, view, arguments, None)
+            life_ns = min((perf_counter_ns() - began_ns) * REUSE_FACTOR, SECOND_NS)
+            self._answers[view] = moment.now_ns + life_ns, arguments, answer
+        return answer
+
+    async def _on_its_loop(self, read: Callable[[], T]) -> T:
+        """The dashboard may be served from another thread, where reading would be a race."""
+        registry = self._engine._started()
+        supervisor = registry.supervisor
+        if supervisor.stopped or supervisor.loop.is_closed():
+            raise Unavailable("The engine has stopped.")
+
+        async def checked() -> T:
+            registry.check_loop()
+            return read()
+
+        if asyncio.get_running_loop() is supervisor.loop:
+            return await checked()
+        try:
+            async with asyncio.timeout(CROSSING_SECONDS):
+                crossing = asyncio.run_coroutine_threadsafe(checked(), supervisor.loop)
+                return await asyncio.wrap_future(crossing)
+        except TimeoutError:
+            raise Unavailable(
+                f"The engine's event loop has not answered for {CROSSING_SECONDS} s."
+            ) from None
+
+
+def _answer(
+    reader: Reader, moment: Moment, view: str, arguments: dict[str, Any], file: str | None
+) -> bytes:
+    about = {
+        "version": API_VERSION,
+        "file": file,
+        "time": moment.unix_time,
+        "tracing": bool(moment.capacity),
+    }
+    return to_json(about | getattr(reader, view)(moment, **arguments))

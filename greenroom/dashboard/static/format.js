@@ -1,0 +1,52 @@
+// Numbers, times and reasons, as people read them.
+
+const NONE = "–";
+const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+const three = (value) => String(Number(value.toPrecision(3)));
+
+export const count = (value) => (value == null ? NONE : whole.format(value));
+export const rate = (value) => (value == null ? NONE : value >= 100 ? count(value) : String(Number(value.toFixed(1))));
+export const plural = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
+export const words = (reason) => reason.replaceAll("_", " ");
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+export function percent(share) {
+  if (share == null) return NONE;
+  return `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+}
+
+export function time(seconds) {
+  if (seconds == null) return NONE;
+  if (seconds <= 0) return "0";
+  if (seconds >= 120) return `${three(seconds / 60)} min`;
+  if (seconds >= 0.9995) return `${three(seconds)} s`;
+  return seconds >= 0.0009995 ? `${three(seconds * 1e3)} ms` : `${three(seconds * 1e6)} µs`;
+}
+
+export function ago(seconds) {
+  if (seconds < 1) return "now";
+  if (seconds < 120) return `${Math.floor(seconds)} s ago`;
+  return seconds < 7200 ? `${Math.floor(seconds / 60)} min ago` : `${count(seconds / 3600)} h ago`;
+}
+
+// Reasons that are alike share a colour, and no two that usually meet in one model do.
+const HUES = {
+  green: "full slots_ready",
+  teal: "preferred_size latency_target previous_step iterating ordering identical_request ensemble_steps",
+  blue: "no_delay next_step unbatched",
+  amber: "delay_expired filling slot_utilization token_budget",
+  violet: "instance_busy instance_loading padding_limit next_too_large",
+  pink: "shape_change cost_budget hook no_free_slot candidate_limit kv_blocks rate_limited",
+  red: "isolation worker_lost preempted",
+};
+const HUE_OF = new Map(
+  Object.entries(HUES).flatMap(([hue, reasons]) => reasons.split(" ").map((reason) => [reason, hue])),
+);
+
+export const hue = (reason) => HUE_OF.get(reason) ?? "grey";
+
+/** 1, 2 or 5 times a power of ten, and no less than `value`. */
+export function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 5, 10].find((step) => step * power >= value * 0.999999);
+}

@@ -1,0 +1,194 @@
+// Routes, polls and keys. A view exports `render`, and may export `query`, `detail`, `holds`,
+// `resume`, `act` and `point`.
+
+import * as actors from "./actors.js";
+import { patch } from "./dom.js";
+import * as findings from "./findings.js";
+import * as overview from "./overview.js";
+import { link } from "./parts.js";
+import * as requests from "./requests.js";
+import * as slots from "./slots.js";
+import * as timeline from "./timeline.js";
+
+const VIEWS = { overview, actors, timeline, requests, slots, findings };
+const POLL_MS = 1000;
+const BADGE_MS = 5000;
+const PATIENCE_MS = 15000;
+
+const $ = (selector) => document.querySelector(selector);
+const page = { name: "", parameters: {}, address: "", data: null, detail: null, go: (hash) => (location.hash = hash) };
+let paused = false;
+let turn = 0; // An answer from an earlier turn is dropped.
+let timer = 0;
+let badgeAt = -Infinity;
+
+const view = () => VIEWS[page.name];
+const address = (name, query = {}) => `api/${name}?${new URLSearchParams(query)}`.replace(/\?$/, "");
+
+/** Gives the answer, or { error }. */
+async function get(url) {
+  try {
+    const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const body = await response.json().catch(() => ({}));
+    return response.ok && body.version ? body : { error: body.error ?? `The server answered with status ${response.status}.` };
+  } catch {
+    return { error: "The server cannot be reached. Trying again…" };
+  }
+}
+
+// What a person is reading or choosing from must not move under them.
+const held = () =>
+  paused || Boolean(view().holds?.(page.parameters) || $("main tr a:focus-visible") || !getSelection().isCollapsed);
+
+function draw() {
+  const { data, name } = page;
+  if (data) patch($("main"), view().render(data, page));
+  $("main").dataset.view = data ? name : "";
+  showStatus();
+}
+
+function showStatus() {
+  const [text, hue] = !$("#problem").hidden ? ["Offline", "red"] : held() ? ["Paused", "amber"] : ["Live", "green"];
+  $("#pause").className = hue;
+  patch($("#pause span"), text);
+  if (!page.data) return;
+  const { file, time } = page.data;
+  $("#pause").hidden = file != null;
+  patch($("#source"), `${file == null ? "Updated" : `${file}, saved`} ${new Date(time * 1000).toLocaleString()}`);
+}
+
+function showBadge(found) {
+  if (found.error) return;
+  $("#badge").hidden = !found.findings.length;
+  $("#badge").textContent = found.findings.length;
+}
+
+async function refresh({ moved = false } = {}) {
+  clearTimeout(timer);
+  const mine = ++turn;
+  const live = page.data?.file == null && !held() && !document.hidden;
+  const opened = view().detail?.(page.parameters);
+  const unfinished = ["waiting", "running"].includes(page.detail?.outcome);
+  const [data, detail] = await Promise.all([
+    (live || !page.data) && get(page.address),
+    opened && (moved || (live && unfinished)) && get(address(...opened)),
+  ]);
+  if (mine !== turn) return;
+  if (detail) page.detail = detail;
+  if (data) {
+    $("#problem").hidden = !data.error;
+    patch($("#problem"), data.error);
+    // The person may have chosen something while the answer was on its way.
+    if (!data.error && !(page.data && held())) page.data = data;
+  }
+  if (data || detail || moved) draw();
+  else showStatus();
+  timer = setTimeout(refresh, POLL_MS);
+  if (data && page.name === "findings") showBadge(data);
+  else if (data && performance.now() - badgeAt > BADGE_MS) {
+    badgeAt = performance.now();
+    showBadge(await get(address("findings")));
+  }
+}
+
+function route() {
+  const [, asked, query] = location.hash.match(/^#?([^?]*)\??(.*)$/);
+  const name = Object.hasOwn(VIEWS, asked) ? asked : "overview";
+  const parameters = Object.fromEntries(new URLSearchParams(query));
+  const url = address(name, VIEWS[name].query?.(parameters));
+  if (name !== page.name) {
+    $("main").replaceChildren();
+    page.detail = null;
+  }
+  if (url !== page.address) page.data = null;
+  if (!VIEWS[name].detail?.(parameters)) page.detail = null;
+  Object.assign(page, { name, parameters, address: url });
+  for (const tab of document.querySelectorAll("nav a")) {
+    tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
+    if (tab.ariaCurrent) document.title = `${tab.firstChild.data} · greenroom`;
+  }
+  $("#json").href = url;
+  refresh({ moved: true });
+}
+
+function togglePause() {
+  paused = !held();
+  if (!paused) {
+    view().resume?.();
+    getSelection().removeAllRanges();
+    $("main tr a:focus-visible")?.blur();
+    if (view().holds?.(page.parameters)) return page.go(`#${page.name}`);
+  }
+  refresh();
+}
+
+function remembered(theme) {
+  try {
+    if (theme) localStorage.setItem("greenroom-theme", theme);
+    return localStorage.getItem("greenroom-theme");
+  } catch {
+    return theme; // The browser forbids storage.
+  }
+}
+
+function toggleTheme() {
+  const now = document.documentElement.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  document.documentElement.dataset.theme = remembered(now === "dark" ? "light" : "dark");
+}
+
+function moveInList(step) {
+  const links = [...document.querySelectorAll("main tr.opens a")];
+  links[Math.max(links.indexOf(document.activeElement) + step, 0)]?.focus({ focusVisible: true });
+}
+
+const KEYS = {
+  "/": () => $("#search").focus(),
+  "?": () => $("#keys").showModal(),
+  p: togglePause,
+  t: toggleTheme,
+  j: () => moveInList(1),
+  k: () => moveInList(-1),
+  Escape: () => page.go(link(page.name, view().query?.(page.parameters) ?? {})),
+  ...Object.fromEntries(Object.keys(VIEWS).map((name, index) => [index + 1, () => page.go(`#${name}`)])),
+};
+
+function act(action) {
+  const acted = page.data && view().act?.(action, page);
+  if (acted) draw();
+  return acted;
+}
+
+addEventListener("keydown", (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey || $("#keys").open) return;
+  const search = $("#search");
+  if (event.target === search) {
+    if (event.key === "Enter" && search.value.trim()) {
+      const hash = link("requests", { id: search.value.trim() });
+      if (location.hash === hash) route();
+      else page.go(hash);
+    }
+    if (event.key === "Enter" || event.key === "Escape") search.blur();
+  } else if (Object.hasOwn(KEYS, event.key)) {
+    event.preventDefault();
+    KEYS[event.key]();
+  } else if (act(event.key)) event.preventDefault();
+});
+
+for (const type of ["pointerdown", "pointermove", "pointerup", "pointercancel", "wheel"]) {
+  addEventListener(type, (event) => page.data && view().point?.(event, page) && draw(), { passive: false });
+}
+
+$("main").addEventListener("click", ({ target }) => {
+  const action = target.closest("[data-action]")?.dataset.action;
+  if (action) act(action);
+  else if (!target.closest("a") && getSelection().isCollapsed) target.closest("tr.opens")?.querySelector("a").click();
+});
+$("#pause").addEventListener("click", togglePause);
+$("#theme").addEventListener("click", toggleTheme);
+$("#help").addEventListener("click", KEYS["?"]);
+$("#keys").addEventListener("click", () => $("#keys").close());
+addEventListener("hashchange", route);
+addEventListener("resize", draw);
+
+if (remembered()) document.documentElement.dataset.theme = remembered();
+route();

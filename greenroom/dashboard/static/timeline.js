@@ -1,0 +1,166 @@
+import { batchCard } from "./batch.js";
+import { h, svg } from "./dom.js";
+import { count, hue, plural, roundUp, time, words } from "./format.js";
+import { card, empty, key, link } from "./parts.js";
+
+const GUTTER = 168;
+const RULER = 26;
+const TITLE = 28;
+const HEIGHTS = { queue: 14, batch: 24, request: 14 };
+
+// What is in sight: `span` seconds that end `back` before the data do. Null fits the batches.
+const sight = { span: null, back: 0, drawn: 1, pixels: 1, seconds: 1 };
+let drag = null;
+
+export const query = ({ before }) => (before ? { before } : {});
+export const detail = ({ batch }) => batch != null && ["batch", { number: batch }];
+export const holds = ({ batch, before }) => batch != null || before != null || sight.back > 0 || drag != null;
+export const resume = () => void (sight.back = 0);
+
+const batchLanes = (data) => data.models.flatMap((model) => model.lanes).filter((lane) => lane.kind === "batch" && lane.spans.length);
+
+export function render(data, { parameters, detail }) {
+  if (!data.tracing) return empty("The trace is off", "Make the engine with a trace_capacity above 0.");
+  const button = (action, text, title) => h("button", { type: "button", "data-action": action, title, "aria-label": title }, text);
+  const legend = (title, reasons, lead) => Object.keys(reasons).length > 0 &&
+    h("p.keys", null, h("b", null, title), Object.keys(reasons).sort().map((reason) => h("span", { title: `${lead} ${reasons[reason]}` }, key(hue(reason), words(reason)))));
+  return [
+    card(
+      "Timeline",
+      [h("span.quiet", null, `${time(data.seconds)} of the trace`),
+        h("div.tools", null,
+          parameters.before && h("a", { href: "#timeline" }, "Latest"),
+          data.earlier != null && h("a", { href: link("timeline", { before: data.earlier }) }, "Earlier"),
+          button("s", "−", "Zoom out (s)"), button("w", "+", "Zoom in (w)"), button("all", "All", "Show all"))],
+      drawing(data, parameters),
+      h("div.legends", null, legend("Batch left", data.left_because, "Left because"), legend("Queue waited", data.waited, "Waited")),
+    ),
+    batchCard(detail),
+  ];
+}
+
+function fittingSpan(data) {
+  const lanes = batchLanes(data);
+  const lengths = lanes.flatMap((lane) => lane.spans.map((span) => span.end - span.start)).sort((a, b) => a - b);
+  const idle = data.seconds - Math.max(0, ...lanes.map((lane) => lane.spans.at(-1).end));
+  // The usual batch gets a few pixels, and the latest one stays in sight.
+  return roundUp(Math.max((lengths[lengths.length >> 1] * sight.pixels) / 5 || data.seconds, 2 * idle, 1e-4));
+}
+
+function drawing(data, parameters) {
+  const width = Math.max(document.querySelector("main").clientWidth - 2, GUTTER + 116);
+  sight.pixels = width - GUTTER - 16;
+  sight.seconds = Math.max(data.seconds, 1e-6);
+  const span = (sight.drawn = Math.min(sight.span ?? fittingSpan(data), sight.seconds));
+  sight.back = Math.min(Math.max(sight.back, 0), sight.seconds - span);
+  const right = sight.seconds - sight.back;
+  const x = (seconds) => GUTTER + sight.pixels * Math.min(Math.max(1 - (right - seconds) / span, 0), 1);
+  const shapes = [];
+  let y = RULER;
+  for (const model of data.models) {
+    shapes.push(svg("line", { class: "rule", x1: 0, x2: width, y1: y + 0.5, y2: y + 0.5 }), svg("text", { class: "title", x: 16, y: y + 19 }, model.name));
+    y += TITLE;
+    for (const lane of model.lanes) {
+      const height = HEIGHTS[lane.kind];
+      const name = lane.device && lane.device !== "cpu" ? `${lane.name} (${lane.device})` : lane.name;
+      const inSight = lane.spans.filter((each) => each.end >= right - span && each.start <= right);
+      shapes.push(
+        svg("text", { x: 28, y: y + height / 2 + 4 }, name),
+        svg("rect", { class: "lane", x: GUTTER, y, width: sight.pixels, height, rx: 3 }),
+        svg("g", null, inSight.map((each) => bar(data, lane.kind, each, x, y, height, parameters))),
+      );
+      y += height + 4;
+    }
+    y += 6;
+  }
+  const step = roundUp(span / Math.max(sight.pixels / 130, 1));
+  const ticks = [];
+  for (let at = Math.ceil((sight.back + data.ago) / step) * step; at <= sight.back + data.ago + span; at += step) {
+    const left = x(sight.seconds + data.ago - at);
+    const [scale, unit] = step >= 1 || at >= 10 ? [1, "s"] : [1e3, "ms"];
+    ticks.push(
+      svg("line", { class: "tick", x1: left, x2: left, y1: RULER - 4, y2: y }),
+      svg("text", { x: left, y: 16, "text-anchor": left > width - 50 ? "end" : "middle" }, at ? `−${Number((at * scale).toPrecision(8))} ${unit}` : "now"),
+    );
+  }
+  const label = "Timeline. The arrow keys choose a batch.";
+  return svg("svg", { class: "timeline", width, height: y, tabindex: 0, role: "application", "aria-label": label }, svg("g", null, ticks), shapes);
+}
+
+function bar(data, kind, span, x, y, height, parameters) {
+  const left = x(span.start);
+  const full = x(span.end) - left;
+  const width = full > 4 ? full - 1 : Math.max(full, 1.5);
+  const took = time(span.end - span.start);
+  const { title, text, ...attributes } = {
+    queue: () => ({ class: `wait ${hue(span.reason)}`, text: words(span.reason), title: `The queue waited ${took} ${data.waited[span.reason]}` }),
+    batch: () => ({
+      class: `${span.failure ? "red" : hue(span.reason)}${String(span.number) === parameters.batch ? " chosen" : ""}`,
+      "data-batch": span.number,
+      text: count(span.requests),
+      title: `${plural(span.requests, "request")} in ${took}. It left because ${data.left_because[span.reason]}.`,
+    }),
+    request: () => ({ class: `stream ${span.outcome === "failed" ? "red" : "teal"}`, "data-key": span.key, text: span.id, title: `${span.id}: ${plural(span.tokens, "token")} in ${took}` }),
+  }[kind]();
+  return [
+    svg("rect", { ...attributes, x: left.toFixed(1), y, width: width.toFixed(1), height, rx: width > 6 ? 3 : 0 }, svg("title", null, title)),
+    width > 7 * text.length + 4 && svg("text", { class: `inside ${kind}`, x: (left + width / 2).toFixed(1), y: y + height / 2 + 3.7 }, text),
+  ];
+}
+
+function zoom(factor, at) {
+  const span = Math.min(Math.max(sight.drawn * factor, 1e-5), sight.seconds);
+  sight.back += (sight.drawn - span) * (1 - at);
+  sight.span = span;
+}
+
+const middle = (span) => (span.start + span.end) / 2;
+
+function neighbour(data, number, key) {
+  const lanes = batchLanes(data);
+  const row = lanes.findIndex((lane) => lane.spans.some((span) => String(span.number) === number));
+  if (row < 0) return lanes[0]?.spans.at(-1);
+  const { spans } = lanes[row];
+  const index = spans.findIndex((span) => String(span.number) === number);
+  if (key === "ArrowLeft" || key === "ArrowRight") return spans[index + (key === "ArrowLeft" ? -1 : 1)];
+  const distance = (span) => Math.abs(middle(span) - middle(spans[index]));
+  return lanes[row + (key === "ArrowUp" ? -1 : 1)]?.spans.reduce((best, span) => (distance(span) < distance(best) ? span : best));
+}
+
+/** A key or a button. Says whether it meant anything here. */
+export function act(action, { data, parameters, go }) {
+  if (action === "w" || action === "s") zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
+  else if (action === "a" || action === "d") sight.back += ((action === "a" ? 1 : -1) * sight.drawn) / 4;
+  else if (action === "all") sight.span = Infinity;
+  else if (action.startsWith("Arrow") && document.activeElement.matches("body, .timeline, nav a")) {
+    const next = neighbour(data, parameters.batch, action);
+    if (!next) return true;
+    const back = sight.seconds - middle(next);
+    if (back < sight.back || back > sight.back + sight.drawn) sight.back = back - sight.drawn / 2;
+    go(link("timeline", { ...query(parameters), batch: next.number }));
+  } else return false;
+  return true;
+}
+
+/** Says whether the drawing has changed. */
+export function point(event, { parameters, go }) {
+  const surface = event.target.closest?.(".timeline");
+  if (event.type === "wheel" && surface && (event.ctrlKey || event.metaKey)) {
+    event.preventDefault();
+    zoom(Math.exp(event.deltaY / 300), (event.clientX - surface.getBoundingClientRect().left - GUTTER) / sight.pixels);
+    return true;
+  }
+  if (event.type === "pointerdown" && surface && event.button === 0) {
+    drag = { x: event.clientX, back: sight.back, moved: false, on: { ...event.target.dataset } };
+  } else if (event.type === "pointermove" && drag && (drag.moved || Math.abs(event.clientX - drag.x) > 4)) {
+    drag.moved = true;
+    sight.back = drag.back + ((event.clientX - drag.x) * sight.drawn) / sight.pixels;
+    return true;
+  } else if (drag && (event.type === "pointerup" || event.type === "pointercancel")) {
+    const { batch, key } = drag.moved || event.type === "pointercancel" ? {} : drag.on;
+    drag = null;
+    if (batch) go(link("timeline", { ...query(parameters), batch }));
+    else if (key) go(link("requests", { key }));
+  }
+  return false;
+}

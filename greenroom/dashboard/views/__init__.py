@@ -1,0 +1,43 @@
+"""Each view is a function from a moment to JSON. Times are seconds."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.recent import SECOND_NS, SECONDS_KEPT
+from greenroom_actors.request import Form, Request
+
+Json = dict[str, Any]
+
+_SAMPLES_IN_ALL = 3072
+_FEWEST_SAMPLES = 64
+
+
+def latest(moment: Moment, key: str) -> list[Request]:
+    """A model's sample, newest first. All models share one budget, which bounds a poll's work."""
+    share = max(_SAMPLES_IN_ALL // len(moment.memories), _FEWEST_SAMPLES)
+    sample = list(islice(reversed(moment.memories[key].sample), share))
+    since_ns = sample[0].ended_ns - SECONDS_KEPT * SECOND_NS if sample else 0
+    return [request for request in sample if request.ended_ns >= since_ns]
+
+
+def label(moment: Moment, key: str) -> str:
+    """A model's name, with its version only where that tells it from another."""
+    name = key.rpartition("/")[0]
+    alike = sum(other.rpartition("/")[0] == name for other in moment.memories)
+    return key if alike > 1 else name
+
+
+def share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def percentile(ordered: Sequence[int], percent: int) -> int:
+    return ordered[len(ordered) * percent // 100]
+
+
+def shapes(form: Form) -> str:
+    if form.signature:
+        return ", ".join(f"{name} {dtype}{list(shape)}" for name, dtype, shape in form.signature)
+    return f"cost {form.cost:g}" if form.extent else ""

@@ -1,0 +1,100 @@
+"""The supervision tree: each actor's load, who writes to it, and its crashes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from greenroom._explain import stopped_ns
+from greenroom.dashboard.views import Json
+from greenroom.dashboard.views.timeline import latest_batches
+from greenroom.tracefile.format import ActorEntry, model_key
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.recent import SECOND_NS
+
+MAX_ACTORS = 1000
+BUSY_SECONDS = 5
+
+
+def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
+    """Rates are those since `before`, and for an actor that is not there, since its start."""
+    entries = [_since(entry, before.get(entry.name)) for entry in moment.actors[:MAX_ACTORS]]
+    names = {entry.name for entry in entries}
+    children: defaultdict[str | None, list[ActorEntry]] = defaultdict(list)
+    senders: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for entry in entries:
+        children[_parent(entry.name, names)].append(entry)
+        for receiver, count in entry.sent.items():
+            if count > 0:
+                senders[receiver][entry.name] = _rate(count, entry)
+    instances, rows = _instances(moment), []
+    stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
+    parent: str | None
+    while stack:
+        entry, parent, depth = stack.pop()
+        rows.append(_row(entry, parent, depth, senders[entry.name]) | instances.get(entry.name, {}))
+        below = reversed(children.pop(entry.name, []))
+        stack += [(child, entry.name, depth + 1) for child in below]  # type: ignore[misc]
+    return {"actors": rows, "left_out": len(moment.actors) - len(rows)}
+
+
+def _row(entry: ActorEntry, parent: str | None, depth: int, senders: dict[str, float]) -> Json:
+    return {
+        "name": entry.name,
+        "parent": parent,
+        "depth": depth,
+        "kind": entry.kind,
+        "mailbox": entry.mailbox,
+        "message_rate": _rate(entry.messages, entry),
+        "senders": senders,
+        "loop_share": min(max(entry.busy_ns / max(entry.span_ns, 1), 0), 1),
+        "restarts": entry.restarts,
+        "last_error": entry.last_error,
+    }
+
+
+def _rate(count: int, entry: ActorEntry) -> float:
+    return count * 1e9 / entry.span_ns if entry.span_ns > 0 else 0
+
+
+def _parent(name: str, names: set[str]) -> str | None:
+    """A load is under its model, and all else under its load. A model's name may have slashes."""
+    key = model_key(name)
+    load = "/".join([key, name[len(key) + 1 :].partition("/")[0]])
+    return next((each for each in (load, key) if each != name and each in names), None)
+
+
+def _since(entry: ActorEntry, before: ActorEntry | None) -> ActorEntry:
+    if before is None or before.span_ns >= entry.span_ns or before.messages > entry.messages:
+        return entry
+    return replace(
+        entry,
+        span_ns=entry.span_ns - before.span_ns,
+        messages=entry.messages - before.messages,
+        busy_ns=entry.busy_ns - before.busy_ns,
+        sent={name: count - before.sent.get(name, 0) for name, count in entry.sent.items()},
+    )
+
+
+def _instances(moment: Moment) -> dict[str, Json]:
+    """An instance's actor does little. What matters is how much of the time its model runs."""
+    batches, start_ns = latest_batches(moment)
+    start_ns, now_ns = max(start_ns, moment.now_ns - BUSY_SECONDS * SECOND_NS), moment.now_ns
+    busy_ns: Counter[tuple[str, int]] = Counter()
+    for batch in batches:
+        if (until_ns := stopped_ns(batch, now_ns)) > start_ns:
+            busy_ns[batch.queue, batch.instance] += until_ns - max(batch.started_ns, start_ns)
+    by_name: Counter[str] = Counter()
+    for (queue, index), total_ns in busy_ns.items():
+        by_name[f"{queue.rpartition('/')[0]}/instance {index}"] += total_ns
+    return {
+        (name := f"{model.settings.load}/instance {instance.index}"): {
+            "state": instance.state,
+            "device": instance.device,
+            "busy_share": min(by_name[name] / max(now_ns - max(start_ns, model.loaded_ns), 1), 1)
+            if moment.capacity
+            else None,
+        }
+        for model in moment.models
+        for instance in model.totals.instances
+    }

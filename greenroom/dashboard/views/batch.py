@@ -1,0 +1,184 @@
+"""One batch: who was in it, why it left then, and why the next request was left out."""
+
+from itertools import chain
+
+from greenroom._explain import attempts, outcome_of, own_waits, stopped_ns
+from greenroom._words import duration, left, waited
+from greenroom.dashboard.views import Json, label, shapes
+from greenroom.tracefile.format import Settings, model_key
+from greenroom.tracefile.moment import Memory, Moment
+from greenroom_actors.recent import Story
+from greenroom_actors.records import BatchRecord
+from greenroom_actors.request import Request
+
+MAX_MEMBERS = 256
+
+_OBSTACLES = {
+    "preferred_size": "the batch stopped at a preferred size",
+    "cost_budget": "its cost would have taken the batch past max_batch_cost",
+    "padding_limit": "its length would have taken the batch past max_padding",
+    "hook": "the batching hook refused it",
+    "latency_target": "a larger batch would have missed latency_target",
+    "unbatched": "this model runs requests singly",
+}
+
+
+def find_batch(moment: Moment, number: int) -> BatchRecord | None:
+    remembered = (
+        batch
+        for memory in moment.memories.values()
+        for batch in chain(memory.running, [request.batch for request in memory.sample])
+    )
+    kept = (
+        batch
+        for memory in moment.memories.values()
+        for story in (*memory.slowest, *memory.failures)
+        if isinstance(story, Story)
+        for batch in attempts(story.request)
+    )
+    everywhere = chain(moment.batches, remembered, kept)
+    return next((batch for batch in everywhere if batch and batch.number == number), None)
+
+
+def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request | None]:
+    """The batch's members that are still known, and the first request that it left out."""
+    load, number, formed_ns = batch.queue.rpartition("/")[0], batch.number, batch.formed_ns
+    memory = moment.memories.get(model_key(batch.queue), Memory())
+    kept = [s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, Story)]
+    around = [
+        request
+        for request in chain(moment.all(Request), memory.live, memory.sample, kept)
+        if not 0 <= request.ended_ns < formed_ns and request.queue in (batch.queue, load)
+    ]
+    earlier = {request for request in around if request.number < number}
+    members = {request for request in earlier if _was_in(moment, request, batch)}
+    waiting = [request for request in earlier - members if _still_to_run(request, number)]
+    following = min(
+        waiting, key=lambda r: (r.queued_ns > formed_ns, r.level, r.number), default=None
+    )
+    if following is None and not batch.left_waiting:
+        later = (request for request in around if request.number > number)
+        following = min(later, key=lambda request: request.number, default=None)
+    ordered = sorted(members, key=lambda request: request.number)
+    return ordered[:MAX_MEMBERS], None if batch.retry_of else following
+
+
+def batch_view(
+    moment: Moment, batch: BatchRecord, members: list[Request], following: Request | None
+) -> Json:
+    key = model_key(batch.queue)
+    settings = next((model.settings for model in moment.models if model.key == key), None)
+    marks = [batch.started_ns, batch.collected_ns, batch.computed_ns, batch.split_ns]
+    return {
+        "number": batch.number,
+        "model": label(moment, key),
+        "instance": batch.instance,
+        "requests": batch.requests,
+        "rows": batch.rows,
+        "seconds": (stopped_ns(batch, moment.now_ns) - batch.started_ns) / 1e9
+        if batch.started_ns >= 0
+        else 0,
+        "stages": {
+            stage: (until - since) / 1e9 if 0 <= since <= until else None
+            for stage, since, until in zip(("collect", "compute", "split"), marks, marks[1:])
+        },
+        "padding_share": 1 - batch.cost / batch.padded_cost if batch.padded_cost else None,
+        "failure": batch.failure,
+        "retry_of": batch.retry_of and batch.retry_of.number,
+        "reason": batch.reason,
+        "why": f"It left because {left(batch.reason)}.",
+        "left_waiting": batch.left_waiting,
+        "members": [_member(request, batch) for request in members],
+        "next": following and _member(following, batch),
+        "why_not_next": _why_not(moment, batch, members, following, settings),
+    }
+
+
+def _was_in(moment: Moment, request: Request, batch: BatchRecord) -> bool:
+    if request.batch is batch or batch in attempts(request):
+        return True
+    first = request.first_batch or (request.progress and request.progress.first_step)
+    if not first or first.number > batch.number or first.queue != batch.queue:
+        return False
+    # It runs step after step, so it was in each of them unless it was held back.
+    after_last = request.batch is not None and request.batch.number < batch.number
+    return not after_last and _held(moment, request, batch) in (None, "iterating")
+
+
+def _still_to_run(request: Request, number: int) -> bool:
+    if request.batch is None:
+        return request.ended_ns < 0 or request.failure is not None  # Else the cache answered it.
+    return (request.batch if request.progress else attempts(request)[0]).number > number
+
+
+def _held(moment: Moment, request: Request, batch: BatchRecord) -> str | None:
+    """Why the request alone was waiting once the batch had been formed, if it was."""
+    at_ns = max(batch.started_ns, batch.formed_ns)
+    return next((why for why, a, b in own_waits(moment, request) if a <= at_ns < b), None)
+
+
+def _member(request: Request, batch: BatchRecord) -> Json:
+    sequence = request.options and request.options.sequence_id
+    return {
+        "key": str(request.number),
+        "id": str(request.id),
+        "sequence": None if sequence is None else str(sequence),
+        "rows": request.form.rows,
+        "shapes": shapes(request.form),
+        "priority": request.level,
+        "age": (batch.formed_ns - request.arrived_ns) / 1e9,
+        "outcome": outcome_of(request),
+    }
+
+
+def _why_not(
+    moment: Moment,
+    batch: BatchRecord,
+    members: list[Request],
+    following: Request | None,
+    settings: Settings | None,
+) -> str:
+    if batch.retry_of is not None:
+        return "No other request joins a batch that is run again."
+    if following is None:
+        if batch.left_waiting:
+            return f"{batch.left_waiting} more were queued, and the trace no longer holds them."
+        return "No other request was queued, and none came after it."
+    name = f"Request {following.id!r}"
+    if following.number > batch.number:
+        late = duration(max(following.arrived_ns - batch.formed_ns, 0) / 1e9)
+        return f"{name} arrived {late} after the batch had left."
+    if held := _held(moment, following, batch):
+        return f"{name} was waiting {waited(held)}."
+    if following.queued_ns > batch.formed_ns:
+        return f"{name} was waiting {waited('previous_step')}."
+    if following.progress is not None:
+        at_ns, waits = batch.formed_ns, moment.story(following).waits
+        reason = next((w.reason for w in waits if w.since_ns <= at_ns < w.until_ns), "token_budget")
+        return f"{name} was waiting {waited(reason)}."
+    return f"{name} was left out because {_obstacle(batch, members, following, settings)}."
+
+
+def _obstacle(
+    batch: BatchRecord, members: list[Request], following: Request, settings: Settings | None
+) -> str:
+    limit, form = settings.max_batch_size if settings else 0, following.form
+    if batch.reason == "full" or 0 < limit == batch.rows:
+        return f"the batch had reached max_batch_size, which is {batch.rows}"
+    if batch.reason == "unbatched":
+        return _OBSTACLES[batch.reason]
+    if members and form.key != members[0].form.key:
+        return f"it has {shapes(form)}, and the batch has {shapes(members[0].form)}"
+    if 0 < limit < batch.rows + form.size:
+        return f"its {form.rows} rows and the batch's {batch.rows} pass max_batch_size ({limit})"
+    if batch.reason in _OBSTACLES:
+        return _OBSTACLES[batch.reason]
+    # The delay ran out first, so that is the recorded reason. These are the limits that remain.
+    batching = settings and settings.batching
+    limits = {
+        "max_padding": settings and settings.pads,
+        "max_batch_cost": batching and batching.max_batch_cost,
+        "the batching hook": settings and settings.hooks,
+    }
+    named = " or ".join(name for name, applies in limits.items() if applies)
+    return f"{named} kept it out" if named else left(batch.reason)

@@ -1,0 +1,97 @@
+"""For each model: how much it serves, how fast, and in what batches."""
+
+from collections import Counter
+
+from greenroom._words import left
+from greenroom.dashboard.views import Json, label, latest, percentile, share
+from greenroom.tracefile.format import ModelEntry
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.recent import SECOND_NS, SECONDS_KEPT
+from greenroom_actors.request import Request
+
+RATE_SECONDS = 5
+MAX_BARS = 32
+
+
+def overview(moment: Moment) -> Json:
+    return {"models": [_model(moment, model) for model in moment.models]}
+
+
+def _model(moment: Moment, model: ModelEntry) -> Json:
+    totals, settings = model.totals, model.settings
+    this_second_ns = moment.now_ns - moment.now_ns % SECOND_NS
+    since_ns = this_second_ns - RATE_SECONDS * SECOND_NS
+    recent = [second for second in model.seconds if second.start_ns >= since_ns]
+    span = (moment.now_ns - max(since_ns, model.loaded_ns)) / 1e9
+    served = [request for request in latest(moment, model.key) if request.failure is None]
+    lookups = totals.cache_hits + totals.cache_misses
+    return {
+        "key": model.key,
+        "name": label(moment, model.key),
+        "scheduler": settings.scheduler,
+        "ready": totals.ready,
+        "instances": totals.instances,
+        "max_batch_size": settings.max_batch_size,
+        "pending": totals.pending,
+        "running": totals.running,
+        "rate": share(sum(second.ended for second in recent), span),
+        "failure_rate": share(sum(second.failed for second in recent), span),
+        "history": _history(model, this_second_ns),
+        "samples": len(served),
+        "latency": _latency(served) if served else None,
+        "succeeded": totals.succeeded,
+        "cancelled": totals.cancelled,
+        "failed": totals.failed,
+        "refused": totals.refused,
+        "batches": totals.batches,
+        "mean_batch": share(totals.rows, totals.batches),
+        "batch_sizes": _bars(totals.batch_sizes, settings.max_batch_size),
+        "reasons": [
+            {"reason": reason, "words": left(reason), "batches": count}
+            for reason, count in totals.reasons.items()
+        ],
+        "padding_share": totals.padding_share if settings.pads else None,
+        "cache_hit_share": share(totals.cache_hits, lookups) if settings.cache else None,
+    }
+
+
+def _history(model: ModelEntry, this_second_ns: int) -> Json:
+    """The whole seconds before this one, oldest first."""
+    by_start = {second.start_ns: second for second in model.seconds}
+    starts = range(this_second_ns - SECONDS_KEPT * SECOND_NS, this_second_ns, SECOND_NS)
+    seconds = [by_start.get(start) for start in starts if start + SECOND_NS > model.loaded_ns]
+    return {
+        "ended": [each.ended if each else 0 for each in seconds],
+        "failed": [each.failed if each else 0 for each in seconds],
+        "p50": [each.p50_ns / 1e9 if each and each.ended else None for each in seconds],
+        "p99": [each.p99_ns / 1e9 if each and each.ended else None for each in seconds],
+    }
+
+
+def _latency(requests: list[Request]) -> Json:
+    """`reply` is the split, and the way back to the caller."""
+    rows = []
+    for request in requests:
+        arrived, ended = request.arrived_ns, request.ended_ns
+        started, collected, computed, _ = request.marks_ns() if request.batch else (ended,) * 4
+        if computed > ended:  # A stream that ended before the rest of its batch.
+            computed = ended
+        stages = started - arrived, collected - started, computed - collected, ended - computed
+        rows.append((ended - arrived, *stages))
+    names = "total", "queue", "collect", "compute", "reply"
+    return {
+        name: {f"p{percent}": percentile(ordered, percent) / 1e9 for percent in (50, 90, 99)}
+        for name, ordered in zip(names, map(sorted, zip(*rows)))
+    }
+
+
+def _bars(sizes: dict[int, int], max_batch_size: int) -> list[Json]:
+    largest = max(1, max_batch_size, *sizes)
+    width = -(-largest // MAX_BARS)
+    counts: Counter[int] = Counter()
+    for rows, count in sizes.items():
+        counts[max(rows - 1, 0) // width] += count
+    return [
+        {"from": first + 1, "to": min(first + width, largest), "batches": counts[first // width]}
+        for first in range(0, largest, width)
+    ]

@@ -1,0 +1,123 @@
+"""The requests that deserve a look, and the waterfall of one."""
+
+from collections import Counter
+from heapq import nlargest, nsmallest
+from itertools import islice
+from operator import attrgetter
+
+from greenroom._explain import (
+    Wait,
+    generation_line,
+    in_order,
+    outcome_of,
+    runs_of,
+    steps_of,
+    tell,
+    waits_of,
+)
+from greenroom._words import waited
+from greenroom.dashboard.views import Json, label, shapes
+from greenroom.tracefile.format import model_key
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.recent import Story
+from greenroom_actors.records import Refused
+
+LISTED = 12
+_LIVE_SEARCHED = 4096  # In each model.
+
+Notable = dict[str, list[Story | Refused]]
+
+
+def key_of(story: Story | Refused) -> str:
+    """What opens a request. An id cannot, since ids are optional and may be used again."""
+    if isinstance(story, Story):
+        return str(story.request.number)
+    return f"refused-{story.at_ns}-{story.failure}-{story.request_id}-{story.model}"
+
+
+def notable(moment: Moment, model: str | None = None) -> Notable:
+    memories = [memory for key, memory in moment.memories.items() if model in (None, key)]
+    slow = (story for memory in memories for story in memory.slowest)
+    failed = (story for memory in memories for story in memory.failures)
+    live = [request for memory in memories for request in islice(memory.live, _LIVE_SEARCHED)]
+    return {
+        "slowest": [*nlargest(LISTED, slow, lambda s: s.request.ended_ns - s.request.arrived_ns)],
+        "failed": nlargest(LISTED, failed, _ended_ns),
+        "live": list(map(moment.story, nsmallest(LISTED // 2, live, attrgetter("number")))),
+    }
+
+
+def requests_view(moment: Moment, lists: Notable) -> Json:
+    rows = {name: [_row(moment, story) for story in stories] for name, stories in lists.items()}
+    return {"models": {key: label(moment, key) for key in moment.memories}, **rows}
+
+
+def waterfall(moment: Moment, story: Story | Refused) -> Json:
+    """`engine.explain`, with each line beside the time that it covers."""
+    told = tell(moment, story)
+    view: Json = {
+        "key": key_of(story),
+        "id": str(told.id),
+        "model": told.model,
+        "outcome": told.outcome,
+        "failure": told.failure,
+        "seconds": told.seconds,
+        "priority": told.priority,
+        "text": str(told),
+    }
+    if isinstance(story, Refused):
+        return view | {"shapes": shapes(story.form) if story.form else "", "parts": []}
+    request = story.request
+    numbers = iter([batch.number for batch in runs_of(request)])
+    parts: list[Json] = [
+        {"kind": "wait", "reason": part.reason} | _when(part.start, part.seconds, part)
+        if isinstance(part, Wait)
+        else {"kind": "run", "reason": part.reason, "batch": next(numbers), "failure": part.failure}
+        | _when(part.start, part.seconds, part)
+        for part in in_order(told)
+    ]
+    if (made := told.generation) is not None and made.steps:
+        start = told.batches[0].start if told.batches else 0
+        parts.append({"kind": "tokens"} | _when(start, told.seconds - start, generation_line(made)))
+    for step, about in zip(steps_of(moment, request), told.steps):
+        start, title = (step.arrived_ns - request.arrived_ns) / 1e9, str(about).splitlines()[0]
+        parts.append({"kind": "step", "key": str(step.number)} | _when(start, about.seconds, title))
+    return view | {"shapes": shapes(request.form), "parts": parts}
+
+
+def _when(start: float, seconds: float, words: object) -> Json:
+    return {"start": start, "seconds": seconds, "words": str(words)}
+
+
+def _ended_ns(story: Story | Refused) -> int:
+    return story.request.ended_ns if isinstance(story, Story) else story.at_ns
+
+
+def _row(moment: Moment, story: Story | Refused) -> Json:
+    if isinstance(story, Refused):
+        return {
+            "key": key_of(story),
+            "id": None if story.request_id is None else str(story.request_id),
+            "model": label(moment, f"{story.model}/{story.version}"),
+            "outcome": "refused",
+            "failure": story.failure,
+            "ago": (moment.now_ns - story.at_ns) / 1e9,
+            "seconds": 0,
+            "waits": [],
+        }
+    request, waits_ns = story.request, Counter[str]()
+    for reason, since_ns, until_ns in waits_of(moment, story):
+        waits_ns[reason] += until_ns - since_ns
+    return {
+        "key": key_of(story),
+        "id": str(request.id),
+        "model": label(moment, model_key(request.queue)),
+        "outcome": outcome_of(request),
+        "failure": request.failure,
+        "ago": (moment.now_ns - moment.end_ns(request)) / 1e9,
+        "seconds": (moment.end_ns(request) - request.arrived_ns) / 1e9,
+        "waits": [
+            {"reason": reason, "words": waited(reason), "seconds": total_ns / 1e9}
+            for reason, total_ns in waits_ns.most_common()
+        ],
+    }

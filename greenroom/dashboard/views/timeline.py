@@ -1,0 +1,152 @@
+"""A lane for each queue, each instance and each stream of tokens."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, islice
+from operator import attrgetter
+
+from greenroom._explain import outcome_of, stopped_ns
+from greenroom._words import left, waited
+from greenroom.dashboard.views import Json, label
+from greenroom.tracefile.format import ModelEntry, model_key
+from greenroom.tracefile.moment import Moment
+from greenroom_actors.records import BatchRecord, Waited
+from greenroom_actors.request import Request
+
+MAX_BATCHES = 1000
+MAX_STREAMS = 16  # For each model.
+
+_LOOK_BACK = 256
+
+
+def latest_batches(moment: Moment, before: int | None = None) -> tuple[list[BatchRecord], int]:
+    """Those that have begun, up to a limit and a number, and from when none is missing."""
+    batches = moment.batches
+    end = len(batches) if before is None else bisect_left(batches, before, key=attrgetter("number"))
+    page = batches[max(end - MAX_BATCHES, 0) : end]
+    start_ns = page[0].formed_ns if end > MAX_BATCHES else moment.start_ns
+    # A slow model's batch may have been formed before a busy one filled the ring.
+    older: set[BatchRecord] = set()
+    for memory in moment.memories.values():
+        older.update(memory.running)
+        older.update(r.batch for r in islice(reversed(memory.sample), 8) if r.batch)
+    first = page[0].number if page else before or float("inf")
+    page[:0] = [
+        batch
+        for batch in sorted(older, key=attrgetter("number"))
+        if 0 < batch.number < first and stopped_ns(batch, moment.now_ns) > start_ns
+    ]
+    return [batch for batch in page if batch.started_ns >= 0], start_ns
+
+
+def timeline(moment: Moment, before: int | None = None) -> Json:
+    """Times count from the start of the window, which ended `ago` seconds before the moment."""
+    batches, start_ns = latest_batches(moment, before)
+    end_ns = moment.now_ns
+    if before is not None:
+        end_ns = max([stopped_ns(batch, end_ns) for batch in batches], default=end_ns)
+    ran: defaultdict[tuple[str, int], list[BatchRecord]] = defaultdict(list)
+    for batch in batches:
+        ran[batch.queue, batch.instance].append(batch)
+    waits: defaultdict[str, list[Waited]] = defaultdict(list)
+    inside = [w for w in moment.waits if w.until_ns > start_ns and w.since_ns < end_ns]
+    for wait in inside[-2 * MAX_BATCHES :]:
+        waits[wait.queue].append(wait)
+    window = _Window(moment, start_ns, end_ns)
+    first = next((batch.number for batch in batches if batch.formed_ns >= start_ns), None)
+    return {
+        "seconds": (end_ns - start_ns) / 1e9,
+        "ago": (moment.now_ns - end_ns) / 1e9,
+        "earlier": first if start_ns > moment.start_ns else None,
+        "models": [
+            {"name": label(moment, model.key), "lanes": list(window.lanes(model, waits, ran))}
+            for model in moment.models
+        ],
+        "left_because": {reason: left(reason) for reason in {batch.reason for batch in batches}},
+        "waited": {w.reason: waited(w.reason) for each in waits.values() for w in each},
+    }
+
+
+class _Window:
+    def __init__(self, moment: Moment, start_ns: int, end_ns: int) -> None:
+        self._moment = moment
+        self._start_ns, self._end_ns = start_ns, end_ns
+
+    def lanes(
+        self,
+        model: ModelEntry,
+        waits: dict[str, list[Waited]],
+        ran: dict[tuple[str, int], list[BatchRecord]],
+    ) -> Iterator[Json]:
+        queues = sorted(queue for queue in waits if model_key(queue) == model.key)
+        for queue in queues:
+            name = "queue" if len(queues) == 1 else queue[len(model.key) + 1 :]
+            yield {"kind": "queue", "name": name, "spans": list(map(self._wait, waits[queue]))}
+        devices = {instance.index: instance.device for instance in model.totals.instances}
+        by_instance: dict[int, list[BatchRecord]] = {index: [] for index in devices}
+        for (queue, index), batches in ran.items():
+            if model_key(queue) == model.key:
+                by_instance.setdefault(index, []).extend(batches)
+        for index, batches in sorted(by_instance.items()):
+            # Streaming batches take turns on their instance, so they overlap.
+            for row, spans in enumerate(_rows(list(map(self._batch, batches))) or [[]]):
+                name = f"instance {index}" + (f", stream {row + 1}" if row else "")
+                yield {"kind": "batch", "name": name, "device": devices.get(index), "spans": spans}
+        if model.settings.scheduler == "generation":
+            memory = self._moment.memories[model.key]
+            requests = chain(
+                islice(reversed(memory.sample), _LOOK_BACK), islice(memory.live, _LOOK_BACK)
+            )
+            spans = [span for request in set(requests) if (span := self._stream(request))]
+            for row, spans in enumerate(_rows(spans)):
+                yield {"kind": "request", "name": f"stream {row + 1}", "spans": spans}
+
+    def _wait(self, wait: Waited) -> Json:
+        start_ns = self._start_ns
+        return {
+            "reason": wait.reason,
+            "start": (wait.since_ns - start_ns) / 1e9,
+            "end": (wait.until_ns - start_ns) / 1e9,
+        }
+
+    def _batch(self, batch: BatchRecord) -> Json:
+        start_ns = self._start_ns
+        return {
+            "number": batch.number,
+            "reason": batch.reason,
+            "requests": batch.requests,
+            "rows": batch.rows,
+            "failure": batch.failure,
+            "start": (batch.started_ns - start_ns) / 1e9,
+            "end": (stopped_ns(batch, max(self._moment.now_ns, batch.started_ns)) - start_ns) / 1e9,
+        }
+
+    def _stream(self, request: Request) -> Json | None:
+        made, end_ns = request.progress, self._moment.end_ns(request)
+        if made is None or (first := made.first_step) is None:
+            return None
+        if end_ns < self._start_ns or first.started_ns > self._end_ns:
+            return None
+        return {
+            "key": str(request.number),
+            "id": str(request.id),
+            "outcome": outcome_of(request),
+            "tokens": made.new_tokens,
+            "start": (first.started_ns - self._start_ns) / 1e9,
+            "end": (end_ns - self._start_ns) / 1e9,
+        }
+
+
+def _rows(spans: list[Json]) -> list[list[Json]]:
+    """The fewest rows in which no two overlap, up to a limit."""
+    rows: list[list[Json]] = []
+    for span in sorted(spans, key=lambda span: span["start"]):
+        for row in rows:
+            if row[-1]["end"] <= span["start"]:
+                row.append(span)
+                break
+        else:
+            if len(rows) < MAX_STREAMS:
+                rows.append([span])
+    return rows
