@@ -1,0 +1,1 @@
+"""Trained draft heads: their networks, files, proposers and training."""

@@ -1,0 +1,41 @@
+"""The keys and values of EAGLE's own layer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenroom.backends.llm.heads.eagle_network import EagleHeads
+from greenroom.backends.llm.speculation.proposer import Target, Turn
+
+
+class EagleMemory:
+    """It follows the target's cells, so a cached prefix brings its draft keys with it.
+
+    Where the target keeps only a window, each request holds its own latest `context` positions.
+    """
+
+    def __init__(self, heads: EagleHeads, target: Target) -> None:
+        self._context = heads.context
+        shape = target.cells, 2, heads.config.num_key_value_heads, heads.config.head_dim
+        self._store = _zeros(shape, target.checkpoint.dtype, target.device)
+
+    def extend(self, turn: Turn[Any], pairs: Tensor) -> Tensor | None:
+        """Keeps a turn's [positions, key or value, heads, head size].
+
+        Returns those that a draft sees, if the turn wants one.
+        """
+        if (cells := turn.cells()) is None:
+            own = torch.cat([turn.state.get("pairs", pairs[:0]), pairs])[-self._context :]
+            turn.state["pairs"] = own
+            return own if turn.depth else None
+        self._store[cells[turn.start : turn.stop]] = pairs
+        return self._store[cells[: turn.stop][-self._context :]] if turn.depth else None
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    if device != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros take no memory until they are written.
+    return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)

@@ -1,0 +1,119 @@
+"""What the three proposers share: checking their heads' files, and loading them."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from greenroom._llm_heads import TrainedHeads
+from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.llm.heads.base import Heads, TargetShape
+from greenroom.backends.llm.heads.files import read_heads
+from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
+from greenroom_actors.errors import ConfigError, InvalidRequest
+from greenroom_actors.generation.speculation.tree import Tree
+
+Options = TypeVar("Options", bound=TrainedHeads)
+Network = TypeVar("Network", bound=Heads)
+
+
+class HeadsProposer(Proposer[Options], Generic[Options, Network]):
+    """It holds no weights until it is loaded. Raises ConfigError."""
+
+    kind: type[Network]
+    heads: Network
+    target: Target
+
+    def __init__(self, options: Options, checkpoint: Checkpoint) -> None:
+        self._name = name = type(options).__name__
+        if options.path is None:
+            raise ConfigError(
+                f"{name}: it needs the path of its heads. `greenroom train-draft` makes some."
+            )
+        self._path = str(options.path)
+        self._shape = target_shape(checkpoint)
+        heads = self._read()
+        self._logits = self._shape.vocab_size if heads.token_map is None else len(heads.token_map)
+        self.inner_layers = heads.taps
+        self.inspect(heads)
+        if problem := self.problem(options):
+            raise ConfigError(f"{name}: {problem}.")
+
+    def for_request(self, asked: Options) -> Options:
+        if asked.path not in (None, self._path):
+            raise InvalidRequest(
+                f"{self._name}: a request cannot bring heads of its own. Leave out the path, to "
+                "use those that were loaded with the model."
+            )
+        if problem := self.problem(asked):
+            raise InvalidRequest(f"{self._name}: {problem}.")
+        return asked
+
+    def load(self, target: Target) -> None:
+        self.target = target
+        self.heads = heads = self._read().requires_grad_(False)
+        dtype = target.checkpoint.dtype
+        for parameter in heads.parameters():  # Copied, since the file may be written again.
+            parameter.data = parameter.data.to(target.device, dtype, copy=True)
+        heads.to(target.device)
+        for name in [name for name, part in heads.named_modules() if type(part) is nn.Linear]:
+            linear: Any = heads.get_submodule(name)
+            heads.set_submodule(name, _Quick(target.linear(linear.weight.data, linear.bias)))
+
+    def propose(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree | None]:
+        wanted = [turn for turn in turns if turn.depth]
+        trees = iter(self.draft(wanted) if wanted else ())
+        return [next(trees) if turn.depth else None for turn in turns]
+
+    def inspect(self, heads: Network) -> None:
+        """Notes what `problem` and `reach` need to know of the heads."""
+
+    def problem(self, options: Options) -> str | None:
+        """Why these heads cannot give this tree."""
+        raise NotImplementedError
+
+    def draft(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree]:
+        """For turns that each want a tree."""
+        raise NotImplementedError
+
+    def too_wide(self, top_k: int) -> str | None:
+        if top_k <= self._logits:
+            return None
+        return f"the tree takes the best {top_k} tokens, but the heads have only {self._logits}"
+
+    def best(self, logits: Tensor, count: int) -> tuple[list[list[int]], list[list[float]]]:
+        """For each row, its likeliest tokens and their chances."""
+        chances, indices = logits.softmax(-1, dtype=torch.float32).topk(count)
+        tokens = indices if self.heads.token_map is None else self.heads.token_map[indices]
+        return tokens.tolist(), chances.nan_to_num_().tolist()
+
+    def _read(self) -> Network:
+        return self.kind.read(read_heads(self._name, self._path), self._shape)
+
+
+class _Quick(nn.Module):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.forward = layer.forward if isinstance(layer, nn.Module) else layer
+
+
+def target_shape(checkpoint: Checkpoint) -> TargetShape:
+    """Raises ConfigError."""
+    if checkpoint.spec.encoder is not None:
+        raise ConfigError(
+            f"{checkpoint.source!r} has an encoder, and draft heads are for models that do not."
+        )
+    config = transformers.AutoConfig.from_pretrained(checkpoint.source)
+    return TargetShape(
+        vocab_size=checkpoint.spec.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=config.num_hidden_layers,
+        attention_heads=config.num_attention_heads,
+    )
+
+
+def last_states(turns: Sequence[Turn[Any]]) -> Tensor:
+    """[turns, hidden], for a proposer that reads the last state alone."""
+    return torch.cat([turn.hidden for turn in turns if turn.hidden is not None])
