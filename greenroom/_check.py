@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
+from greenroom.repository.folders import FILE_NAMES
 from greenroom_actors.config import (
     Direct,
     DynamicBatching,
@@ -15,6 +16,7 @@ from greenroom_actors.config import (
     QueuePolicy,
     SequenceBatching,
 )
+from greenroom_actors.config.ensembles import in_running_order
 from greenroom_actors.config.pbtxt import read_config_and_ignored
 from greenroom_actors.errors import ConfigError
 
@@ -38,12 +40,14 @@ def check(path: str) -> int:
     try:
         config, ignored = read_config_and_ignored(path)
     except (ConfigError, ImportError) as error:
-        _print(str(error), sys.stderr)
+        print_safely(str(error), sys.stderr)
         return 1
     sections: dict[str, Iterable[str]] = {
+        "Files": _files(config),
         "Inputs": _inputs(config),
         "Outputs": _outputs(config),
         "Scheduler": _scheduler(config),
+        "Steps, each once its inputs are ready": _steps(config),
         "A batch leaves, once an instance is free": _departure(config),
         "Queue": _queue(config),
         "Instances": map(_instances, config.instance_group),
@@ -55,19 +59,42 @@ def check(path: str) -> int:
         "Parameters": (f"{key} = {value}" for key, value in config.parameters.items()),
         "No effect in greenroom": ignored,
     }
-    _print(f"{path} is a valid config{f' for {config.name}' if config.name else ''}.", sys.stdout)
+    print_safely(
+        f"{path} is a valid config{f' for {config.name}' if config.name else ''}.", sys.stdout
+    )
     for title, section in sections.items():
         if lines := list(section):
             for line in "", f"{title}:", *(f"  {line}" for line in lines):
-                _print(line, sys.stdout)
+                print_safely(line, sys.stdout)
     return 0
 
 
-def _print(line: str, stream: TextIO) -> None:
-    """The only way out, so that nothing in a file can steer the terminal or forge a line."""
+def print_safely(line: str, stream: TextIO) -> None:
+    """So that nothing in a file can steer the terminal or forge a line."""
     safe = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
     encoding = stream.encoding or "utf-8"
     print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def _files(config: ModelConfig) -> Iterator[str]:
+    policy, backend = config.version_policy, config.backend
+    if backend and backend not in FILE_NAMES:
+        yield f"the backend is {backend}, and a repository can run only {', '.join(FILE_NAMES)}"
+    elif name := config.default_model_filename or FILE_NAMES.get(backend):
+        yield f"{name} in each version's folder{f', run by {backend}' if backend else ''}"
+    if policy.specific:
+        yield f"the versions served: {', '.join(map(str, sorted(set(policy.specific))))}"
+    elif policy.latest != 1:
+        yield f"the versions served: {f'the latest {policy.latest}' if policy.latest else 'all'}"
+
+
+def _steps(config: ModelConfig) -> Iterator[str]:
+    inputs = [spec.name for spec in config.inputs]
+    for step in in_running_order(config.ensemble_scheduling, inputs, ()):
+        version = "" if step.model_version == -1 else f" version {step.model_version}"
+        reads = ", ".join(f"{name}={tensor}" for name, tensor in step.input_map.items())
+        writes = ", ".join(f"{tensor}={name}" for name, tensor in step.output_map.items())
+        yield f"{step.model_name}{version} takes {reads}, and gives {writes}"
 
 
 def _inputs(config: ModelConfig) -> Iterator[str]:
@@ -110,7 +137,9 @@ def _shape(dims: Sequence[int], batched: bool = False) -> str:
 
 def _scheduler(config: ModelConfig) -> Iterator[str]:
     size = config.max_batch_size
-    if config.sequence_batching:
+    if config.ensemble_scheduling:
+        yield "an ensemble: each step is queued and batched by its own model"
+    elif config.sequence_batching:
         yield from _sequences(config.sequence_batching, max(size, 1))
     elif config.dynamic_batching and size:
         yield f"dynamic batching, up to {_count(size, 'row')} in a batch"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from greenroom.backends.onnx import OnnxModel
-from greenroom.repository.folders import file_inside, listing
+from greenroom.repository.folders import FILE_NAMES, file_inside, listing
 from greenroom.repository.python.completion import DEFAULT_BATCHING
 from greenroom.repository.torchscript import read_torch_file
 from greenroom_actors.blueprint import Blueprint
@@ -19,7 +19,6 @@ from greenroom_actors.errors import ConfigError
 if TYPE_CHECKING:
     from greenroom._engine import Engine
 
-FILE_NAMES = {"onnxruntime": "model.onnx", "pytorch": "model.pt", "python": "model.py"}
 SUFFIXES = {
     ".onnx": "onnxruntime",
     ".pt": "pytorch",

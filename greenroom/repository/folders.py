@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from greenroom_actors.errors import ConfigError, NotLoaded
 
 CONFIG_FILE = "config.pbtxt"
+FILE_NAMES = {"onnxruntime": "model.onnx", "pytorch": "model.pt", "python": "model.py"}
 
 _LEFT_BY_TOOLS = ("__pycache__", "__MACOSX", "lost+found")
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")

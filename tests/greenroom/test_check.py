@@ -8,7 +8,7 @@ from greenroom._check import check
 
 DYNAMIC = """
 name: "ranker"
-backend: "onnxruntime"
+backend: "onnxruntime" runtime: "libtriton_onnxruntime.so"
 max_batch_size: 8
 input { name: "ids" data_type: TYPE_INT64 dims: [-1] allow_ragged_batch: true }
 input { name: "bias" data_type: TYPE_FP32 dims: [1] reshape { shape: [] } optional: true }
@@ -32,6 +32,9 @@ model_warmup {
 """
 
 DYNAMIC_MEANS = """
+Files:
+  model.onnx in each version's folder, run by onnxruntime
+
 Inputs:
   ids: INT64 [rows, any], ragged (flattened and joined)
   bias: FP32 [rows, 1], [rows] to the model, optional
@@ -65,7 +68,17 @@ Warm-up:
   ids [2, 5], run 1 time
 
 No effect in greenroom:
-  backend (line 3)
+  runtime (line 3)
+"""
+
+ENSEMBLE = """
+input { name: "x" data_type: TYPE_FP32 dims: 1 }
+output { name: "y" data_type: TYPE_FP32 dims: 1 }
+ensemble_scheduling { step [
+  { model_name: "b" input_map { key: "in" value: "t" } output_map { key: "out" value: "y" } },
+  { model_name: "a" model_version: 2
+    input_map { key: "in" value: "x" } output_map { key: "out" value: "t" } }
+] }
 """
 
 
@@ -88,6 +101,13 @@ def test_a_config_is_told_in_plain_words(run, tmp_path):
     [
         ("max_batch_size: 4", "requests of up to 4 rows run singly"),
         ("max_batch_size: 4", "1 on every GPU, or on the CPU where there is none"),
+        ("version_policy { all { } }", "Files:\n  the versions served: all"),
+        ("version_policy { latest { num_versions: 3 } }", "served: the latest 3"),
+        ("version_policy { specific { versions: [4, 2] } }", "served: 2, 4"),
+        ('platform: "tensorrt_plan"', "the backend is tensorrt, and a repository can run only"),
+        ('backend: "python" default_model_filename: "a.py"', "a.py in each version's folder"),
+        (ENSEMBLE, "an ensemble: each step is queued and batched by its own model"),
+        (ENSEMBLE, "  a version 2 takes in=x, and gives t=out\n  b takes in=t, and gives y=out\n"),
         ("dynamic_batching { }", "max_batch_size is 0"),
         ("max_batch_size: 4 dynamic_batching { }", "at once, with whatever is waiting\n"),
         ("max_batch_size: 4 dynamic_batching { preferred_batch_size: 2 }", "cut to 2 rows"),

@@ -81,5 +81,7 @@ class RequestCollector(Collector):
                 f"The model returned a {type(entry).__name__} for a request; answer with {how}."
             )
             sender.channel.close(WrongReturn(problem))
+        if sender.channel.failure and not received._request.number:
+            return sender.channel.failure  # A warm-up's results go to no scheduler.
         sender.rescheduled = step is not None and step.again
         return sender.channel

@@ -34,6 +34,7 @@ class Channel:
         self.request = request
         self.step = step
         self.closed = False
+        self.failure: Error | None = None
         self.result: Any = None  # Set on the loop, after all that was sent before it.
         self.streams = scheduler.streams
         self._scheduler = scheduler
@@ -52,6 +53,7 @@ class Channel:
     def close(self, result: Any) -> None:
         if not self.closed:
             self.closed = True
+            self.failure = result if isinstance(result, Error) else None
             self._post(self._scheduler.channel_closed, self, result)
 
     def _deliver(self, response: Response) -> None:

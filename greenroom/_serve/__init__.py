@@ -1,0 +1,1 @@
+"""`greenroom serve`: what it loads, and the servers that it runs."""

@@ -1,0 +1,476 @@
+"""A model.py written for Triton's Python backend."""
+
+import asyncio
+import builtins
+import json
+import logging
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import greenroom as gr
+from repository.building import (
+    BATCHED,
+    DECOUPLED,
+    X_TO_Y,
+    chain,
+    each,
+    python,
+    streamed,
+    write,
+    x,
+    y_of,
+)
+from support import engine_threads, until
+
+SLOW_BATCHES = (
+    X_TO_Y + "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+)
+
+
+@pytest.fixture
+def serve(engine, load):
+    async def serve(source, config=BATCHED, **others):
+        files = {"m/1/model.py": source, "m/config.pbtxt": config}
+        for name, (other_source, other_config) in others.items():
+            files |= {f"{name}/1/model.py": other_source, f"{name}/config.pbtxt": other_config}
+        assert not (await load(files)).errors
+        return engine["m"]
+
+    return serve
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """A list and an event that a model's code sees as builtins."""
+    monkeypatch.setattr(builtins, "seen", seen := [], raising=False)
+    monkeypatch.setattr(builtins, "gate", gate := threading.Event(), raising=False)
+    yield seen, gate
+    gate.set()
+
+
+async def three(model):
+    calls = [model.infer(x(value)) for value in (1, 2, 3)]
+    return await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def test_the_life_cycle_and_its_arguments(engine, serve, shared, tmp_path, caplog):
+    source = """
+    def initialize(self, args):
+        seen.append(args | {"dir": pb_utils.get_model_dir()})
+        pb_utils.Logger.log_warn("100% ready")
+    def execute(self, requests):
+        return [answer(x_of(request)) for request in requests]
+    def finalize(self):
+        seen.append("finalized")
+    """
+    config = (
+        BATCHED
+        + 'parameters { key: "k" value { string_value: "v" } } instance_group { kind: KIND_CPU }'
+    )
+    await serve(python(source), config)
+    arguments = dict(shared[0][0])
+    told = json.loads(arguments.pop("model_config"))
+    assert arguments == {
+        "model_instance_kind": "CPU",
+        "model_instance_name": "m_0_0",
+        "model_instance_device_id": "0",
+        "model_repository": str(tmp_path / "m"),
+        "model_version": "1",
+        "model_name": "m",
+        "dir": str(tmp_path / "m" / "1"),
+    }
+    assert (told["backend"], told["parameters"]) == ("python", {"k": {"string_value": "v"}})
+    assert (told["output"][0]["data_type"], told["output"][0]["dims"]) == ("TYPE_FP32", [-1])
+    assert ("greenroom.models", logging.WARNING, "100% ready") in caplog.record_tuples
+    await engine.unload("m")
+    assert shared[0][1:] == ["finalized"]
+    assert not [name for name in sys.modules if name.startswith("_greenroom_model")]
+    assert not list(tmp_path.rglob("__pycache__"))
+
+
+async def test_a_batch_is_a_list_of_requests_and_an_error_fails_only_its_own(serve):
+    source = """
+    def execute(self, requests):
+        bad = pb_utils.TritonError("not two", pb_utils.TritonError.INVALID_ARG)
+        return [
+            answer([[len(requests)]]),
+            pb_utils.InferenceResponse(error=bad),
+            pb_utils.InferenceResponse([], pb_utils.TritonError("broke")),
+        ]
+    """
+    first, second, third = await three(await serve(python(source), SLOW_BATCHES))
+    assert first["y"].item() == 3
+    assert [(type(e), str(e)) for e in (second, third)] == [
+        (gr.InvalidRequest, "not two"),
+        (gr.ModelError, "broke"),
+    ]
+
+
+async def test_an_exception_fails_only_the_request_that_caused_it(serve):
+    first, second, third = await three(
+        await serve(each("[[6 // int(x.item() - 2)]]"), SLOW_BATCHES)
+    )
+    assert (first["y"].item(), type(second.__cause__), third["y"].item()) == (
+        -6,
+        ZeroDivisionError,
+        6,
+    )
+
+
+async def test_the_model_shares_no_memory_with_its_callers(serve):
+    source = """
+    kept = np.zeros((1, 1), np.float32)
+    def execute(self, requests):
+        self.kept += x_of(requests[0])
+        x_of(requests[0])[:] = -1
+        return [answer(self.kept)]
+    """
+    model, inputs = await serve(python(source)), x(5)
+    responses = [await model.infer(inputs), await model.infer(inputs)]
+    assert (inputs["x"].item(), [response["y"].item() for response in responses]) == (5, [5, 10])
+
+
+async def test_strings_dlpack_reshape_and_requested_outputs(serve):
+    source = """
+    def execute(self, requests):
+        import torch
+        (request,) = requests
+        number = pb_utils.get_input_tensor_by_name(request, "n")
+        assert number.shape() == [1] and pb_utils.get_input_tensor_by_name(request, "z") is None
+        doubled = torch.utils.dlpack.from_dlpack(number.to_dlpack()) * 2
+        words = [[x_of(request, "s")[0, 0].decode().upper(), 7, request.request_id()]]
+        return [pb_utils.InferenceResponse([
+            pb_utils.Tensor("words", np.array(words, object)),
+            pb_utils.Tensor.from_dlpack("twice", torch.utils.dlpack.to_dlpack(doubled)),
+            pb_utils.Tensor("asked", np.array([request.requested_output_names()])),
+            pb_utils.Tensor("unlisted", np.zeros(1)),
+        ])]
+    """
+    config = """max_batch_size: 2
+    input { name: "s" data_type: TYPE_STRING dims: 1 }
+    input { name: "n" data_type: TYPE_INT64 dims: 1 reshape { } }
+    output { name: "words" data_type: TYPE_STRING dims: -1 }
+    output { name: "asked" data_type: TYPE_STRING dims: -1 }
+    output { name: "twice" data_type: TYPE_INT64 dims: 1 reshape { } }
+    """
+    model, inputs = (
+        await serve(python(source), config),
+        {"s": np.array([["é"]]), "n": np.array([[4]])},
+    )
+    assert {k: v.tolist() for k, v in (await model.infer(inputs, request_id="r")).items()} == {
+        "words": [["É".encode(), b"7", b"r"]],
+        "asked": [[b"words", b"asked", b"twice"]],
+        "twice": [[8]],
+    }
+    assert (await model.infer(inputs, outputs=["asked"]))["asked"].tolist() == [[b"asked"]]
+
+
+async def test_the_type_and_string_helpers(serve):
+    await serve(each("x"))
+    utils = sys.modules["triton_python_backend_utils"]
+    strings = np.array([b"a\0", b""], object)
+    assert (packed := utils.serialize_byte_tensor(strings)) == b"\2\0\0\0a\0\0\0\0\0"
+    assert utils.deserialize_bytes_tensor(packed).tolist() == strings.tolist()
+    assert utils.triton_string_to_numpy("TYPE_STRING") is np.object_
+    assert (utils.numpy_to_triton_type(np.float32), utils.triton_to_numpy_type(9)) == (11, np.int64)
+    assert utils.Tensor("t", np.ones(1, np.uint8)).triton_dtype() == 2
+    assert utils.get_output_config_by_name({"output": [{"name": "y"}]}, "y") == {"name": "y"}
+
+
+@pytest.mark.parametrize(
+    ("returned", "cause"),
+    [
+        ("[]", "returned a list of 0. Return a list with an InferenceResponse"),
+        ("[{}]", "returned a dict for a request"),
+        ("None", "let go of a request without answering it"),
+        ("[pb_utils.Tensor('y', [1])]", "needs a NumPy array, not a list"),
+        (
+            "[pb_utils.MetricFamily]",
+            "greenroom's triton_python_backend_utils has no 'MetricFamily'",
+        ),
+        ("[pb_utils.InferenceResponse(parameters={'a': 1})]", "carry no parameters"),
+        ("requests[0].get_response_sender().send(answer(1))", "together with the final flag"),
+        ("requests[0].set_release_flags(2)", "needs sequence_batching"),
+    ],
+)
+async def test_a_misuse_says_what_is_wrong(serve, returned, cause):
+    model = await serve(python(f"def execute(self, requests):\n    return {returned}"))
+    with pytest.raises(gr.ModelError, match=cause):
+        await model.infer(x(1))
+
+
+async def test_auto_complete_config_stands_in_for_the_file_but_cannot_contradict_it(engine, load):
+    source = python("""
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [2]})
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [1]})
+        config.set_max_batch_size(3)
+        config.set_dynamic_batching()
+        assert config.as_dict()["input"][0]["dims"] == [2]
+        return config
+    def execute(self, requests):
+        return [answer([[len(requests)]])] * len(requests)
+    """)
+    repository = await load(
+        {"m/1/model.py": source, "n/1/model.py": source, "n/config.pbtxt": X_TO_Y}
+    )
+    assert list(engine["m"].config.inputs) == [gr.Input("x", "FP32", [2])]
+    assert await asyncio.gather(*(y_of(engine["m"], 1, 2) for _ in range(4))) == [[3]] * 3 + [[1]]
+    assert "'x' is FP32 [-1] in the config, but FP32 [2] in the model" in str(
+        repository.errors["n"]
+    )
+
+
+async def test_models_keep_their_own_modules_and_a_reload_sees_an_edit(engine, load, tmp_path):
+    source = "import helper\nfrom kit.deep import ONE\n" + each("x * helper.FACTOR * ONE")
+    files = {}
+    for name, factor in ("a", 2), ("b", 3):
+        files |= {
+            f"{name}/1/model.py": source,
+            f"{name}/1/helper.py": "from numbers_ import N as FACTOR",
+            f"{name}/1/kit/deep.py": "from . import leaf\nONE = leaf.ONE",
+            f"{name}/1/kit/leaf.py": "ONE = 1",
+            f"{name}/1/numpy.py": "raise SystemExit",
+            f"{name}/numbers_.py": f"N = {factor}",
+        }
+    repository = await load(files)
+    assert [await y_of(engine[name], 1) for name in "ab"] == [[2], [3]]
+    write(tmp_path, {"a/numbers_.py": "N = 5"})
+    await repository.load("a")
+    assert [await y_of(engine[name], 1) for name in "ab"] == [[5], [3]]
+    assert "helper" not in sys.modules
+
+
+async def test_a_decoupled_model_streams_while_execute_is_still_running(serve, shared):
+    source = """
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        sender.send(answer([[1]]))
+        assert gate.wait(20)
+        sender.send(answer([[2]]), flags=FINAL)
+    """
+    model = await serve(python(source), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
+    async with model.stream(x(0)) as responses:
+        assert (await anext(responses))["y"].item() == 1
+        shared[1].set()
+        assert [response["y"].item() async for response in responses] == [2]
+
+
+FROM_A_THREAD = """
+def execute(self, requests):
+    for request in requests:
+        threading.Thread(target=self.count, args=[request], daemon=True).start()
+def count(self, request):
+    seen.append("began")
+    sender = request.get_response_sender()
+    assert gate.wait(20)
+    for number in range(int(x_of(request).item())):
+        if sender.is_cancelled():
+            seen.append("cancelled")
+            break
+        sender.send(answer([[number]]))
+    sender.send(flags=FINAL)
+"""
+
+
+async def test_senders_outlive_execute_and_the_engine_drains_them(engine, serve, shared):
+    seen, gate = shared
+    model = await serve(python(FROM_A_THREAD), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
+    calls = asyncio.gather(*(streamed(model, count) for count in (0, 2, 3000)))
+    await until(lambda: seen == ["began"] * 3)
+    stats = engine.stats().models["m"]
+    assert (stats.running, stats.pending) == (3, 0)
+    closing = asyncio.create_task(engine.aclose())
+    await asyncio.sleep(0)
+    gate.set()
+    assert await calls == [[], [0, 1], list(range(3000))]
+    await closing
+
+
+async def test_a_sender_sees_that_its_caller_has_left(engine, serve, shared):
+    seen, gate = shared
+    model = await serve(python(FROM_A_THREAD), BATCHED + DECOUPLED)
+    async with model.stream(x(5)):
+        await until(lambda: seen)
+    gate.set()
+    await until(lambda: seen == ["began", "cancelled"])
+    stats = engine.stats().models["m"]
+    assert (stats.cancelled, stats.running) == (1, 0)
+
+
+async def test_a_decoupled_batch_that_raises_is_not_run_again(serve, shared):
+    source = """
+    def execute(self, requests):
+        seen.append(len(requests))
+        requests[0].get_response_sender().send(answer([[1]]), FINAL)
+        requests[1].get_response_sender().send(answer([[2]]))
+        raise KeyError("late")
+    """
+    model = await serve(python(source), SLOW_BATCHES + DECOUPLED)
+    first, *others = await asyncio.gather(
+        *(streamed(model, 0) for _ in range(3)), return_exceptions=True
+    )
+    assert (first, [type(error.__cause__) for error in others]) == ([1], [KeyError] * 2)
+    assert shared[0] == [3]
+
+
+async def test_an_async_decoupled_execute_overlaps_with_the_next(engine, serve):
+    source = """
+    both = asyncio.Barrier(2)
+    async def execute(self, requests):
+        await self.both.wait()
+        requests[0].get_response_sender().send(answer(x_of(requests[0])), FINAL)
+    """
+    model = await serve(python(source), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
+    assert await asyncio.gather(streamed(model, 1), streamed(model, 2)) == [[1], [2]]
+    await engine.aclose()
+    await until(lambda: not [t for t in engine_threads() if t.name == "greenroom m loop"])
+
+
+async def test_a_model_that_is_not_decoupled_may_answer_later_through_a_sender(engine, serve):
+    source = """
+    def execute(self, requests):
+        send = requests[0].get_response_sender().send
+        threading.Timer(0.01, send, [answer(x_of(requests[0]) + 1), FINAL]).start()
+    """
+    model = await serve(
+        python(source), X_TO_Y + "max_batch_size: 1 response_cache { enable: true }"
+    )
+    assert await asyncio.gather(y_of(model, 1), y_of(model, 1), y_of(model, 2)) == [[2], [2], [3]]
+    assert engine.stats().models["m"].batches == 2
+
+
+CALL = """
+def call(self, name, request):
+    return pb_utils.InferenceRequest(
+        "same", model_name=name, requested_output_names=["y"], inputs=request.inputs()
+    )
+def relay(self, response):
+    return pb_utils.InferenceResponse(response.output_tensors(), response.error())
+"""
+
+
+async def test_calls_to_other_models_are_batched_there_and_finish_while_draining(
+    engine, serve, shared
+):
+    source = """
+async def execute(self, requests):
+    seen.append("began")
+    assert gate.wait(20)
+    calls = [self.call("sizes", requests[0]).async_exec() for _ in range(3)]
+    return [self.relay((await asyncio.gather(*calls))[0])]
+"""
+    model = await serve(python(CALL + source), sizes=(each("[[len(requests)]]"), SLOW_BATCHES))
+    shared[1].set()
+    assert await y_of(model, 1) == [3]
+    shared[1].clear()
+    call = asyncio.create_task(y_of(model, 1))
+    await until(lambda: len(shared[0]) == 2)
+    closing = asyncio.create_task(engine.aclose())
+    await asyncio.sleep(0)
+    shared[1].set()
+    assert (await call)[0] in (1, 2, 3)  # A draining model does not wait to fill its batch.
+    await closing
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "cause"),
+    [("absent", gr.Unavailable, "No model named"), ("m", gr.InvalidRequest, "called itself")],
+)
+async def test_a_failed_call_is_a_response_with_an_error(serve, target, kind, cause):
+    source = f"""
+def execute(self, requests):
+    return [self.relay(self.call({target!r}, requests[0]).exec())]
+"""
+    with pytest.raises(kind, match=cause):
+        await (await serve(python(CALL + source))).infer(x(1))
+
+
+async def test_a_model_reads_a_decoupled_one_and_an_ensemble_relays_it(engine, serve, load, shared):
+    source = """
+def execute(self, requests):
+    responses = self.call("count", requests[0]).exec(decoupled=True)
+    return [answer([[sum(r.output_tensors()[0].as_numpy().item() for r in responses)]])]
+"""
+    shared[1].set()
+    await serve(python(CALL + source), count=(python(FROM_A_THREAD), BATCHED + DECOUPLED))
+    assert await y_of(engine["m"], 5) == [10]
+    await load({"e/config.pbtxt": chain("count", "m")}, models=["e"])
+    assert await streamed(engine["e"], 5) == [0, 0, 1, 3, 6]
+
+
+async def test_a_model_loads_and_unloads_another(engine, load, shared):
+    source = """
+    def initialize(self, args):
+        seen.append(pb_utils.is_model_ready("other"))
+        pb_utils.load_model("other")
+        seen.append(pb_utils.is_model_ready("other", "1"))
+    def execute(self, requests):
+        pb_utils.unload_model("other")
+        return [answer([[0]])]
+    """
+    await load({"m/1/model.py": python(source), "other/1/model.py": each("x")}, models=["m"])
+    assert (shared[0], "other" in engine) == ([False, True], True)
+    await y_of(engine["m"], 0)
+    assert "other" not in engine
+
+
+async def test_a_sequence_brings_its_controls_flags_id_and_state(serve):
+    source = """
+    def execute(self, requests):
+        responses = []
+        for request in requests:
+            total = x_of(request, "before") + x_of(request)
+            controls = [x_of(request, name).item() for name in ("START", "READY")]
+            y = np.float32([[total.item(), *controls, request.flags(), request.correlation_id()]])
+            tensors = [pb_utils.Tensor("y", y), pb_utils.Tensor("after", total)]
+            responses.append(pb_utils.InferenceResponse(tensors))
+        return responses
+    """
+    config = """max_batch_size: 2 sequence_batching { max_sequence_idle_microseconds: 60000000
+    control_input { name: "START" control { kind: CONTROL_SEQUENCE_START int32_false_true: [0,1] } }
+    control_input { name: "READY" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [0,1] } }
+    state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 1
+            initial_state { name: "zero" data_type: TYPE_FP32 dims: 1 zero_data: true } } }
+    """
+    model = await serve(python(source), X_TO_Y + config)
+    assert await y_of(model, 1, sequence_id=7, start=True) == [1, 1, 1, 1, 7]
+    assert await y_of(model, 5, sequence_id=8, start=True) == [5, 1, 1, 1, 8]  # Behind a filler.
+    assert await y_of(model, 2, sequence_id=7, end=True) == [3, 0, 1, 2, 7]
+    assert await y_of(model, 5, sequence_id=8, end=True) == [10, 0, 1, 2, 8]
+
+
+async def test_an_iterative_model_reschedules_its_request(serve):
+    source = """
+    left = {}
+    def execute(self, requests):
+        for request in requests:
+            key = request.correlation_id()
+            left = self.left[key] = self.left.get(key, x_of(request).item()) - 1
+            request.get_response_sender().send(answer([[left]]), 0 if left else FINAL)
+            if left:
+                request.set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+    """
+    config = "max_batch_size: 2 sequence_batching { iterative_sequence: true oldest { } }"
+    model = await serve(python(source), X_TO_Y + DECOUPLED + config)
+    assert await asyncio.gather(streamed(model, 3), streamed(model, 2)) == [[2, 1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_warm_up_runs_a_decoupled_model_and_its_failure_fails_the_load(load, shared, fails):
+    source = f"""
+    def execute(self, requests):
+        seen.append((x_of(requests[0]).shape, requests[0].is_cancelled()))
+        assert not {fails}, "cold"
+        requests[0].get_response_sender().send(answer([[0]]), FINAL)
+    """
+    warm = """model_warmup { batch_size: 2
+    inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 zero_data: true } } }"""
+    files = {"m/1/model.py": python(source), "m/config.pbtxt": BATCHED + DECOUPLED + warm}
+    errors = (await load(files)).errors
+    assert shared[0] == [((2, 3), False)]
+    assert "The warm-up failed" in str(errors["m"]) if fails else not errors

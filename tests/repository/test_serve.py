@@ -1,0 +1,363 @@
+"""`greenroom serve` as a process of its own, with Triton's and OpenAI's own clients."""
+
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+import tritonclient.grpc as triton_grpc
+import tritonclient.http as triton_http
+from tritonclient.utils import InferenceServerException
+
+from generation import tiny
+from greenroom._cli import main
+from greenroom.backends.embedding import sentence_embedder
+from greenroom_actors.errors import ConfigError
+from repository.building import BATCHED, DECOUPLED, X_TO_Y, chain, each, python, scaling_onnx, write
+
+FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
+
+COUNT = python("""
+def execute(self, requests):
+    for request in requests:
+        for number in range(3):
+            request.get_response_sender().send(answer([[number]]), FINAL if number == 2 else 0)
+""")
+# It goes on once the test has made the file "go" beside it.
+WAITS = python("""
+def execute(self, requests):
+    import pathlib, time
+    folder = pathlib.Path(pb_utils.get_model_dir())
+    (folder / "entered").touch()
+    while not (folder / "go").exists():
+        time.sleep(0.01)
+    return [answer(x_of(request)) for request in requests]
+def finalize(self):
+    print("finalized", flush=True)
+""")
+
+
+class Served:
+    def __init__(self, process):
+        self.process = process
+        self.lines = []
+        for line in process.stdout:
+            self.lines.append(line.rstrip())
+            if line.startswith("HTTP"):
+                break
+        assert self.lines and self.lines[-1].startswith("HTTP"), self.lines
+        places = dict(line.split(maxsplit=1) for line in self.lines)
+        self.url, self.grpc_address = places["HTTP"], places.get("gRPC")
+
+    def client(self, kind):
+        address = self.grpc_address if kind is triton_grpc else self.url.removeprefix("http://")
+        return kind.InferenceServerClient(address)
+
+    def infer(self, kind, name, value, **options):
+        with self.client(kind) as client:
+            return client.infer(name, inputs(kind, value), **options).as_numpy("y").item()
+
+
+@contextmanager
+def serving(*arguments, **variables):
+    command = [sys.executable, "-m", "greenroom", "serve", *map(str, arguments), *FREE_PORTS]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | variables
+    ) as process:
+        try:
+            yield Served(process)
+        finally:
+            process.kill()
+
+
+def key():
+    return {"authorization": "Bearer secret"}  # A new one, since Triton's client writes to it.
+
+
+def inputs(kind, value):
+    tensor = kind.InferInput("x", [1, 1], "FP32")
+    tensor.set_data_from_numpy(np.full((1, 1), value, np.float32))
+    return [tensor]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    files = {
+        "double/1/model.onnx": scaling_onnx(2),
+        "add/1/model.py": each("x + json.loads(request.parameters()).get('add', 1)"),
+        "add/config.pbtxt": BATCHED,
+        "both/config.pbtxt": chain("double", "add"),
+        "count/1/model.py": COUNT,
+        "count/config.pbtxt": BATCHED + DECOUPLED,
+        "relay/config.pbtxt": chain("count", "double"),
+        "broken/1/model.py": "1 / 0",
+    }
+    return write(tmp_path_factory.mktemp("models"), files)
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    flags = "--model-control", "--dashboard", "--max-body-bytes", 2000
+    with serving(root, *flags, GREENROOM_API_KEY="secret") as served:
+        yield served
+
+
+@pytest.fixture(params=[triton_http, triton_grpc], ids=["http", "grpc"])
+def kind(request):
+    return request.param
+
+
+def test_it_listens_on_loopback_and_lists_its_models(server):
+    assert server.url.startswith("http://127.0.0.1:") and server.grpc_address.startswith(
+        "127.0.0.1:"
+    )
+    assert server.lines[:2] == ["READY       add version 1", "READY       both version 1"]
+    assert server.lines[2].startswith("UNAVAILABLE broken: ") and "ZeroDivision" in server.lines[2]
+
+
+def test_an_ensemble_runs_and_describes_itself(server, kind):
+    assert server.infer(kind, "both", 3, headers=key()) == 7
+    assert server.infer(kind, "both", 3, headers=key(), parameters={"add": 10}) == 16
+    as_json = {"as_json": True} if kind is triton_grpc else {}
+    with server.client(kind) as client:
+        assert client.is_server_ready() and client.is_model_ready("both", headers=key())
+        assert not client.is_model_ready("broken", headers=key())
+        assert client.get_model_metadata("both", headers=key(), **as_json)["platform"] == "ensemble"
+        config = client.get_model_config("both", headers=key(), **as_json)
+    steps = config.get("config", config)["ensemble_scheduling"]["step"]
+    assert [step["model_name"] for step in steps] == ["double", "add"]
+
+
+def test_a_decoupled_ensemble_streams_over_grpc(server):
+    results = queue.Queue()
+    with server.client(triton_grpc) as client:
+        client.start_stream(lambda result, error: results.put(error or result), headers=key())
+        client.async_stream_infer("relay", inputs(triton_grpc, 0))
+        assert [results.get(timeout=60).as_numpy("y").item() for _ in range(3)] == [0, 2, 4]
+
+
+def test_clients_load_and_unload_models_but_none_outside(server, root, kind):
+    name = f"new_{kind.__name__[-4:]}"
+    write(root, {f"{name}/3/model.onnx": scaling_onnx(5)})
+    with server.client(kind) as client:
+        client.load_model(name, headers=key())
+        assert server.infer(kind, name, 1, headers=key(), model_version="3") == 5
+        client.unload_model(name, headers=key())
+        assert not client.is_model_ready(name, headers=key())
+        with pytest.raises(InferenceServerException, match=r"No repository has|no route"):
+            client.load_model(f"../{root.name}/{name}", headers=key())
+        with pytest.raises(InferenceServerException, match="ZeroDivisionError") as caught:
+            client.load_model("broken", headers=key())
+    assert "Traceback" not in str(caught.value)
+
+
+def test_the_key_guards_inference(server, kind):
+    with pytest.raises(InferenceServerException, match="API key is missing"):
+        server.infer(kind, "both", 3)
+
+
+def test_the_key_guards_the_dashboard_too(server):
+    def status(path, **options):
+        return httpx.get(server.url + path, follow_redirects=True, **options).status_code
+
+    for path in "/dashboard", "/dashboard/", "/dashboard/static/main.js":
+        assert [status(path), status(path, auth=("me", "wrong"))] == [401, 401]
+        assert [status(path, auth=("me", "secret")), status(path, headers=key())] == [200, 200]
+
+
+def test_a_limit_flag_is_enforced(server):
+    reply = httpx.post(f"{server.url}/v2/models/both/infer", content=b" " * 2001, headers=key())
+    assert (reply.status_code, "2,000" in reply.text) == (413, True)
+
+
+@contextmanager
+def busy_server(folder, kind, *flags):
+    """A server that has had SIGTERM while an ensemble's request is inside its first step."""
+    files = {
+        "waits/1/model.py": WAITS,
+        "waits/config.pbtxt": BATCHED,
+        "add/1/model.py": each("x + 1"),
+    }
+    write(folder, files | {"both/config.pbtxt": chain("waits", "add")})
+    with ThreadPoolExecutor() as threads, serving(folder, *flags) as server:
+        call = threads.submit(server.infer, kind, "both", 1)
+        wait_for((folder / "waits/1/entered").exists)
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: refuses_connections(server.url))
+        yield server, call
+
+
+def refuses_connections(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", httpx.URL(url).port)) != 0
+
+
+def test_sigterm_stops_listening_and_finishes_the_work_in_hand(tmp_path, kind):
+    with busy_server(tmp_path, kind) as (server, call):
+        (tmp_path / "waits/1/go").touch()
+        assert call.result(60) == 2
+        assert (server.process.wait(60), server.process.stdout.read()) == (0, "finalized\n")
+
+
+def test_what_outlasts_the_grace_is_told_so(tmp_path):
+    with busy_server(tmp_path, triton_http, "--grace", 0.1) as (server, call):
+        error = call.exception(60)
+        assert (error.status(), "did not finish within 0.1 s" in str(error)) == ("503", True)
+        (tmp_path / "waits/1/go").touch()
+        assert server.process.wait(60) == 0
+
+
+def test_a_second_signal_does_not_wait(tmp_path):
+    with busy_server(tmp_path, triton_grpc, "--grace", 9999) as (server, call):
+        server.process.send_signal(signal.SIGINT)
+        assert "UNAVAILABLE" in call.exception(60).status()
+        (tmp_path / "waits/1/go").touch()
+        assert server.process.wait(60) == 0
+
+
+def test_one_file_is_served_under_its_own_name_on_uvloop(tmp_path):
+    source = "import gc, uvloop\n" + each(
+        "x * any(type(o) is uvloop.Loop and o.is_running() for o in gc.get_objects())"
+    )
+    with serving(write(tmp_path, {"own.py": source}) / "own.py", "--no-grpc") as server:
+        assert (server.infer(triton_http, "own", 3), server.grpc_address) == (3, None)
+        assert httpx.post(f"{server.url}/v2/repository/models/own/unload").status_code == 403
+        assert httpx.get(f"{server.url}/dashboard/").status_code == 404
+
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "room"]
+TEXTS = ["green", "green room red red", "room " * 50]
+
+
+def tiny_embedder(folder, pooling, kinds=("Transformer", "Pooling", "Normalize")):
+    """Gives each text's token states, computed alone."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
+    (model := transformers.BertModel(config).eval()).save_pretrained(folder)
+    tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(WORDS)})
+    tokenizer.save_pretrained(folder)
+    paths = "", "1_Pooling", "2"
+    modules = [
+        {"type": f"sentence_transformers.models.{k}", "path": p} for k, p in zip(kinds, paths)
+    ]
+    settings = {"modules.json": modules, "1_Pooling/config.json": pooling}
+    settings["sentence_bert_config.json"] = {"max_seq_length": 16}
+    write(folder, {name: json.dumps(value) for name, value in settings.items()})
+    options = {"truncation": True, "max_length": 16, "return_tensors": "pt"}
+    return [model(**tokenizer(text, **options))[0][0].detach().numpy() for text in TEXTS]
+
+
+def test_an_embedding_model_answers_openais_client(tmp_path):
+    pooling = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
+    means = [states.mean(axis=0) for states in tiny_embedder(tmp_path, pooling)]
+    with serving(tmp_path, "--name", "org/tiny", "--api-key", "k") as server:
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="k") as client:
+            data = client.embeddings.create(model="org/tiny", input=TEXTS).data
+    expected = [mean / np.linalg.norm(mean) for mean in means]
+    np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [
+        ({"pooling_mode_cls_token": True}, lambda states: states[0]),
+        ({"pooling_mode_max_tokens": True}, lambda states: states.max(axis=0)),
+        ({"pooling_mode": "lasttoken"}, lambda states: states[-1]),
+    ],
+)
+def test_padding_does_not_change_any_pooling(tmp_path, pooling, pool):
+    expected = list(map(pool, tiny_embedder(tmp_path, pooling, ("Transformer", "Pooling"))))
+    np.testing.assert_allclose(
+        sentence_embedder(str(tmp_path)).__wrapped__(TEXTS), expected, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"), [("Dense", "made of the modules"), ("Normalize", "pools its tokens by")]
+)
+def test_an_embedding_model_that_would_be_misread_is_refused(tmp_path, last, cause):
+    tiny_embedder(
+        tmp_path, {"pooling_mode_weightedmean_tokens": True}, ("Transformer", "Pooling", last)
+    )
+    with pytest.raises(ConfigError, match=cause):
+        sentence_embedder(str(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_language_model_answers_openais_client(tmp_path):
+    folder, words = tmp_path / "tiny-gpt", [*WORDS, *(f"w{n}" for n in range(tiny.VOCABULARY - 8))]
+    model = tiny.build(tiny.CONFIGS["gpt2"](), folder)
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(
+        folder
+    )
+    (expected,) = tiny.generate(model, prompt := [5, 6, 7], 4)
+    with serving(folder, "--max-batch-size", 2) as server:
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            reply = client.completions.create(
+                model="tiny-gpt", prompt=prompt, max_tokens=4, temperature=0
+            )
+    assert reply.choices[0].text.split() == [words[token] for token in expected]
+
+
+@pytest.fixture
+def fails(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(
+        write(tmp_path, {"models/m/1/model.py": each("x"), "models/m/config.pbtxt": X_TO_Y})
+    )
+    write(tmp_path, {"bad/m/1/model.onnx": "", "empty/notes.txt": ""})
+
+    def fails(*arguments):
+        assert main(["serve", *FREE_PORTS, *map(str, arguments)]) == 1
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return fails
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["modles"], "'modles' does not exist"),
+        (["models/absent"], "does not exist"),
+        (["other/absent.onnx"], "does not exist"),
+        (["models/m"], "give the folder above it"),
+        (["models/m/config.pbtxt"], "give the folder above it"),
+        (["empty"], "There is no model to serve"),
+        (["empty/notes.txt"], "Model files end in .onnx"),
+        (["bad"], "No model of"),
+        (["bad/m/1/model.onnx"], "ONNX Runtime cannot load"),
+        (["models", "--load-model", "n"], "has no model named 'n'"),
+        (["models", "--device", "cpu"], "--device does not apply to a repository"),
+        (["models/m/1/model.py", "--model-control"], "--model-control does not apply"),
+        (["models", "--api-key", ""], "api_key"),
+        (["models", "--max-held-bytes", 1], "is below max_body_bytes"),
+    ],
+)
+def test_a_mistake_is_one_line(fails, arguments, cause):
+    assert cause in fails(*arguments)
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])
+def test_a_busy_port_is_named_with_its_flag(fails, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        said = fails("models", flag, port := taken.getsockname()[1])
+    assert said.startswith(f"Port {port} of 127.0.0.1 is in use") and flag in said
