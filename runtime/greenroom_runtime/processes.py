@@ -49,7 +49,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **(env or {}), "GREENROOM_CHILD_PATH": path},
                 pass_fds=passed,
-                start_new_session=True,
+                process_group=0,
             )
         except BaseException:
             _cut(self._lifeline)

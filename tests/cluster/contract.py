@@ -15,7 +15,6 @@ from cluster.worker_models import (
     WAIT,
     Adder,
     Doubler,
-    Notes,
     Picky,
     eventually,
     pid_of,
@@ -52,10 +51,6 @@ async def kill(pid):
 
 
 class Contract:
-    @pytest.fixture
-    def notes(self, tmp_path):
-        return Notes(tmp_path)
-
     async def test_a_model_lives_and_fails_as_on_a_thread(self, placement, notes):
         before = set(engine_threads())
         config = placed(placement, model_warmup=[gr.Warmup(rows(1))])

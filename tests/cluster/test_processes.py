@@ -22,7 +22,6 @@ from cluster.worker_models import (
     WAIT,
     Adder,
     Doubler,
-    Notes,
     eventually,
     pid_of,
     running,
@@ -31,11 +30,6 @@ from greenroom.cluster.channel import MAX_SEGMENTS, SHARED_BYTES, Channel
 from support import rows, serving
 
 PROCESS = gr.WorkerProcess()
-
-
-@pytest.fixture
-def notes(tmp_path):
-    return Notes(tmp_path)
 
 
 @pytest.fixture(autouse=True)
@@ -273,6 +267,7 @@ async def test_batched_functions_and_methods_run_in_workers():
     assert isinstance(lock, gr.InvalidRequest) and "cannot be pickled" in str(lock)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 async def test_adapters_run_in_workers(tmp_path):
     import onnx
     import torch
