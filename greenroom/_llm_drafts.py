@@ -35,8 +35,8 @@ class Draft(Speculation):
         if hasattr(self.tokens, "tolist"):
             fields.store("tokens", self.tokens.tolist())
         fields.wholes("tokens", 0)
-        if not 0 < len(self.tokens) <= MAX_DRAFT_TOKENS:
-            fields.refuse(f"give 1 to {MAX_DRAFT_TOKENS} tokens, not {len(self.tokens)}")
+        if (count := len(self.tokens)) > MAX_DRAFT_TOKENS:
+            fields.refuse(f"the limit is {MAX_DRAFT_TOKENS} tokens, and it has {count}")
         if self.acceptance_threshold is not None:
             fields.positive("acceptance_threshold", "share")
             fields.share("acceptance_threshold")

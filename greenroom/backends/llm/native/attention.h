@@ -31,7 +31,7 @@ typedef struct {
   i64 token;  // Of its first query.
 } Head;
 
-enum { QUERIES_PER_TASK = 64, KEYS_AHEAD = 8, VALUE_SPAN = 4 };
+enum { QUERIES_IN_PLACE = 3, QUERIES_PER_TASK = 64, KEYS_AHEAD = 8, VALUE_SPAN = 4 };
 
 INLINE float element(const char* row, i64 at, const int half) {
   return half ? widen(((const bf16*)row)[at]) : ((const float*)row)[at];
@@ -130,6 +130,14 @@ static void attend_one(const Head* h, i64 seen, float* scratch) {
   if (h->size == 64) FOR_SIZE(64);
   else if (h->size == 128) FOR_SIZE(128);
   else FOR_SIZE(h->size);
+}
+
+// Too few queries to repay packing, as when a small tree is checked. The last sees `seen` keys.
+static void attend_few(Head h, i64 count, i64 seen, float* scratch) {
+  for (i64 later = count - 1; later >= 0; later--) {
+    attend_one(&h, seen - h.context->causal * later, scratch);
+    h.queries += h.query_stride, h.out += h.out_stride, h.token++;
+  }
 }
 
 INLINE void pack_panels(const Head* h, const int half, i64 seen, i64 padded, float* keys,
@@ -233,8 +241,8 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
       if (!seen)
         for (i64 row = 0; row < count; row++)
           memset(h.out + row * h.out_stride, 0, group * size * sizeof *out);
-      else if (count == 1 && size % PANEL == 0)
-        attend_one(&h, seen, scratch);
+      else if (count <= QUERIES_IN_PLACE && size % PANEL == 0)
+        attend_few(h, count, seen, scratch);
       else
         attend_many(&h, count, seen, scratch);
     }
