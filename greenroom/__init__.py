@@ -49,6 +49,7 @@ from greenroom_actors.errors import (
     QueueTimeout,
     Unavailable,
 )
+from greenroom_actors.generation.handover.format import Handover
 from greenroom_actors.generation.limits import KVCache
 from greenroom_actors.generation.sampling import Sampling
 from greenroom_actors.model import InstanceInfo, Model
@@ -72,6 +73,7 @@ __all__ = [
     "Engine",
     "EnsembleStep",
     "Error",
+    "Handover",
     "InitialState",
     "Input",
     "InstanceGroup",
