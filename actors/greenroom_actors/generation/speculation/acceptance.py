@@ -7,7 +7,7 @@ from greenroom_actors.generation.speculation.tree import ROOT, Tree
 
 SCOUT_WORTH = 0.01  # In tokens. So scouts run only where a larger step costs next to nothing.
 _PRIOR_TRIALS = 4
-_ENGINE_MEMORY = 200  # In trials of one kind of node.
+_ENGINE_MEMORY = 50  # In trials of one kind of node.
 _REQUEST_MEMORY = 16
 _MOST_CERTAIN = 0.99
 

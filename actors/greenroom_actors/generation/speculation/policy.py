@@ -13,7 +13,7 @@ from greenroom_actors.generation.speculation.tree import Tree
 _MARGIN = 1.02  # The figures are rough, so drafts must promise this much more than no drafts.
 _PROBING_SHARE = 0.015  # Of the time, for drafting deeper than seems to pay.
 _NODES_PER_DEPTH = 8
-_MEMORY = 24  # In trees.
+_MEMORY = 16  # In trees.
 
 
 def least_worth(costs: StepCosts, load: int) -> float:
@@ -27,6 +27,7 @@ def choose_nodes(
     worths: Sequence[Sequence[float]], costs: StepCosts, load: int, drafting_seconds: float
 ) -> list[list[int]]:
     """For each tree, the nodes to check, best first. `worths` are from `Acceptance.worth`."""
+    chosen: list[list[int]] = [[] for _ in worths]
     # Ties go to the earlier node, so a parent always comes before its children.
     ranked = sorted(
         (-worth, node, tree) for tree, own in enumerate(worths) for node, worth in enumerate(own)
@@ -34,7 +35,6 @@ def choose_nodes(
     gains = load - np.cumsum([0, *(loss for loss, _, _ in ranked)])
     speeds = gains / (costs.seconds(load + np.arange(len(gains))) + drafting_seconds)
     speeds[0] *= _MARGIN
-    chosen: list[list[int]] = [[] for _ in worths]
     for _, node, tree in ranked[: speeds.argmax()]:
         if worths[tree][node] > 0:
             chosen[tree].append(node)
@@ -54,6 +54,7 @@ class DepthPolicy:
 
     def depth(self, requests: int, load: int, reach: int) -> int:
         """For this many requests, whose trees could be `reach` deep."""
+        reach = min(reach, len(self._worths) + 1)  # A new depth is tried only after the one before.
         self._extend(reach)
         level_cost = self._level_cost or 0.0
         seconds = self._costs.seconds(load + requests * np.arange(reach * _NODES_PER_DEPTH + 1))
