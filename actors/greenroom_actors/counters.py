@@ -109,7 +109,7 @@ class Counters(Struct):
             self.cache_miss_ns += took_ns
 
     def _count_stages(self, request: Request, now_ns: int) -> None:
-        if request.batch is None:
+        if not request.ran:
             self.queue_ns += now_ns - request.arrived_ns
             return
         started_ns, collected_ns, computed_ns, split_ns = request.marks_ns()

@@ -103,10 +103,16 @@ class Request(Struct, eq=False, gc=False):
             return self.options.request_id
         return f"#{self.number}"
 
+    @property
+    def ran(self) -> bool:
+        """An ensemble's request runs with no batch of its own. A cache's answer does not run."""
+        return bool(self.batch or (self.holds and self.holds[0].reason == "ensemble_steps"))
+
     def marks_ns(self) -> tuple[int, int, int, int]:
-        """When it began to run, and when collect, compute and split ended. It needs a `batch`."""
-        last = self.batch
-        assert last is not None
+        """For one that has ended: when it began to run, and collect, compute and split ended."""
+        if (last := self.batch) is None:
+            started = self.arrived_ns if self.ran else self.ended_ns
+            return started, started, self.ended_ns, self.ended_ns
         first = self.first_batch or last
         # A stream may end before its batch has set the later marks.
         started = max(first.started_ns, self.arrived_ns)

@@ -105,7 +105,8 @@ def _as_in_triton(shell: Shell, stats: ModelStats, recent: list[Request]) -> Ite
     for (stage, duration), times_ns in zip(durations.items(), _times_ns(recent)):
         yield f"nv_inference_{stage}_duration_us", "", {}, duration.ns // 1000
         family = f"nv_inference_{stage}_summary_us"
-        quantiles = np.quantile(times_ns or [nan], _QUANTILES, method="inverted_cdf") / 1000
+        times_us = np.array(times_ns) / 1000 if times_ns else np.array([nan])
+        quantiles = np.quantile(times_us, _QUANTILES, method="inverted_cdf")
         yield from _by(family, "", "quantile", dict(zip(map(str, _QUANTILES), quantiles)))
         yield family, "_count", {}, duration.count
         yield family, "_sum", {}, duration.ns // 1000
@@ -122,7 +123,7 @@ def _times_ns(requests: list[Request]) -> list[list[int]]:
     """Each request's whole time, and then its time in each stage."""
     columns = [[request.ended_ns - request.arrived_ns for request in requests], [], [], [], []]
     for request in requests:
-        marks = request.marks_ns() if request.batch else (request.ended_ns,)
+        marks = request.marks_ns() if request.ran else (request.ended_ns,)
         for column, (began, ended) in zip(columns[1:], pairwise((request.arrived_ns, *marks))):
             column.append(ended - began)
     return columns

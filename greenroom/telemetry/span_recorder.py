@@ -18,6 +18,7 @@ from greenroom_actors.observer import observers
 from greenroom_actors.records import BatchRecord, Progress
 from greenroom_actors.request import Options, Request
 from greenroom_actors.shell import Shell
+from greenroom_runtime.supervisor import Supervisor
 
 Arguments = ParamSpec("Arguments")
 
@@ -52,7 +53,7 @@ class SpanRecorder:
 
     def __init__(self, provider: TracerProvider | None) -> None:
         self._tracer = trace.get_tracer("greenroom", tracer_provider=provider)
-        self._open: dict[Request, _Followed] = {}
+        self._open: dict[tuple[Supervisor, int], _Followed] = {}  # By the request's number.
         # Those that ended before their batch did, which will link to them.
         self._left_early: OrderedDict[Request, _Followed] = OrderedDict()
 
@@ -80,7 +81,7 @@ class SpanRecorder:
             span.set_attributes(
                 {"greenroom.request.id": str(request.id), "greenroom.rows": request.form.rows}
             )
-            self._open[request] = _Followed(span, epoch_ns)
+            self._open[shell.supervisor, request.number] = _Followed(span, epoch_ns)
 
     @_harmless
     def refused(self, shell: Shell, options: Options | None, failure: str) -> None:
@@ -95,7 +96,8 @@ class SpanRecorder:
     def ran(self, shell: Shell, job: Job) -> None:
         batch, members = job.record, []
         for request, payload in zip(job.requests, job.payloads):
-            followed = self._open.get(request) or self._left_early.pop(request, None)
+            followed = self._open.get((shell.supervisor, request.number))
+            followed = followed or self._left_early.pop(request, None)
             # A generation would otherwise have a span for every token.
             if followed and (not followed.linked or batch.retry_of or batch.failure):
                 followed.linked = True
@@ -107,7 +109,7 @@ class SpanRecorder:
 
     def ended(self, shell: Shell, requests: Sequence[Request]) -> None:
         for request in requests:
-            if followed := self._open.pop(request, None):
+            if followed := self._open.pop((shell.supervisor, request.number), None):
                 self._end(request, followed)
 
     def _start(self, shell: Shell, options: Options | None, at_ns: int | None) -> Span:
@@ -116,8 +118,13 @@ class SpanRecorder:
             attributes["greenroom.priority"] = options.priority
         if options is not None and options.sequence_id is not None:
             attributes["greenroom.sequence.id"] = str(options.sequence_id)
+        context = None
+        if options is not None and options.parent:  # An ensemble's step, made by the engine.
+            if (outer := self._open.get((shell.supervisor, options.parent))) is None:
+                return trace.INVALID_SPAN
+            context = trace.set_span_in_context(outer.span, Context())
         name = f"infer {shell.model_name}"
-        return self._tracer.start_span(name, attributes=attributes, start_time=at_ns)
+        return self._tracer.start_span(name, context, attributes=attributes, start_time=at_ns)
 
     def _record_batch(self, shell: Shell, batch: BatchRecord, members: list[_Followed]) -> None:
         # As the child of a sampled request it is sampled too, which a root would seldom be.
@@ -144,13 +151,12 @@ class SpanRecorder:
         attributes: dict[str, Any] = {"greenroom.outcome": outcome}
         if failure and outcome == "failed":
             _mark_failed(span, failure)
-        marks = [request.arrived_ns, request.ended_ns]
+        marks = [request.arrived_ns, *request.marks_ns()]
+        if failure:  # Its batch may not have begun, or not have ended.
+            began = request.batch is None or request.batch.started_ns >= 0 or request.first_batch
+            marks = [request.arrived_ns, marks[1] if began else request.ended_ns]
         if request.batch is not None:
             attributes |= _batch(request.first_batch or request.batch)
-            if not failure:
-                marks[1:] = request.marks_ns()
-            else:
-                marks[1] = (request.first_batch or request.batch).formed_ns
             if not followed.linked:
                 self._left_early[request] = followed
                 if len(self._left_early) > _MAX_LEFT_EARLY:

@@ -52,12 +52,13 @@ def statistics(shell: Shell) -> Statistics:
         ago_ns = shell.supervisor.clock.now() - counters.last_ended_ns
         last_ms = (time.time_ns() - ago_ns) // 10**6
     sizes = sorted(counters.by_size.items())
+    runs = sum(stages.count for _, stages in sizes)
     return Statistics(
         name=shell.model_name,
         version=str(shell.version),
         last_inference=last_ms,
         inference_count=counters.rows,
-        execution_count=sum(stages.count for _, stages in sizes),
+        execution_count=counters.ran.count if shell.scheduler.config.ensemble_scheduling else runs,
         inference_stats=InferenceStats(
             success=Duration(counters.succeeded, counters.latency.total_ns),
             fail=Duration(counters.failed.total() + counters.cancelled, counters.failed_ns),

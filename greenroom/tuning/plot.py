@@ -6,6 +6,7 @@ from itertools import pairwise
 from math import ceil, floor, inf, log, log10
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greenroom._words import duration
 from greenroom.tuning.search import MOST_GUESSED, MOST_LOST
@@ -14,7 +15,7 @@ from greenroom.tuning.simulator import Result
 _COLUMNS, _ROWS = 64, 16
 _WIDTH, _HEIGHT, _LEFT, _TOP = 640, 340, 84, 48
 _COLOURS = "#d9730d", "#2b7de9", "#1a9c6b", "#a259d9", "#d6456b"
-_HIGHEST_OVER_LOWEST = 100
+_HIGHEST_OVER_LOWEST = 8
 
 
 class Line(Struct, frozen=True):
@@ -28,7 +29,7 @@ class _Axes:
         fastest = max((result.throughput for result in results), default=1)
         step = next(size for size in _round_numbers(fastest / 6, fastest) if size * 6 >= fastest)
         self.rates = [step * count for count in range(ceil(fastest / step) + 1)]
-        times = [max(result.p99, 1e-6) for result in results] or [1]
+        times = [max(result.p99, 1e-6) for result in results if result.p99 < inf] or [1]
         least, most = min(times), min(max(times), _HIGHEST_OVER_LOWEST * min(times))
         ticks = _round_numbers(least, most)
         low, high = max(t for t in ticks if t <= least), min(t for t in ticks if t > most)
@@ -121,7 +122,8 @@ def as_svg(title: str, lines: Sequence[Line]) -> str:
             parts.append(f'<path d="M{start}L{end}"{dashes}/>')
         for result, (cx, cy) in zip(results, points):
             hollow = "" if _sure(result) else ' class="paper"'
-            tip = f"{result.throughput:,.0f} a second, p99 {duration(result.p99)}"
+            tip = f"p99 {duration(result.p99)}" if result.p99 < inf else f"{result.lost:.0%} lost"
+            tip = f"{result.throughput:,.0f} a second, {tip}"
             parts.append(f'<circle cx="{cx}" cy="{cy}" r="4"{hollow}><title>{tip}</title></circle>')
         parts += [f'<path d="M{_LEFT} {y - 4}h22"/></g>', text(_LEFT + 30, y, line.label)]
     key = "Hollow points rest on batches unlike those in the trace."
@@ -130,11 +132,7 @@ def as_svg(title: str, lines: Sequence[Line]) -> str:
 
 def _shown(line: Line) -> list[Result]:
     """A setting that loses requests has a p99 that only looks good, so it is off the scale."""
-    results = []
-    for result in line.results:
-        if result.p99 < inf and result.lost <= MOST_LOST:
-            results.append(result)
-    return results
+    return [r if r.lost <= MOST_LOST else replace(r, p99=inf) for r in line.results if r.throughput]
 
 
 def _sure(result: Result) -> bool:

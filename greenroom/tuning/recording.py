@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from math import inf
 from statistics import median
 
 from msgspec import Struct
@@ -15,7 +16,8 @@ from greenroom.tracefile.format import (
     Settings,
 )
 from greenroom.tracefile.revive import form_of
-from greenroom.tuning.service import Service, fit_curve, noise_of
+from greenroom.tuning.fitting import Measured, fit_service
+from greenroom.tuning.service import Service
 from greenroom.tuning.simulator import Result, summarize
 from greenroom.tuning.workload import Arrival, Workload
 from greenroom_actors.config import InstanceGroup, ModelConfig
@@ -26,7 +28,6 @@ FEWEST_REQUESTS = 100
 MOST_REQUESTS = 16_384  # The latest are replayed. More would only make the search slow.
 
 _SAME_TURN_NS = 50_000
-_AT_ONCE_NS = 500_000
 _CLOSED_SHARE = 0.85
 _KINDS = {"sequence": "stateful", "generation": "a language model", "ensemble": "an ensemble"}
 
@@ -68,25 +69,17 @@ def read_recording(trace: SavedTrace, name: str | None = None) -> Recording:
         and refusal.at_ns >= requests[0].arrived_ns
     ]
     lost = len(refusals) + sum(request.failure == "QueueTimeout" for request in requests)
-    timed = [
-        (
-            batch.padded_cost or sum(trace.forms[r.form].cost for r in members[batch.number]),
-            batch.split_ns - batch.started_ns,
-        )
-        for batch in whole
-    ]
-    curve = fit_curve(timed)
-    noise = [noise_of(curve, work, took_ns) for work, took_ns in timed]
-    answered = {b.number: max(r.ended_ns for r in members[b.number]) for b in whole}
-    arrivals = _arrivals(trace, requests, refusals, batches)
+    measured = _measured(trace, whole, members)
+    service, fit_error = fit_service(measured, stages=not settings.on_loop)
+    arrivals = _arrivals(trace, requests, refusals)
     return Recording(
         name=model.name,
         settings=settings,
         config=_config(settings),
         workload=Workload(arrivals) if lost else Workload(arrivals, *_callers(requests)),
-        service=Service(curve, noise, not settings.on_loop, *_overheads(whole, answered)),
+        service=service,
         observed=summarize(served, len(served) + lost, sum(b.rows for b in whole) / len(whole)),
-        fit_error=median(abs(factor - 1) for factor, _ in noise),
+        fit_error=fit_error,
         cache_hits=cache_hits,
     )
 
@@ -120,28 +113,61 @@ def _config(settings: Settings) -> ModelConfig:
     )
 
 
+def _measured(
+    trace: SavedTrace, batches: list[BatchEntry], members: dict[int | None, list[RequestEntry]]
+) -> list[Measured]:
+    filled_ns = {wait.until_ns for wait in trace.waits if wait.reason == "filling"}
+    measured = []
+    for batch in batches:
+        requests = members[batch.number]
+        work = batch.padded_cost or sum(trace.forms[request.form].cost for request in requests)
+        due_ns = batch.formed_ns if batch.formed_ns in filled_ns else requests[-1].queued_ns
+        measured.append(Measured(batch, work, due_ns, max(r.ended_ns for r in requests)))
+    return measured
+
+
 def _arrivals(
-    trace: SavedTrace,
-    requests: list[RequestEntry],
-    refusals: list[RefusalEntry],
-    batches: list[BatchEntry],
+    trace: SavedTrace, requests: list[RequestEntry], refusals: list[RefusalEntry]
 ) -> list[Arrival]:
     forms = [form_of(entry) for entry in trace.forms]
-    calls = [(r.arrived_ns, r.form, r.priority, r.timeout_ns) for r in requests]
-    calls += [(r.at_ns, r.form or 0, r.priority, r.timeout_ns) for r in refusals]
+    calls = [(r.arrived_ns, r.form, r.priority, r.timeout_ns, True) for r in requests]
+    calls += [(r.at_ns, r.form or 0, r.priority, r.timeout_ns, False) for r in refusals]
     calls.sort(key=lambda call: call[0])
-    # Calls that come close together, with no sign of the scheduler between them, held the loop.
-    signs = sorted([*(b.formed_ns for b in batches), *(r.ended_ns for r in requests)])
+    looks = _Looks(trace, requests)
     arrivals: list[Arrival] = []
-    for at_ns, form, priority, timeout_ns in calls[-2 * MOST_REQUESTS :]:
-        before_ns = arrivals[-1].at_ns if arrivals else at_ns - 2 * _SAME_TURN_NS
-        same_turn = at_ns == before_ns or (
-            at_ns - before_ns <= _SAME_TURN_NS
-            and bisect_left(signs, before_ns) == bisect_right(signs, at_ns)
-        )
+    queued = False
+    for at_ns, form, priority, timeout_ns, admitted in calls[-2 * MOST_REQUESTS :]:
+        same_turn = bool(arrivals) and looks.none_between(arrivals[-1].at_ns, at_ns, queued)
         options = Options(None, priority, timeout_ns) if priority or timeout_ns else None
         arrivals.append(Arrival(at_ns, forms[form], options, same_turn))
+        queued = admitted
     return arrivals
+
+
+class _Looks:
+    """When the scheduler is known to have had a turn of the loop."""
+
+    def __init__(self, trace: SavedTrace, requests: list[RequestEntry]) -> None:
+        queue, memory = requests[0].queue, trace.memories[requests[0].model]
+        waits = {
+            (w.since_ns, w.until_ns) for w in (*trace.waits, *memory.waits) if w.queue == queue
+        }
+        self._waits = sorted(waits)
+        self._times = sorted(
+            [
+                *(batch.formed_ns for batch in trace.batches if batch.queue == queue),
+                *(request.ended_ns for request in requests),
+                *(since_ns for since_ns, _ in waits),
+            ]
+        )
+
+    def none_between(self, before_ns: int, at_ns: int, queued: bool) -> bool:
+        if bisect_left(self._times, before_ns) < bisect_right(self._times, at_ns):
+            return at_ns == before_ns
+        # A look at a queue that is already waiting leaves no sign, so only a short gap can tell.
+        begun = bisect_right(self._waits, (before_ns, inf))
+        waiting = begun > 0 and self._waits[begun - 1][1] > before_ns
+        return (queued and not waiting) or at_ns - before_ns <= _SAME_TURN_NS
 
 
 def _callers(requests: list[RequestEntry]) -> tuple[int, int]:
@@ -159,27 +185,3 @@ def _callers(requests: list[RequestEntry]) -> tuple[int, int]:
     # Of callers that are answered together, the later ones also wait for the earlier.
     first = [gap for at, gap in enumerate(gaps) if at == 0 or ends[at] != ends[at - 1]]
     return callers, round(median(first))
-
-
-def _overheads(batches: list[BatchEntry], answered: dict[int, int]) -> list[list[int]]:
-    """The last four fields of a Service."""
-    from_idle, from_answer, from_staged, way_back = [], [], [], []
-    before: dict[int, BatchEntry] = {}
-    for batch in sorted(batches, key=lambda batch: batch.started_ns):
-        last, before[batch.instance] = before.get(batch.instance), batch
-        if answered[batch.number] >= batch.split_ns:
-            way_back.append(answered[batch.number] - batch.split_ns)
-        if last is None or batch.retry_of is not None:
-            continue
-        if batch.formed_ns < last.split_ns:
-            from_staged.append(max(batch.started_ns - last.split_ns, 0))
-        elif last.left_waiting and 0 <= batch.formed_ns - answered[last.number] <= _AT_ONCE_NS:
-            from_answer.append(batch.started_ns - answered[last.number])
-        else:
-            from_idle.append(batch.started_ns - batch.formed_ns)
-    return [
-        from_idle or from_answer or [0],
-        from_answer or from_idle or [0],
-        from_staged or [0],
-        way_back or [0],
-    ]

@@ -5,7 +5,7 @@ from math import inf
 
 from greenroom._words import duration
 from greenroom.tuning.plot import Line
-from greenroom.tuning.search import MOST_LOST, Score, Search, Setting
+from greenroom.tuning.search import Score, Search, Setting
 from greenroom.tuning.simulator import Result
 
 _TOLERANCE = 0.15
@@ -23,9 +23,9 @@ def summary(search: Search) -> str:
         else f"at {workload.rate:,.0f} a second"
     )
     by_rows = all(arrival.form.cost == arrival.form.rows for arrival in workload.arrivals)
+    unit = "size" if by_rows else "cost"
     ends = dict.fromkeys(
-        f"{duration(curve.times_ns[at] / 1e9)} at {'size' if by_rows else 'cost'} {curve.works[at]:g}"
-        for at in (0, -1)
+        f"{duration(curve.times_ns[at] / 1e9)} at {unit} {curve.works[at]:g}" for at in (0, -1)
     )
     rows = [
         ("As it ran", recording.observed),
@@ -33,7 +33,7 @@ def summary(search: Search) -> str:
     ]
     return (
         f"Model {recording.name!r}: {len(workload.arrivals):,} requests, {traffic}.\n"
-        f"A batch took {' and '.join(ends)}, typically within {recording.fit_error:.0%}.\n\n"
+        f"A batch took {' and '.join(ends)}, typically within {recording.fit_error:.1%}.\n\n"
         f"{_table(rows)}"
     )
 
@@ -116,33 +116,38 @@ def caveats(search: Search, chosen: Score) -> Iterator[str]:
     recording = search.recording
     settings, seen = recording.settings, recording.observed
     replayed = search.result(search.as_recorded, 1)
-    if (error := replayed.p99 / max(seen.p99, 1e-9) - 1) and abs(error) > _TOLERANCE and seen.p99:
+    if seen.p99 and abs(error := replayed.p99 / seen.p99 - 1) > _TOLERANCE:
         yield (
             f"The replay's p99 is {abs(error):.0%} {'above' if error > 0 else 'below'} the real "
             "one with the same settings, so trust the other figures no further than that."
         )
     if chosen.cost[1] < inf and not chosen.trusted:
         yield (
-            f"A is a guess: {chosen.result.guessed:.0%} of its requests run in batches unlike any "
-            "in the trace. Run it, and tune again from that trace."
+            f"A's figures are a guess: {chosen.result.guessed:.0%} of its requests run in batches "
+            "unlike any in the trace. Run it, and tune again from that trace."
         )
     if hunch := search.hunch(chosen):
         yield (
             f"{label(search, hunch.setting)} may be better still, but the trace has too few such "
             "batches to tell. Run it, and tune again from that trace."
         )
-    if chosen.result.lost > MOST_LOST:
-        yield f"Even A loses {chosen.result.lost:.0%} of the requests. Add instances, or send less."
+    if chosen.cost[0]:
+        yield "Even A cannot keep up with this load. Add instances, or send less."
+    if len(recording.service.curve.works) == 1 and settings.max_batch_size > 1:
+        yield (
+            "The batches were nearly all of one size, so what batching gains is unknown. Record "
+            "while the load rises and falls."
+        )
     if chosen.setting.instances != settings.instances:
         yield "Each instance is taken to be as quick as those recorded, which needs its own cores."
     if chosen.setting.size < settings.max_batch_size and not settings.function:
-        yield f"A request of more than {chosen.setting.size} rows will be refused; the trace has none."
+        yield f"A refuses requests of over {chosen.setting.size} rows. The trace has none."
     if not settings.max_batch_size:
         yield "The model has no batch dimension (max_batch_size is 0), so only instances can vary."
     if len(recording.workload.arrivals) < _FEW_REQUESTS:
         yield "So short a trace gives a rough p99. A few thousand requests are better."
     if recording.service.curve.times_ns[0] < _QUICK_BATCH_NS:
-        yield "The model is so quick that the callers' own work may be the limit. That is not replayed."
+        yield "The model is so quick that its callers' work, not replayed, may be the limit."
     if recording.cache_hits:
         yield f"{recording.cache_hits:,} requests that the cache answered are left out."
     for present, what in [

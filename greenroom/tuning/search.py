@@ -14,10 +14,12 @@ from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 
 MOST_LOST = 0.01
 MOST_GUESSED = 0.05
-LEAST_GAIN = 1.05  # Less than this is within the error of a replay.
 
+_LEAST_P99_GAIN = 1.1
+_LEAST_THROUGHPUT_GAIN = 1.05
 _LOADS = 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3
 _LOAD_RANGE = 1 / 16, 32
+_KEEPS_UP = 0.9
 _PRECISION = 1.03
 _PADDINGS = 0.1, 0.25, 0.5, 1
 
@@ -37,7 +39,7 @@ class Score(Struct, frozen=True):
     setting: Setting
     load: float  # As a multiple of the recorded one.
     result: Result
-    cost: tuple[float, float]  # Less is better.
+    cost: tuple[float, float]  # Less is better. The first is 0 if it keeps up with the load.
 
     @property
     def trusted(self) -> bool:
@@ -68,7 +70,7 @@ class Search:
             recording.settings.instances,
             recorded=True,
         )
-        self._instances = instances or recording.settings.instances
+        self._base = changed(self.as_recorded, instances=instances or recording.settings.instances)
 
     def config(self, setting: Setting) -> ModelConfig:
         config = self.recording.config
@@ -101,33 +103,29 @@ class Search:
 
     def run(self) -> Score:
         """One setting at a time: the size, then the delay or target, then the padding."""
-        base = changed(self.as_recorded, instances=self._instances)
+        base = self._base
         self._try([self.as_recorded, base])
         if not base.size:  # Its tensors have no batch dimension.
             return self.scores[base]
         plain = changed(base, recorded=False, delay=0, target=None)
-        self._try(changed(plain, size=size) for size in self._sizes())
-        for best in self._leaders(plain):
-            self._try(changed(best, delay=delay) for delay in self._delays())
+        self._try_sizes(plain)
+        leaders = [score.setting for score in self._ranked() if not score.setting.recorded]
+        for leader in leaders[:2] or [plain]:
+            self._try(changed(leader, delay=delay) for delay in self._delays())
         if target := self.p99_limit or base.target:
             self._try([changed(plain, target=target)])
         if base.padding is not None:
-            best = changed(self._best(self._trusted()).setting, recorded=False)
-            self._try(changed(best, padding=padding) for padding in _PADDINGS)
+            leader = changed(self._ranked()[0].setting, recorded=False)
+            self._try(changed(leader, padding=padding) for padding in _PADDINGS)
         # A change must pay for itself, and of settings that are as good, the plainest is best.
-        lost, cost = self._best(self._trusted()).cost
-        as_good = [
-            score
-            for score in self._trusted()
-            if score.cost[0] <= lost * LEAST_GAIN and score.cost[1] <= cost * LEAST_GAIN
-        ]
+        ranked = self._ranked()
+        as_good = [score for score in ranked if not self._beats(ranked[0], score)]
         return min(as_good, key=lambda score: _strangeness(score.setting, base))
 
     def hunch(self, chosen: Score) -> Score | None:
-        """A setting that looks much better, but only by batches unlike those in the trace."""
-        best = self._best(s for s in self.scores.values() if s.setting.instances == self._instances)
-        better = best.cost[0] < chosen.cost[0] or best.cost[1] * LEAST_GAIN**2 < chosen.cost[1]
-        return best if better and not best.trusted else None
+        """A setting that looks better, but only by batches unlike those in the trace."""
+        best = self._ranked(guesses=True)[0]
+        return best if self._beats(best, chosen) else None
 
     def curve(self, setting: Setting, around: float) -> list[Result]:
         """From a light load up to one that it cannot keep up with."""
@@ -141,23 +139,33 @@ class Search:
                 break
         return results
 
-    def _trusted(self) -> list[Score]:
-        """If the load itself lies beyond the trace, none is, and all must do."""
-        scores = [s for s in self.scores.values() if s.setting.instances == self._instances]
-        return [s for s in scores if s.trusted and s.cost[1] < inf] or scores
+    def _ranked(self, *, guesses: bool = False) -> list[Score]:
+        """Best first, of those that are no more of a guess than the recorded settings are."""
+        most = inf if guesses else self.scores[self._base].result.guessed + MOST_GUESSED
+        scores = [s for s in self.scores.values() if s.setting.instances == self._base.instances]
+        return sorted([s for s in scores if s.result.guessed <= most], key=lambda s: s.cost)
 
-    def _best(self, scores: Iterable[Score]) -> Score:
-        return min(scores, key=lambda score: score.cost)
+    def _beats(self, one: Score, other: Score) -> bool:
+        """By more than the error of a replay."""
+        gain = _LEAST_P99_GAIN if self.p99_limit is None else _LEAST_THROUGHPUT_GAIN
+        least, most = sorted([one.cost[0], other.cost[0]])
+        if least * _LEAST_THROUGHPUT_GAIN < most:
+            return one.cost[0] == least
+        return one.cost[1] * gain < other.cost[1]
 
-    def _leaders(self, plain: Setting) -> list[Setting]:
-        scores = sorted(self._trusted(), key=lambda score: score.cost)
-        return [score.setting for score in scores if not score.setting.recorded][:2] or [plain]
-
-    def _sizes(self) -> list[int]:
-        recorded = self.as_recorded.size
+    def _try_sizes(self, plain: Setting) -> None:
+        """From twice the recorded size down, until they are so small that the queue only grows."""
         least = max(arrival.form.size for arrival in self.recording.workload.arrivals)
-        sizes = {least, recorded, *(2**power for power in range((2 * recorded).bit_length()))}
-        return sorted((size for size in sizes if size >= least), reverse=True)
+        if len(self.recording.service.curve.works) == 1:  # Nothing says what a batch gains.
+            least = plain.size
+        powers = (2**power for power in range((2 * plain.size).bit_length()))
+        before = 0.0
+        for size in sorted({least, plain.size, *(n for n in powers if n >= least)}, reverse=True):
+            self._try([setting := changed(plain, size=size)])
+            result = self.result(setting, self.load)
+            if result.throughput < 0.8 * before:
+                break
+            before = max(before, result.throughput)
 
     def _delays(self) -> list[float]:
         """Round numbers, up to about the time of the smallest batch."""
@@ -173,31 +181,35 @@ class Search:
     def _score(self, setting: Setting) -> Score | None:
         if (limit := self.p99_limit) is None:
             result = self.result(setting, self.load)
-            lost = result.lost if result.lost > MOST_LOST else 0
-            return Score(setting, self.load, result, (lost, result.p99))
+            workload = self.recording.workload
+            offered = 0 if workload.callers else workload.rate * self.load
+            fails = result.lost > MOST_LOST or result.throughput < _KEEPS_UP * offered
+            pace = 1 / result.throughput if result.throughput else inf
+            return Score(setting, self.load, result, (pace if fails else 0, result.p99))
 
         def holds(load: float) -> bool:
             result = self.result(setting, load)
             return result.lost <= MOST_LOST and result.p99 <= limit
 
         # One run shows that a setting cannot come near the best so far.
-        known = [s.load for s in self.scores.values() if s.trusted and s.cost[1] < inf]
-        if not setting.recorded and known and not holds(max(known) / LEAST_GAIN):
+        near = 0 if setting.recorded else self._ranked()[0].load / _LEAST_THROUGHPUT_GAIN
+        if near and not holds(near):
             return None
-        load = _highest(holds, max(known) / LEAST_GAIN if known else 1)
+        load = _highest(holds, near or 1)
         result = self.result(setting, load or _LOAD_RANGE[0])
         return Score(setting, load, result, (0, 1 / result.throughput if load else inf))
 
 
 def _highest(holds: Callable[[float], bool], low: float) -> float:
-    """By doubling and then bisection, or 0 if no load is light enough."""
+    """By growing steps and then bisection, or 0 if no load is light enough."""
     least, most = _LOAD_RANGE
     while not holds(low):
         if (low := low / 2) < least:
             return 0
-    while low < most and holds(2 * low):
-        low *= 2
-    high = 2 * low
+    step = 1.125  # The answer is seldom far from the best so far.
+    while low < most and holds(step * low):
+        low, step = step * low, min(step * step, 2)
+    high = step * low
     while low < most and high > low * _PRECISION:
         middle = (low * high) ** 0.5
         low, high = (middle, high) if holds(middle) else (low, middle)

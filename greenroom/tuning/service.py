@@ -1,16 +1,13 @@
-"""How long a batch takes: a curve fitted to the recorded ones, and how they strayed from it."""
+"""How long a batch takes: a curve, the noise around it, and the way to an instance and back."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from statistics import median
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from msgspec import Struct
 
-_SAME_WORK = 1.1  # Batches this close in work share a point, until it has enough of them.
-_ENOUGH_BATCHES = 9
-_FEWEST_BATCHES = 3
+SAME_WORK = 1.1
 _NEAR = 1.5
-_MOST_NOISE = 1.5
 
 
 class Curve:
@@ -40,58 +37,39 @@ class Curve:
     def is_measured(self, work: float) -> bool:
         """Whether it lies among the points, and near one."""
         works = self.works
-        if not works[0] / _SAME_WORK <= work <= works[-1] * _SAME_WORK:
+        if not works[0] / SAME_WORK <= work <= works[-1] * SAME_WORK:
             return False
         at = bisect_left(works, work / _NEAR)
         return at < len(works) and works[at] <= work * _NEAR
 
 
+class Noise:
+    """How batches strayed from the curve, kept at the same place in the traffic for any settings.
+
+    It is made from each batch's requests, the factor on its time, and a stall in nanoseconds.
+    """
+
+    def __init__(self, batches: Sequence[tuple[int, float, float]] = ((1, 1, 0),)) -> None:
+        counts, self._factors, stalls_ns = zip(*batches)
+        self._firsts = [0, *accumulate(counts[:-1])]
+        self._stalled_ns = [0, *accumulate(stalls_ns)]
+
+    def applied(self, time_ns: float, first: int, requests: int) -> int:
+        """For a batch that comes after `first` requests. Each stall falls on one batch only."""
+        factor = self._factors[bisect_right(self._firsts, first) - 1]
+        start, stop = bisect_left(self._firsts, first), bisect_left(self._firsts, first + requests)
+        took_ns: float = time_ns * factor + self._stalled_ns[stop] - self._stalled_ns[start]
+        return round(took_ns)
+
+
 class Service(Struct, frozen=True):
-    """Each sequence is used in order, over and over, so slow spells stay together."""
+    """Each sequence is used in order, over and over."""
 
     curve: Curve
-    noise: Sequence[tuple[float, float]] = ((1, 0),)  # A factor, and a stall in nanoseconds.
+    noise: Noise = Noise()
     stages: bool = True  # Whether an instance takes its next batch early, as a thread does.
     # How long a batch takes to start: on an idle instance, straight after another, or if staged.
     from_idle_ns: Sequence[int] = (0,)
     from_answer_ns: Sequence[int] = (0,)
     from_staged_ns: Sequence[int] = (0,)
     way_back_ns: Sequence[int] = (0,)
-
-
-def fit_curve(batches: Iterable[tuple[float, int]]) -> Curve:
-    """Medians of (work, nanoseconds), levelled so that more work is never quicker."""
-    groups: list[list[tuple[float, int]]] = []
-    for batch in sorted(batches):
-        last = groups[-1] if groups else None
-        if last and (
-            batch[0] == last[-1][0]
-            or (len(last) < _ENOUGH_BATCHES and batch[0] <= last[0][0] * _SAME_WORK)
-        ):
-            last.append(batch)
-        else:
-            groups.append([batch])
-    groups = [group for group in groups if len(group) >= _FEWEST_BATCHES] or groups
-    works = [median(work for work, _ in group) for group in groups]
-    times = _levelled([(median(ns for _, ns in group), len(group)) for group in groups])
-    return Curve(dict(zip(works, times)))
-
-
-def noise_of(curve: Curve, work: float, took_ns: int) -> tuple[float, float]:
-    """A stall is as long whatever the batch, so it must not grow with a larger one."""
-    expected_ns = curve.time_ns(work)
-    factor = min(took_ns / expected_ns, _MOST_NOISE) if expected_ns else 1
-    return factor, took_ns - factor * expected_ns
-
-
-def _levelled(weighted: list[tuple[float, int]]) -> list[float]:
-    """Isotonic regression: values that fall are replaced by their weighted mean."""
-    pools: list[tuple[float, int, int]] = []
-    for value, weight in weighted:
-        count = 1
-        while pools and pools[-1][0] > value:
-            before, its_weight, its_count = pools.pop()
-            value = (before * its_weight + value * weight) / (its_weight + weight)
-            weight, count = weight + its_weight, count + its_count
-        pools.append((value, weight, count))
-    return [value for value, _, count in pools for _ in range(count)]

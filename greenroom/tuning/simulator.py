@@ -11,7 +11,7 @@ from greenroom._registry import Registry
 from greenroom.tuning.service import Service
 from greenroom.tuning.stand_in import RecordedIntake, Run, StandIn
 from greenroom.tuning.virtual_time import VirtualLoop
-from greenroom.tuning.workload import Arrival, Workload
+from greenroom.tuning.workload import Workload
 from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.collector.items import ItemCollector
 from greenroom_actors.config import ModelConfig
@@ -90,9 +90,9 @@ class _Callers:
 
     def _arrive(self, at: int) -> None:
         arrivals = self._arrivals
-        self._send(None)
+        self._send(held=False)
         while (at := at + 1) < self._on_time and arrivals[at].same_turn:
-            self._send(arrivals[at - 1])
+            self._send(held=True)
         if at < self._on_time:
             self._loop.call_at_ns(arrivals[at].at_ns - arrivals[0].at_ns, self._arrive, at)
 
@@ -104,14 +104,15 @@ class _Callers:
 
     def _send_again(self, at_ns: int) -> None:
         for position in range(self._answered.pop(at_ns)):
-            self._send(self._arrivals[self._sent - 1] if position else None)
+            self._send(held=position > 0)
 
-    def _send(self, after: Arrival | None) -> None:
+    def _send(self, *, held: bool) -> None:
+        """If the loop is `held` since the last request, the time between them passes here."""
         if self._sent == len(self._arrivals):
             return
         arrival = self._arrivals[self._sent]
-        if after is not None and arrival.same_turn:
-            self._loop.busy_for(arrival.at_ns - after.at_ns)
+        if held and arrival.same_turn:
+            self._loop.busy_for(arrival.at_ns - self._arrivals[self._sent - 1].at_ns)
         self._sent += 1
         if self._sent == len(self._arrivals):
             self.all_sent.set_result(None)

@@ -30,12 +30,11 @@ class Run:
     def __init__(self, service: Service, loop: VirtualLoop) -> None:
         self.service = service
         self.loop = loop
-        self.noise = cycle(service.noise)
         self.from_idle_ns = cycle(service.from_idle_ns)
         self.from_answer_ns = cycle(service.from_answer_ns)
         self.from_staged_ns = cycle(service.from_staged_ns)
         self.way_back_ns = cycle(service.way_back_ns)
-        self.batches = self.rows = self.busy_ns = 0
+        self.batches = self.rows = self.requests = 0
         self.guessed = 0  # Requests in batches unlike any that was measured.
 
 
@@ -91,13 +90,12 @@ class SimulatedExecutor:
                 continue
             record, curve = job.record, run.service.curve
             work = record.padded_cost or sum([request.form.cost for request in job.requests])
-            factor, stall_ns = next(run.noise)
-            took_ns = round(curve.time_ns(work) * factor + stall_ns)
+            took_ns = run.service.noise.applied(curve.time_ns(work), run.requests, record.requests)
             record.started_ns = record.collected_ns = self._loop.now_ns() + lead_ns
             record.computed_ns = record.split_ns = record.started_ns + took_ns
             run.batches += 1
             run.rows += record.rows
-            run.busy_ns += took_ns
+            run.requests += record.requests
             run.guessed += 0 if curve.is_measured(work) else record.requests
             self._running = True
             self._loop.call_at_ns(record.split_ns, self._finish, job)
