@@ -35,7 +35,7 @@ def serve(options: Namespace) -> int:
     log.setLevel(options.log_level.upper())
     try:
         load = choose_loader(options)
-        for module in "uvicorn", "starlette":
+        for module in "uvicorn", "starlette", "httptools":
             require(module, extra="http", needed_for="greenroom serve")
         if not options.no_grpc:
             require("grpc", extra="grpc", needed_for="greenroom serve, without --no-grpc,")
@@ -100,12 +100,14 @@ class _Server:
         from greenroom._serve.listeners import with_dashboard
         from greenroom.dashboard import dashboard_app
 
-        return with_dashboard(app, dashboard_app(self._engine), self._shared["api_key"])
+        dashboard = dashboard_app(self._engine)
+        return with_dashboard(app, dashboard, self._shared["api_key"], self._options.host)
 
     async def _listen(self, app: Any, claimed: socket.socket) -> None:
         import uvicorn
 
         from greenroom._serve.listeners import HttpServer, port_error
+        from greenroom.serving.uvicorn_protocol import OneWriteProtocol
 
         options, patience = self._options, self._options.grace + _LAST_REPLIES_SECONDS
         host, port = claimed.getsockname()[:2]
@@ -115,12 +117,14 @@ class _Server:
             raise port_error(error, host, port, "--http-port") from None
         settings = uvicorn.Config(
             app,
+            http=OneWriteProtocol,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            date_header=False,
             timeout_graceful_shutdown=math.ceil(patience),
         )
         async with AsyncExitStack() as grpc:

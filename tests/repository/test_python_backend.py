@@ -84,6 +84,7 @@ async def test_the_life_cycle_and_its_arguments(engine, serve, shared, tmp_path,
     }
     assert (told["backend"], told["parameters"]) == ("python", {"k": {"string_value": "v"}})
     assert (told["output"][0]["data_type"], told["output"][0]["dims"]) == ("TYPE_FP32", [-1])
+    assert told["instance_group"][0]["kind"] == "KIND_CPU"
     assert ("greenroom.models", logging.WARNING, "100% ready") in caplog.record_tuples
     await engine.unload("m")
     assert shared[0][1:] == ["finalized"]
@@ -118,6 +119,12 @@ async def test_an_exception_fails_only_the_request_that_caused_it(serve):
         ZeroDivisionError,
         6,
     )
+
+
+async def test_an_output_keeps_the_shape_it_was_given_even_through_an_ensemble(engine, serve, load):
+    await serve(each("[1, 2, 3]"))
+    await load({"e/config.pbtxt": chain("m")}, models=["e"])
+    assert [(await engine[name].infer(x(0)))["y"].shape for name in "me"] == [(3,), (3,)]
 
 
 async def test_the_model_shares_no_memory_with_its_callers(serve):

@@ -238,10 +238,15 @@ def test_one_file_is_served_under_its_own_name_on_uvloop(tmp_path):
     source = "import gc, uvloop\n" + each(
         "x * any(type(o) is uvloop.Loop and o.is_running() for o in gc.get_objects())"
     )
-    with serving(write(tmp_path, {"own.py": source}) / "own.py", "--no-grpc") as server:
+    with serving(
+        write(tmp_path, {"own.py": source}) / "own.py", "--no-grpc", "--dashboard"
+    ) as server:
         assert (server.infer(triton_http, "own", 3), server.grpc_address) == (3, None)
         assert httpx.post(f"{server.url}/v2/repository/models/own/unload").status_code == 403
-        assert httpx.get(f"{server.url}/dashboard/").status_code == 404
+        for host, status in ("localhost", 200), ("rebound.example", 400):
+            assert (
+                httpx.get(f"{server.url}/dashboard/", headers={"host": host}).status_code == status
+            )
 
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "room"]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from greenroom_actors.config import EnsembleStep, Input, ModelConfig, Output
+from greenroom_actors.config import EnsembleStep, ModelConfig
+from greenroom_actors.config.tensors import TensorSpec
 from greenroom_runtime.tensors import on_host
 
-Link = tuple[str, Input | Output, ModelConfig]  # A tensor's user in words, and what that expects.
+Link = tuple[str, TensorSpec, ModelConfig]  # A tensor's user in words, and what that expects.
 
 
 def check_fit(ensemble: ModelConfig, models: Sequence[ModelConfig]) -> None:
@@ -28,7 +29,7 @@ def check_fit(ensemble: ModelConfig, models: Sequence[ModelConfig]) -> None:
                 raise ValueError(f"the tensor {tensor!r} is {_words(first)}, but {_words(other)}")
 
 
-def with_rank(tensor: Any, spec: Input | Output, max_batch_size: int) -> Any:
+def with_rank(tensor: Any, spec: TensorSpec, max_batch_size: int) -> Any:
     """Between a model that batches and one that does not, a lone row gains or loses its axis."""
     extra = len(tensor.shape) - len(spec.dims)
     if max_batch_size and not spec.is_shape_tensor:

@@ -52,7 +52,8 @@ def make_plan(ordered: Sequence[EnsembleStep], streaming: Sequence[EnsembleStep]
         tuple(at for at, reader in enumerate(steps) if _feeds(step, reader)) for step in steps
     )
     waits = tuple(sum(at in fed for fed in readers) for at in range(len(steps)))
-    return Plan(tuple(steps), waits, readers, source, source and make_plan(later, streaming))
+    rest = None if source is None else make_plan(later, streaming)
+    return Plan(tuple(steps), waits, readers, source, rest)
 
 
 def _feeds(step: EnsembleStep, reader: EnsembleStep) -> bool:

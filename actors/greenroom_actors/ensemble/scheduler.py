@@ -55,6 +55,7 @@ class EnsembleScheduler(Scheduler):
         super().__init__(shell, blueprint, limiter)
         self.streams = config.decoupled or bool(self._streaming)
         self.config = dataclasses.replace(config, decoupled=self.streams)
+        self._otherwise_batched = models.otherwise_batched()
         self._plans: dict[tuple[str, ...], Plan] = {}
         self._runs: dict[Request, Run] = {}
         # Steps of one sequence take turns, or a stateless model before theirs could reorder them.
@@ -270,8 +271,10 @@ class EnsembleScheduler(Scheduler):
         response, form = respond(request), request.form
         for spec in self.config.outputs:
             if spec.name in tensors and (form.outputs is None or spec.name in form.outputs):
-                array = with_rank(on_host(tensors[spec.name]), spec, self.config.max_batch_size)
                 try:
+                    array = on_host(tensors[spec.name])
+                    if spec.name in self._otherwise_batched:
+                        array = with_rank(array, spec, self.config.max_batch_size)
                     response[spec.name] = send_home(array.copy() if shared else array, form.home)
                 except Exception as error:
                     return copy_failed("An output", error)

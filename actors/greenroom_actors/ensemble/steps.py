@@ -53,6 +53,16 @@ class StepModels:
                 raise ValueError(f"{step.model_name!r} does not take and give tensors")
         check_fit(self._config, [scheduler.config for scheduler in schedulers])
 
+    def otherwise_batched(self) -> set[str]:
+        """The tensors whose maker batches while the ensemble does not, or the other way round."""
+        batches = bool(self._config.max_batch_size)
+        return {
+            tensor
+            for step in self._config.ensemble_scheduling
+            if bool(self.shell(step).scheduler.config.max_batch_size) != batches
+            for tensor in step.output_map.values()
+        }
+
     def is_stateful(self, config: ModelConfig) -> bool:
         inner = (shell.scheduler.config for shell in self.loaded(config))
         return bool(config.sequence_batching) or any(c.sequence_batching for c in inner)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,8 +64,14 @@ class PythonModel(Model):
 
     def load(self, instance: InstanceInfo) -> None:
         kind, _, gpu = instance.device.partition(":")
+        found = "cuda:all" if kind == "cuda" else "cpu"  # Triton tells a model what "auto" came to.
+        groups = [
+            replace(group, device=found) if group.device == "auto" else group
+            for group in instance.config.instance_group
+        ]
+        told = triton_config(replace(instance.config, instance_group=groups), self._name)
         arguments = {
-            "model_config": json.dumps(triton_config(instance.config, self._name)),
+            "model_config": json.dumps(told),
             "model_instance_kind": "GPU" if kind == "cuda" else "CPU",
             "model_instance_name": f"{self._name}_0_{instance.index}",
             "model_instance_device_id": gpu or "0",

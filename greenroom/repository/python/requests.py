@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
+
+Answer = InferenceResponse | Iterator[InferenceResponse]
 
 _NO_OPTIONS = Options()
 
@@ -95,7 +97,7 @@ class InferenceRequest:
     def trace(self) -> InferenceTrace:
         return InferenceTrace()
 
-    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+    def exec(self, decoupled: bool = False) -> Answer:
         """A failure comes back as a response that has an error."""
         blocks_instance = threading.get_ident() == self._host.thread
         try:
@@ -103,15 +105,13 @@ class InferenceRequest:
         except Error as error:
             return self._failed(error, decoupled)
 
-    async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+    async def async_exec(self, decoupled: bool = False) -> Answer:
         try:
             return await asyncio.wrap_future(self._host.start(self._call(decoupled, False)))
         except Error as error:
             return self._failed(error, decoupled)
 
-    async def _call(
-        self, streams: bool, blocks_instance: bool
-    ) -> InferenceResponse | ResponseIterator:
+    async def _call(self, streams: bool, blocks_instance: bool) -> Answer:
         host = self._host
         shell = host.registry.find(*self._target)
         if not isinstance(shell.scheduler.blueprint.intake, TensorIntake):
@@ -152,7 +152,7 @@ class InferenceRequest:
         )
         return replace(options, parent=0, parameters=self._parameters)
 
-    def _failed(self, error: Error, decoupled: bool) -> Any:
+    def _failed(self, error: Error, decoupled: bool) -> Answer:
         response = InferenceResponse(error=to_triton(error))
         return iter([response]) if decoupled else response
 

@@ -93,7 +93,7 @@ def serialize_byte_tensor(input_tensor: Array) -> bytes:
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
-    data, items, end = bytes(encoded_tensor), [], 0
+    data, items, end = bytes(encoded_tensor), list[bytes](), 0
     while end < len(data):
         start = end + 4
         if (end := start + int.from_bytes(data[end:start], "little")) > len(data):
