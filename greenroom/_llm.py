@@ -8,7 +8,7 @@ from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.errors import ConfigError
 from greenroom_actors.generation.collector import StepCollector
-from greenroom_actors.generation.intake import GenerationIntake
+from greenroom_actors.generation.handover.intake import HandoverIntake
 from greenroom_actors.generation.limits import KVCache, Limits, plan_limits
 from greenroom_actors.generation.scheduler import GenerationBlueprint
 from greenroom_actors.generation.spec import Codec, ModelSpec
@@ -58,6 +58,8 @@ class LLM:
     max_beam_width: int = 8
     kv_cache: KVCache = field(default_factory=KVCache)
     speculative: Speculation | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
 
     def __post_init__(self) -> None:
         fields = Fields(self)
@@ -70,8 +72,14 @@ class LLM:
             fields.refuse(f"dtype must be one of {', '.join(_DTYPES)}, not {self.dtype!r}")
         fields.store("device", InstanceGroup(device=self.device).device)
         if self.device == "cuda:all":
-            fields.refuse("it runs on one device, so name one, such as 'cuda:0'")
-        for name in "max_batch_size", "max_num_tokens", "max_beam_width":
+            fields.refuse("name one device, such as 'cuda:0'. Further ranks take those after it")
+        for name in (
+            "max_batch_size",
+            "max_num_tokens",
+            "max_beam_width",
+            "tensor_parallel",
+            "pipeline_parallel",
+        ):
             fields.whole(name, 1)
         for name in "threads", "max_seq_len":
             if getattr(self, name) is not None:
@@ -96,8 +104,11 @@ class LLM:
             dynamic_batching=config.dynamic_batching
             or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
         )
-        intake = GenerationIntake(spec, limits, codec, getattr(model, "drafters", None))
-        return GenerationBlueprint(model, config, intake, lambda *_: StepCollector(spec), limits)
+        drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
+        intake = HandoverIntake(spec, limits, codec, drafters, identity)
+        return GenerationBlueprint(
+            model, config, intake, lambda *_: StepCollector(spec, limits), limits
+        )
 
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Codec]:
         for module in "torch", "transformers", "llguidance":
@@ -109,7 +120,14 @@ class LLM:
         checkpoint = read_checkpoint(str(self.source), self.dtype, on_cpu=device == "cpu")
         limits = self._limits(checkpoint.spec)
         backend = choose_backend(self.backend, checkpoint.dtype, on_cpu=device == "cpu")
-        model = LanguageModel(checkpoint, limits, backend, self.threads, self.speculative)
+        options = checkpoint, limits, backend, self.threads, self.speculative
+        if self.tensor_parallel == self.pipeline_parallel == 1:
+            model = LanguageModel(*options)
+        else:
+            from greenroom.backends.llm.parallel.model import ParallelLanguageModel, plan_layout
+
+            layout = plan_layout(checkpoint, self.tensor_parallel, self.pipeline_parallel, device)
+            model = ParallelLanguageModel(*options, layout)
         return model, checkpoint.spec, limits, checkpoint.codec
 
     def _limits(self, spec: ModelSpec) -> Limits:

@@ -6,19 +6,19 @@ from typing import Any, Literal, Self, cast
 
 from numpy.typing import ArrayLike
 
+from greenroom_actors.generation.handover.format import Handover
 from greenroom_actors.generation.intake import Call
 from greenroom_actors.generation.results import Completion
-from greenroom_actors.generation.sampling import Sampling
-from greenroom_actors.generation.scheduler import COMPLETION, GenerationScheduler
+from greenroom_actors.generation.sampling import DEFAULT_SAMPLING, Sampling
+from greenroom_actors.generation.scheduler import COMPLETION, HANDOVER, GenerationScheduler
 from greenroom_actors.generation.spec import Codec
 from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.request import RequestId, make_options
+from greenroom_actors.request import Options, RequestId, make_options
+from greenroom_actors.response import Response
 from greenroom_actors.shell import Shell
 from greenroom_actors.stream import Stream
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
-
-_DEFAULT_SAMPLING = Sampling()
 
 
 class LLMHandle:
@@ -41,7 +41,7 @@ class LLMHandle:
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Handover,
         sampling: Sampling | None = None,
         *,
         priority: int = 0,
@@ -54,24 +54,40 @@ class LLMHandle:
     ) -> Completion:
         """Continue text, token ids or chat messages. With an encoder, the prompt is its input.
 
-        Cancelling frees the request's place and blocks by the next step. Raises InvalidRequest,
+        A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the next step. Raises InvalidRequest,
         QueueFull, QueueTimeout, ModelError or Unavailable.
         """
         call = Call(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
-        request = self._shell.scheduler.submit(call, options)
-        try:
-            return cast(Completion, (await request.reply)[COMPLETION])  # type: ignore[misc]
-        except BaseException:
-            self._shell.cancel(request)
-            raise
+        return cast(Completion, (await self._ask(call, options))[COMPLETION])
+
+    async def prefill(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+    ) -> Handover:
+        """Read the prompt and draw the first token, for another engine's `generate` or `stream`.
+
+        Once it returns, this engine holds nothing for the request. Raises as `generate` does.
+        """
+        extras = decoder_prompt, cross_attention_mask
+        call = Call(prompt, _or_default(sampling), *extras, speculative=False, prefills=True)
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt)
+        return cast(Handover, (await self._ask(call, options))[HANDOVER])
 
     @asynccontextmanager
     async def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Handover,
         sampling: Sampling | None = None,
         *,
         priority: int = 0,
@@ -96,6 +112,14 @@ class LLMHandle:
         finally:
             self._shell.cancel(request)
 
+    async def _ask(self, call: Call, options: Options | None) -> Response:
+        request = self._shell.scheduler.submit(call, options)
+        try:
+            return cast(Response, await request.reply)  # type: ignore[misc]
+        except BaseException:
+            self._shell.cancel(request)
+            raise
+
     def __repr__(self) -> str:
         return f"<greenroom language model {self.name!r}, version {self.version}>"
 
@@ -112,4 +136,4 @@ class _Chunks:
 
 
 def _or_default(sampling: Sampling | None) -> Sampling:
-    return _DEFAULT_SAMPLING if sampling is None else sampling
+    return DEFAULT_SAMPLING if sampling is None else sampling

@@ -44,6 +44,7 @@ class Lease:
         self.published = 0  # In columns.
         self.cross: list[int] = []
         self.encoded = slot.source is None
+        self.arriving = False  # Its next step must first fill the prompt's blocks from a hand-over.
         self.proposer_state: dict[str, Any] = {}
         self.indirection: NDArray[np.int32] | None = None
         if slot.max_width > 1:
@@ -56,8 +57,11 @@ class PagedCache:
         self.pools = [BlockPool(spec.blocks) for spec in limits.pools]
         self.cross_pool = BlockPool(limits.cross_pool.blocks if limits.cross_pool else 0)
 
-    def open(self, slot: Slot) -> Lease | None:
-        """Start from the longest cached prefix. None if what the request knows would not fit."""
+    def open(self, slot: Slot, *, prefilled: bool = False) -> Lease | None:
+        """Start from the longest cached prefix, or else from the end of a `prefilled` prompt.
+
+        None if what the request knows would not fit.
+        """
         limits = self.limits
         tables = [Table(pool, spec.window) for pool, spec in zip(self.pools, limits.pools)]
         lease = Lease(slot, tables)
@@ -68,6 +72,8 @@ class PagedCache:
             for table in tables
         )
         if fits and (lease.encoded or self._hold_source(lease)):
+            if prefilled:
+                self._hold_prompt(lease)
             return lease
         self.close(lease)
         return None
@@ -91,7 +97,7 @@ class PagedCache:
             lease.indirection[: len(parents), :computed] = lease.indirection[parents, :computed]
         if lease.slot.keys is not None:
             self._publish(lease)
-        lease.encoded = True
+        lease.encoded, lease.arriving = True, False
         for table in lease.tables:
             if lease.slot.drafting is not None:  # Blocks that held only rejected drafts.
                 beyond = slice(self.limits.columns(computed) - table.passed, None)
@@ -149,6 +155,14 @@ class PagedCache:
             table.passed = self.limits.passed_columns(table.window, lease.computed)
             seen = [*range(min(sinks, columns)), *range(sinks + table.passed, columns)]
             table.lanes[0] = [table.pool.share(keys[column]) for column in seen]
+
+    def _hold_prompt(self, lease: Lease) -> None:
+        lease.computed = len(lease.slot.prompt)
+        lease.encoded = lease.arriving = True
+        columns = self.limits.columns(lease.computed)
+        for table in lease.tables:
+            table.passed = self.limits.passed_columns(table.window, lease.computed)
+            table.lanes[0] = [table.pool.take() for _ in range(columns - table.passed)]
 
     def _hold_source(self, lease: Lease) -> bool:
         pool, columns = self.cross_pool, self.limits.columns(lease.slot.source_length)

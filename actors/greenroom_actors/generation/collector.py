@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -9,6 +10,10 @@ from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.errors import Error
 from greenroom_actors.generation.buffers import StepBuffers, build_buffers
 from greenroom_actors.generation.draws import Draw, Drawn
+from greenroom_actors.generation.handover.cells import Parcel, prompt_cells
+from greenroom_actors.generation.handover.format import pack
+from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.slot import Slot
 from greenroom_actors.generation.spec import ModelSpec
 from greenroom_actors.generation.work import Advance, Generation, Work, blame_decoding
 from greenroom_actors.job import Job
@@ -25,20 +30,35 @@ class Step(Struct, frozen=True):
     draws: list[Draw]  # One for each of the buffers' logit rows, but for those of drafts.
     works: list[Work]
     speculates: bool
+    arriving: list[Parcel]  # To put in the cache before the model runs.
+    departing: dict[Slot, Parcel]  # To fill from the cache once it has.
 
 
 class StepCollector(Collector):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, limits: Limits) -> None:
         self._spec = spec
+        self._limits = limits
 
     def collect(self, job: Job) -> Collected:
         step: list[Work] = []
         draws: list[Draw] = []
+        arriving: list[Parcel] = []
+        departing: dict[Slot, Parcel] = {}
         failures: dict[int, Error] = {}
         for position, generation in enumerate(job.payloads):
             work: Work = generation.work
+            slot: Slot = generation.slot
             try:
-                draws += generation.slot.draws() if work.samples else ()
+                if work.lease.arriving and slot.arrival is not None:
+                    arriving.append(
+                        Parcel(prompt_cells(self._limits, work.lease), slot.arrival.cache)
+                    )
+                elif slot.departure is not None and work.samples:
+                    cells = prompt_cells(self._limits, work.lease)
+                    departing[slot] = Parcel(
+                        cells, np.empty(cells.count * self._spec.token_bytes, np.uint8)
+                    )
+                draws += slot.draws() if work.samples else ()
                 step.append(work)
             except Exception as error:
                 failures[position] = blame_decoding(error)
@@ -47,7 +67,9 @@ class StepCollector(Collector):
         spec = self._spec
         buffers = build_buffers(step, glm_positions=spec.glm_positions, cross=bool(spec.encoder))
         speculates = any(work.lease.slot.drafting is not None for work in step)
-        return Collected(Step(buffers, draws, step, speculates), failures or None)
+        return Collected(
+            Step(buffers, draws, step, speculates, arriving, departing), failures or None
+        )
 
     def split(
         self, job: Job, collected: Collected, returned: list[Any], partial: bool
@@ -66,7 +88,20 @@ class StepCollector(Collector):
                 row += work.width
             else:
                 results.append(Advance())
+        if departing := collected.batch.departing:
+            for position, generation in enumerate(job.payloads):
+                if (parcel := departing.get(generation.slot)) is not None:
+                    results[position] = _with_handover(generation, results[position], parcel)
         return results, False
+
+
+def _with_handover(
+    generation: Generation, outcome: Advance | Error, parcel: Parcel
+) -> Advance | Error:
+    if isinstance(outcome, Error) or (header := generation.slot.departure) is None:
+        return outcome
+    header = replace(header, cached_tokens=generation.progress.cached_tokens)
+    return replace(outcome, handover=pack(header, parcel.data.data))
 
 
 def _advance(generation: Generation, drawn: list[Drawn]) -> Advance | Error:

@@ -37,6 +37,8 @@ class Call(Struct, frozen=True):
     decoder_prompt: Any = None
     cross_attention_mask: Any = None
     speculative: Speculation | Literal[False] | None = None
+    prefills: bool = False  # It ends at its first token, with a hand-over.
+    chat: bool = False  # Its token ids were made from chat messages.
 
 
 class GenerationIntake:
@@ -245,7 +247,7 @@ class GenerationIntake:
             codec.encode(strings[0], special_tokens=False)  # Refused if there is no tokenizer.
         words = [self._tokens("stop", word) for word in sampling.stop if not isinstance(word, str)]
         ending = Ending(new_tokens, end_ids, Words(words), sampling.length_penalty)
-        context = [] if prompts.is_chat(call.prompt) else prompt[-_CONTEXT_TOKENS:]
+        context = [] if call.chat or prompts.is_chat(call.prompt) else prompt[-_CONTEXT_TOKENS:]
         grammar = None if sampling.json_schema is None else codec.grammar(sampling.json_schema)
         return Hypothesis(ending, Transcript(codec.decode, strings, context), grammar)
 

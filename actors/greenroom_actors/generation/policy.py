@@ -155,13 +155,13 @@ class GenerationPolicy:
             return "no_free_slot" if full else "token_budget"
         if full and not self._displace(request, ahead):
             return "no_free_slot"
-        while (lease := self.cache.open(slot)) is None:
+        while (lease := self.cache.open(slot, prefilled=slot.arrival is not None)) is None:
             if not self._displace(request, ahead):
                 return "kv_blocks"
         self._remove(request)
         generation.lease, generation.level = lease, level
         self.running[request] = generation
-        if not generation.progress.steps:
+        if not (generation.progress.steps or lease.arriving):
             generation.progress.cached_tokens = lease.computed + lease.encoded * slot.source_length
         return None
 

@@ -131,3 +131,6 @@ class _RequestFields(Fields):
                 f"each of {field} needs a length of 1 to {MAX_WORD_LENGTH}, not {len(word)}"
             )
         return word
+
+
+DEFAULT_SAMPLING = Sampling()

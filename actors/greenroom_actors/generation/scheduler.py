@@ -33,7 +33,10 @@ from greenroom_runtime.clock import to_ns
 from greenroom_runtime.threads import WorkerThread
 
 COMPLETION = "completion"
-"""The one output of every response."""
+"""The output that every response has."""
+
+HANDOVER = "handover"
+"""The other output of a request that only prefills."""
 
 
 class GenerationBlueprint(Blueprint, frozen=True):
@@ -227,8 +230,15 @@ class GenerationScheduler(Scheduler):
     def _enqueue(self, request: Request, slot: Slot) -> None:
         progress = Progress(request.number, len(slot.prompt) + slot.source_length)
         request.progress = progress
-        request.payload = Generation(slot, progress, isinstance(request.reply, Stream))
-        self._batcher.enqueue(request)
+        request.payload = generation = Generation(slot, progress, isinstance(request.reply, Stream))
+        if slot.arrival is not None:  # Its first token need not wait for a step.
+            progress.cached_tokens, progress.new_tokens = slot.arrival.cached_tokens, 1
+            # But a stream that has begun can no longer time out in the queue.
+            begins = generation.streams and request.deadline_ns is None
+            if (begins or slot.outputs) and (news := slot.news()) is not None:
+                self._tell(request, _response(request, generation, news), last=bool(slot.outputs))
+        if request.reply is not None:
+            self._batcher.enqueue(request)
 
     def _advance(
         self, request: Request, generation: Generation, advance: Advance, step: BatchRecord
@@ -240,8 +250,9 @@ class GenerationScheduler(Scheduler):
         )
         if not progress.steps:
             progress.first_step = request.first_batch = step
-            totals["prompt_tokens"] += progress.prompt_tokens
-            totals["cached_tokens"] += progress.cached_tokens
+            if slot.arrival is None:
+                totals["prompt_tokens"] += progress.prompt_tokens
+                totals["cached_tokens"] += progress.cached_tokens
         progress.steps += 1
         new_tokens = slot.known - len(slot.prompt)
         totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
@@ -254,14 +265,19 @@ class GenerationScheduler(Scheduler):
         if advance.news is None:
             return
         response = _response(request, generation, advance.news)
-        if slot.outputs:
+        if advance.handover is not None:
+            response[HANDOVER] = advance.handover
+        self._tell(request, response, last=bool(slot.outputs))
+        if isinstance(stream := request.reply, Stream) and stream.behind:
+            self.policy.pause(request, True)
+            stream.on_room = partial(self._resume, request)
+
+    def _tell(self, request: Request, response: Response, *, last: bool) -> None:
+        if last:
             self.shell.finish([request], [response], clean=True)
         elif isinstance(stream := request.reply, Stream):
             stream.produced += 1
             self.shell.emit(request, response)
-            if stream.behind and request.reply is not None:
-                self.policy.pause(request, True)
-                stream.on_room = partial(self._resume, request)
 
     def _resume(self, request: Request) -> None:
         if request.reply is not None:

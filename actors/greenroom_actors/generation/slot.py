@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.errors import InvalidRequest, ModelError
 from greenroom_actors.generation.beams import BeamSearch
 from greenroom_actors.generation.draws import Bias, Draw, Drawn
+from greenroom_actors.generation.handover.format import Arrival, FirstDraw, Header
 from greenroom_actors.generation.hypothesis import Hypothesis
 from greenroom_actors.generation.prefixes import PrefixKeys
 from greenroom_actors.generation.results import Beam
@@ -43,6 +45,8 @@ class Slot:
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
     drafting: Drafting | None = None
+    departure: Header | None = None  # It is only prefilled here.
+    arrival: Arrival | None = None  # It was prefilled elsewhere.
     outputs: list[Hypothesis] = field(default_factory=list)  # Set at the end, best first.
     _told_tokens: int = 0
     _told_characters: int = 0
@@ -93,6 +97,9 @@ class Slot:
                 "The model gave this request logits that are not numbers. If its dtype is float16, "
                 "try bfloat16 or float32."
             )
+        if self.departure is not None:
+            first = FirstDraw(drawn[0].tokens, drawn[0].logprobs, drawn[0].top)
+            self.departure = replace(self.departure, first=first)
         if self.search is not None:
             self.beams, parents = self.search.advance(self.beams, drawn)
             if not self.beams:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from greenroom_actors.errors import Error, blame
 from greenroom_actors.generation.cache import Lease
+from greenroom_actors.generation.handover.format import Handover
 from greenroom_actors.generation.limits import Limits
 from greenroom_actors.generation.results import Beam
 from greenroom_actors.generation.slot import Slot
@@ -48,6 +49,7 @@ class Advance(Struct, frozen=True, gc=False):
     parents: list[int] | None = None
     news: Beam | None = None
     accepted: int = 0  # The drafts whose keys are kept.
+    handover: Handover | None = None
 
 
 def depth_limit(slot: Slot, limits: Limits) -> int:

@@ -18,6 +18,7 @@ _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "*.m
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     source: str
+    config: Any
     family: Family
     dtype: torch.dtype
     kv_heads: int
@@ -64,6 +65,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     )
     return Checkpoint(
         source=source,
+        config=config,
         family=family,
         dtype=dtype,
         kv_heads=kv_heads,

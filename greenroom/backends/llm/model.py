@@ -34,6 +34,7 @@ class LanguageModel(Model):
         speculative: Speculation | None = None,
     ) -> None:
         self.drafters = Modes(speculative, checkpoint)
+        self.identity: dict[str, str] = {}  # Its copies share it, and fill it as they load.
         self._checkpoint = checkpoint
         self._limits = limits
         self._backend = backend
@@ -52,6 +53,7 @@ class LanguageModel(Model):
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
         self._network = network = self._make_network(instance)
+        self.identity.update(network.identity)
         target = describe_target(
             network, self._checkpoint, self._limits, instance.device, self._backend
         )
@@ -64,8 +66,12 @@ class LanguageModel(Model):
         assert network is not None and speculator is not None
         try:
             with torch.inference_mode():
+                for parcel in step.arriving:
+                    network.unpack(parcel)
                 named = step.buffers.named(packed_mask=network.attention.reads_packed_mask)
                 logits = network.logits(step.buffers, self._place(named))
+                for parcel in step.departing.values():
+                    network.fill(parcel)
                 if step.speculates:
                     return speculator.finish(step, logits, began)
                 return sample(logits, step.draws)

@@ -1,5 +1,6 @@
 """Transformers' own model code, run on packed tokens with our attention plugged in."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,15 @@ from torch import Tensor
 
 from greenroom.backends.llm.checkpoint import Checkpoint
 from greenroom.backends.llm.paging import KVMemory, PagedStep
+from greenroom.backends.llm.parcels import Packing, identify
 from greenroom.backends.llm.tuning import ATTENTION, tune_for_cpu
 from greenroom_actors.generation.buffers import Buffer, CrossBuffers, Patchwork, StepBuffers
+from greenroom_actors.generation.handover.cells import Parcel
 from greenroom_actors.generation.limits import Limits
 from greenroom_actors.generation.speculation.walk import Moves
 
+# Transformers patches its own classes while it loads, and two threads would leave them so.
+_ONE_LOAD = threading.Lock()
 _PLUG = "greenroom"
 _ATTENTION_INTERFACE: Any = transformers.AttentionInterface()  # type: ignore[no-untyped-call]
 
@@ -38,10 +43,13 @@ def _attend(
 _ATTENTION_INTERFACE.register(_PLUG, _attend)
 
 
-def load_weights(checkpoint: Checkpoint, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    model, report = getattr(transformers, checkpoint.family.loader).from_pretrained(
-        checkpoint.source, dtype=dtype or checkpoint.dtype, output_loading_info=True, **options
-    )
+def load_weights(
+    checkpoint: Checkpoint, dtype: torch.dtype | str | None = None, **options: Any
+) -> Any:
+    with _ONE_LOAD:
+        model, report = getattr(transformers, checkpoint.family.loader).from_pretrained(
+            checkpoint.source, dtype=dtype or checkpoint.dtype, output_loading_info=True, **options
+        )
     if missing := sorted(report["missing_keys"]):  # Transformers would leave them random.
         raise ValueError(
             f"{checkpoint.source!r} lacks {len(missing)} of its weights, such as {missing[0]}."
@@ -59,9 +67,12 @@ def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
 class Network:
     """The weights and the cache of one instance."""
 
+    identity: dict[str, str]  # Found while it loads.
+
     def __init__(self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> None:
         self.attention = ATTENTION[backend]
         self._family = family = checkpoint.family
+        self._packing = Packing(checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype)
         self._model = model = self._load(checkpoint).eval().requires_grad_(False).to(device)
         decoder = model.get_decoder()
         decoder.set_attn_implementation(_PLUG)
@@ -113,6 +124,14 @@ class Network:
         """Copy keys and values between cells, before the next step."""
         self._memory.move(moves)
 
+    def fill(self, parcel: Parcel) -> None:
+        """Copy its cells' keys and values into the parcel."""
+        for into, layer in zip(self._packing.views(parcel), self._memory.read(parcel.cells)):
+            into.copy_(layer)
+
+    def unpack(self, parcel: Parcel) -> None:
+        self._memory.write(parcel.cells, self._packing.copies(parcel))
+
     def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
         """Keep hidden states. Without `every_token`, only the rows with logits are finished."""
         self._every_token = every_token
@@ -141,7 +160,9 @@ class Network:
         return logits
 
     def _load(self, checkpoint: Checkpoint) -> Any:
-        return load_weights(checkpoint)
+        model = load_weights(checkpoint)
+        self.identity = identify(checkpoint, model)
+        return model
 
     def _tune(self, model: Any, backend: str) -> None:
         tune_for_cpu(model, self._family, backend)

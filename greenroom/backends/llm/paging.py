@@ -1,6 +1,6 @@
 """The KV cache's memory, and one step's way into it: from block tables to cells."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,35 @@ from torch import Tensor
 
 from greenroom.backends.llm.context import Attention, Context, LayerCache
 from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
+from greenroom_actors.generation.handover.cells import Cells
 from greenroom_actors.generation.limits import Limits, PoolSpec
 from greenroom_actors.generation.speculation.walk import Moves
 
 
 class KVMemory:
-    """Never cleared, since attention reads no cell that its own sequence has not filled."""
+    """Never cleared, since attention reads no cell that its own sequence has not filled.
+
+    A rank holds only part of it, so its `kv_heads` gives a number for each of its own layers.
+    """
 
     def __init__(
-        self, limits: Limits, kv_heads: int, head_size: int, dtype: torch.dtype, device: str
+        self,
+        limits: Limits,
+        kv_heads: int | Mapping[int, int],
+        head_size: int,
+        dtype: torch.dtype,
+        device: str,
     ) -> None:
         self._pools: list[Tensor] = []
 
         def allocate(pool: PoolSpec) -> dict[int, LayerCache]:
-            cells = (pool.blocks + 1) * limits.block_tokens
-            shape = len(pool.layers), 2, kv_heads, cells, head_size
+            held = dict.fromkeys(pool.layers, kv_heads) if isinstance(kv_heads, int) else kv_heads
+            heads = {layer: held[layer] for layer in pool.layers if layer in held}
+            shape = 2 * sum(heads.values()), (pool.blocks + 1) * limits.block_tokens, head_size
             memory = torch.empty(shape, dtype=dtype, device=device)
             self._pools.append(memory)
-            return {layer: LayerCache(*halves) for layer, halves in zip(pool.layers, memory)}
+            parts = memory.split_with_sizes([2 * count for count in heads.values()])
+            return {layer: LayerCache(*part.chunk(2)) for layer, part in zip(heads, parts)}
 
         self.limits = limits
         self.layers = {
@@ -40,7 +51,23 @@ class KVMemory:
         """Copy cells within each pool, in all its layers. All are read before any is written."""
         for memory, cells in zip(self._pools, moves):
             sources, targets = torch.from_numpy(cells).to(memory.device)
-            memory.index_copy_(3, targets, memory.index_select(3, sources))
+            memory.index_copy_(1, targets, memory.index_select(1, sources))
+
+    def read(self, cells: Cells) -> Iterator[Tensor]:
+        """For each layer that it holds: [keys and values, KV heads, cells, channels]."""
+        for cache, at in self._places(cells):
+            yield torch.stack([cache.keys.index_select(1, at), cache.values.index_select(1, at)])
+
+    def write(self, cells: Cells, layers: Iterable[Tensor]) -> None:
+        """Takes what `read` gives."""
+        for (cache, at), (keys, values) in zip(self._places(cells), layers, strict=True):
+            cache.keys.index_copy_(1, at, keys.to(at.device))
+            cache.values.index_copy_(1, at, values.to(at.device))
+
+    def _places(self, cells: Cells) -> Iterator[tuple[LayerCache, Tensor]]:
+        places = [(self.layers[layer][1], cells.layers[layer]) for layer in sorted(self.layers)]
+        for cache, at in *places, *zip(self.cross_layers.values(), cells.cross_layers):
+            yield cache, torch.from_numpy(at).to(cache.keys.device)
 
 
 class PagedStep:

@@ -1,0 +1,1 @@
+"""One language model across several processes, on torch.distributed."""

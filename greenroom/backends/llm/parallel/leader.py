@@ -1,0 +1,136 @@
+"""The first rank, which makes the others follow each call to its network."""
+
+import shutil
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.llm.parallel.followers import Followers
+from greenroom.backends.llm.parallel.network import Links, RankNetwork
+from greenroom_actors.errors import InstanceLost
+from greenroom_actors.generation.buffers import StepBuffers
+from greenroom_actors.generation.handover.cells import Parcel
+from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.speculation.walk import Moves
+
+
+class Crew:
+    """All the ranks of one instance. They fail together, since they cannot get back in step."""
+
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        self.followers = Followers(on_exit=links.abort)
+        self._seconds: float | None = None
+        self._folder: str | None = None
+        self._lost: str | None = None
+
+    def meet(self) -> None:
+        with self._guard():
+            self.followers.wait_until_ready()
+            self._folder = tempfile.mkdtemp(prefix="greenroom-ranks-")
+            self.followers.tell(self._folder)
+            self.links.connect(self._folder)
+            self.followers.wait_until_ready()
+        if self.links.world.on_cpu:  # NCCL goes on using its store.
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def limit_waits(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.links.limit_waits(seconds)
+        self.followers.limit_waits(seconds)
+
+    @contextmanager
+    def calling(self, method: str, *arguments: Any, **options: Any) -> Iterator[None]:
+        """The others call this method of their networks while the block runs."""
+        if self._lost is not None:
+            raise InstanceLost(self._lost)
+        with self._guard():
+            self.followers.tell((method, arguments, options))
+            yield
+
+    def stop(self) -> None:
+        self.followers.kill()
+        self.links.close()
+        self.followers.join()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._lost = f"The model's ranks have stopped: {self._cause(error)}"
+            # The callers keep this error, and must not keep the weights and sockets with it.
+            traceback.clear_frames(error.__traceback__)
+            self.stop()
+            raise InstanceLost(self._lost) from error
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
+            if self._seconds is None:
+                return "one of them did not get ready in time."
+            return f"one of them did not answer for {self._seconds:g} s (execution_timeout)."
+        endings = self.followers.endings() or [f"rank 0 raised {type(error).__name__}: {error}"]
+        return f"{'; '.join(endings)}."
+
+
+class LeaderNetwork(RankNetwork):
+    def __init__(
+        self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str, crew: Crew
+    ) -> None:
+        super().__init__(checkpoint, limits, device, backend, crew.links)
+        self._calling = crew.calling
+
+    def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+        with self._calling("logits", buffers):
+            return super().logits(buffers, tensors)
+
+    def move(self, moves: Moves) -> None:
+        with self._calling("move", moves):
+            super().move(moves)
+
+    def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
+        with self._calling("watch", layers, every_token=every_token):
+            super().watch(layers, every_token=every_token)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        with self._calling("embed", token_ids.to("cpu", copy=True)):
+            return super().embed(token_ids)
+
+    def head(self, states: Tensor) -> Tensor:
+        with self._calling("head", states.to("cpu", copy=True)):
+            return super().head(states)
+
+    def fill(self, parcel: Parcel) -> None:
+        cells = parcel.cells
+        with self._calling("send_cells", cells):
+            own = self._memory.read(cells)
+            for layer, into in enumerate(self._packing.views(parcel)):
+                for holder, share in self._shares(layer, into):
+                    share.copy_(
+                        self._receive_layer(cells, holder, layer, holder) if holder else next(own)
+                    )
+
+    def unpack(self, parcel: Parcel) -> None:
+        with self._calling("receive_cells", parcel.cells):
+            self._memory.write(parcel.cells, list(self._deal(parcel)))
+
+    def _deal(self, parcel: Parcel) -> Iterator[Tensor]:
+        """Send the others their shares, and yield its own."""
+        for layer, whole in enumerate(self._packing.copies(parcel)):
+            for holder, share in self._shares(layer, whole):
+                if holder:
+                    self._links.world.send(share.to(self._spare_row.device), holder)
+                else:
+                    yield share
+
+    def _shares(self, layer: int, whole: Tensor) -> Iterator[tuple[int, Tensor]]:
+        for holder in self._layout.holders(layer):
+            heads = self._layout.heads(holder, layer).keys
+            yield holder, whole[:, heads.start : heads.stop]

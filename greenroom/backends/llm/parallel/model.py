@@ -1,0 +1,108 @@
+"""A language model whose first rank is the instance's own thread.
+
+Scheduling, sampling and drafting happen there alone. The others follow its calls to the network.
+"""
+
+import dataclasses
+import os
+
+import torch
+
+from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.llm.model import LanguageModel
+from greenroom.backends.llm.network import Network
+from greenroom.backends.llm.parallel.follower import Plan
+from greenroom.backends.llm.parallel.layout import Layout
+from greenroom.backends.llm.parallel.leader import Crew, LeaderNetwork
+from greenroom.backends.llm.parallel.network import Links
+from greenroom.backends.llm.parallel.sharding import ANATOMIES
+from greenroom_actors.errors import ConfigError
+from greenroom_actors.generation.limits import Limits
+from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.model import InstanceInfo
+
+DEFAULT_WAIT_SECONDS = 120.0
+"""How long one rank waits for another within a step, unless there is an `execution_timeout`."""
+
+
+def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str) -> Layout:
+    """Raises ConfigError."""
+    config = checkpoint.config
+    if config.model_type not in ANATOMIES:
+        cause = "has an encoder" if config.is_encoder_decoder else "has layers of an unknown form"
+        raise ConfigError(
+            f"{checkpoint.source!r} is a {config.model_type} model, which {cause}, so it cannot be "
+            f"split. tensor_parallel and pipeline_parallel are for {', '.join(sorted(ANATOMIES))}."
+        )
+    if os.name != "posix" or not torch.distributed.is_available():
+        raise ConfigError("Splitting a model needs Linux or macOS, and torch.distributed.")
+    layout = Layout(
+        tensor=tensor,
+        pipeline=pipeline,
+        layer_count=len(checkpoint.spec.windows),
+        head_count=config.num_attention_heads,
+        kv_head_count=checkpoint.kv_heads,
+        vocab_size=checkpoint.spec.vocab_size,
+    )
+    if device != "cpu" and _gpu(device) + layout.size > (found := torch.cuda.device_count()):
+        raise ConfigError(
+            f"{layout.size} ranks need a GPU each, from {device} on, and PyTorch finds {found}. "
+            "Lower tensor_parallel or pipeline_parallel."
+        )
+    return layout
+
+
+class ParallelLanguageModel(LanguageModel):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        backend: str,
+        threads: int | None,
+        speculative: Speculation | None,
+        layout: Layout,
+    ) -> None:
+        threads = threads or max(min(torch.get_num_threads(), _cores() // layout.size), 1)
+        super().__init__(checkpoint, limits, backend, threads, speculative)
+        self._layout = layout
+        self._crew: Crew | None = None
+
+    def load(self, instance: InstanceInfo) -> None:
+        try:
+            super().load(instance)
+        except BaseException:
+            self.unload()
+            raise
+
+    def unload(self) -> None:
+        if self._crew is not None:
+            self._crew.stop()
+        super().unload()
+
+    def _make_network(self, instance: InstanceInfo) -> Network:
+        layout, device = self._layout, instance.device
+        self._crew = crew = Crew(Links.of(layout, 0, device))
+        # The others never see text, and a tokenizer is slow to load.
+        checkpoint = dataclasses.replace(self._checkpoint, codec=None)  # type: ignore[arg-type]
+        devices = [
+            f"cuda:{_gpu(device) + n}" if device != "cpu" else device for n in range(layout.size)
+        ]
+        crew.followers.start(
+            [
+                Plan(checkpoint, self._limits, self._backend, self._threads, layout, rank, own)
+                for rank, own in enumerate(devices)
+                if rank
+            ]
+        )
+        network = LeaderNetwork(self._checkpoint, self._limits, device, self._backend, crew)
+        crew.meet()
+        crew.limit_waits(instance.config.execution_timeout or DEFAULT_WAIT_SECONDS)
+        return network
+
+
+def _gpu(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,187 @@
+"""One rank's part of a model. All ranks make the same calls, and the first gets the results."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.llm.native.llama import FusedLlamaLayer
+from greenroom.backends.llm.network import Network, load_weights
+from greenroom.backends.llm.paging import KVMemory
+from greenroom.backends.llm.parallel.fused import SharedLlamaLayer
+from greenroom.backends.llm.parallel.groups import Group
+from greenroom.backends.llm.parallel.layout import Layout
+from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
+from greenroom.backends.llm.parcels import identify
+from greenroom.backends.llm.tuning import tune_for_cpu
+from greenroom_actors.generation.buffers import StepBuffers
+from greenroom_actors.generation.handover.cells import Cells
+from greenroom_actors.generation.limits import Limits
+
+
+@dataclass(frozen=True)
+class Links:
+    """A rank's way to the others. The model's hooks hold this, and not the network."""
+
+    layout: Layout
+    world: Group
+    stage: Group
+
+    @classmethod
+    def of(cls, layout: Layout, rank: int, device: str) -> "Links":
+        stage = Group(rank % layout.tensor, layout.tensor, device)
+        return cls(layout, Group(rank, layout.size, device), stage)
+
+    def connect(self, folder: str) -> None:
+        self.world.connect(f"{folder}/world")
+        self.stage.connect(f"{folder}/stage-{self.world.rank // self.layout.tensor}")
+
+    def limit_waits(self, seconds: float) -> None:
+        self.stage.limit_waits(seconds)
+        self.world.limit_waits(seconds)
+
+    def abort(self) -> None:
+        self.stage.abort()
+        self.world.abort()
+
+    def close(self) -> None:
+        self.stage.close()
+        self.world.close()
+
+    def embed(self, own_rows: nn.Module, token_ids: Tensor) -> Tensor:
+        words = self.layout.words(self.world.rank)
+        known = token_ids.clamp(words.start, words.stop - 1)
+        rows = own_rows(known - words.start).masked_fill_((known != token_ids)[..., None], 0)
+        return self.world.sum(rows.contiguous())
+
+    def join_logits(self, own: Tensor) -> Tensor:
+        widths = [len(self.layout.words(rank)) for rank in range(self.layout.size)]
+        return self.world.gather(own, widths, -1)
+
+
+class _SharedEmbedding(nn.Module):
+    def __init__(self, own_rows: nn.Module, links: Links) -> None:
+        super().__init__()
+        self.own_rows = own_rows
+        self._links = links
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self._links.embed(self.own_rows, token_ids)
+
+
+class RankNetwork(Network):
+    """It loads alone. `links` must be connected before anything else is called."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str, links: Links
+    ) -> None:
+        self._links = links
+        self._layout, self._rank = links.layout, links.world.rank
+        self._own_layers = self._layout.layers(self._rank)
+        super().__init__(checkpoint, limits, device, backend)
+        self._tapped: Sequence[int] = ()
+        self._taps: dict[int, Tensor] = {}
+        model, anatomy = self._model, ANATOMIES[self._model.config.model_type]
+        self._stack = getattr(model.get_decoder(), anatomy.layers)
+        model.set_input_embeddings(_SharedEmbedding(model.get_input_embeddings(), links))
+        fused = isinstance(self._stack[0], FusedLlamaLayer)
+        if self._layout.tensor > 1 and not fused:
+            for layer in self._stack:
+                for name in anatomy.summed:
+                    layer.get_submodule(name).register_forward_hook(
+                        lambda _, inputs, part: links.stage.sum(part.contiguous())
+                    )
+        if self._layout.pipeline > 1:
+            norm = model.get_decoder().get_submodule(anatomy.norm)
+            self._join_stages(norm, checkpoint.dtype, torch.float32 if fused else checkpoint.dtype)
+
+    def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+        logits = self._links.join_logits(super().logits(buffers, tensors))
+        self._collect_taps(len(buffers.token_ids))
+        self._links.stage.check()
+        self._links.world.check()
+        return logits
+
+    def head(self, states: Tensor) -> Tensor:
+        return self._links.join_logits(super().head(states))
+
+    def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
+        super().watch((), every_token=every_token)
+        self._tapped, taps, dtype = layers, self._taps, self._spare_row.dtype
+        for layer in set(layers).intersection(self._own_layers):
+            self._stack[layer - self._own_layers.start].register_forward_pre_hook(
+                lambda _, inputs, n=layer: taps.update({n: inputs[0][0].to(dtype, copy=True)})
+            )
+
+    def states(self) -> list[Tensor]:
+        return [*super().states(), *(self._taps[layer] for layer in self._tapped)]
+
+    def send_cells(self, cells: Cells) -> None:
+        """A follower's side of `fill`."""
+        for layer in self._memory.read(cells):
+            self._links.world.send(layer, 0)
+
+    def receive_cells(self, cells: Cells) -> None:
+        """A follower's side of `unpack`."""
+        layers = (self._receive_layer(cells, self._rank, n, 0) for n in self._own_layers)
+        self._memory.write(cells, layers)
+
+    def _receive_layer(self, cells: Cells, holder: int, layer: int, sender: int) -> Tensor:
+        heads = len(self._layout.heads(holder, layer).keys)
+        into = self._spare_row.new_empty(
+            2, heads, len(cells.layers[layer]), self._packing.head_size
+        )
+        return self._links.world.receive(into, sender)
+
+    def _collect_taps(self, tokens: int) -> None:
+        for layer in sorted(set(self._tapped)):
+            if not (holder := self._layout.holders(layer)[0]):
+                continue
+            if self._rank == holder:
+                self._links.world.send(self._taps[layer], 0)
+            elif self._rank == 0:
+                into = self._spare_row.new_empty(tokens, self._spare_row.shape[-1])
+                self._taps[layer] = self._links.world.receive(into, holder)
+
+    def _join_stages(self, norm: nn.Module, dtype: torch.dtype, between: torch.dtype) -> None:
+        """States pass down the stages, and the last gives them to all, for the output layer."""
+        world, tensor = self._links.world, self._layout.tensor
+        rank, last_stage = self._rank, self._layout.size - tensor
+
+        def receive(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            into = inputs[0].new_empty(inputs[0].shape, dtype=between)
+            return world.receive(into, rank - tensor), *inputs[1:]
+
+        def pass_on(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            if rank < last_stage:
+                world.send(inputs[0], rank + tensor)
+            return world.broadcast(inputs[0].to(dtype).contiguous(), last_stage)
+
+        if rank >= tensor:
+            self._stack[0].register_forward_pre_hook(receive)
+        norm.register_forward_pre_hook(pass_on)
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        # In the files' own dtype the weights are mapped, not read, so no rank ever holds them all.
+        config = deepcopy(checkpoint.config)
+        config.dtype = None
+        model = load_weights(checkpoint, "auto", config=config)
+        self.identity = identify(checkpoint, model)
+        cut(model, self._layout, self._rank, checkpoint.dtype)
+        return model
+
+    def _tune(self, model: Any, backend: str) -> None:
+        stage, ends = self._links.stage, self._own_layers.stop == self._layout.layer_count
+        kind = partial(SharedLlamaLayer, stage=stage) if stage.size > 1 else FusedLlamaLayer
+        tune_for_cpu(
+            model, self._family, backend, lambda layer, last: kind(layer, last=last and ends)
+        )
+
+    def _allocate(self, checkpoint: Checkpoint, limits: Limits, device: str) -> KVMemory:
+        heads = {n: len(self._layout.heads(self._rank, n).keys) for n in self._own_layers}
+        return KVMemory(limits, heads, checkpoint.head_size, checkpoint.dtype, device)

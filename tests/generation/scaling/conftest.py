@@ -1,0 +1,70 @@
+import socket
+import threading
+
+import pytest
+import transformers as tf
+
+from generation import tiny
+from generation.scaling.calls import UNEVEN, save_tokenizer
+from greenroom.backends.llm.paging import KVMemory
+from greenroom.backends.llm.parallel import follower, followers, network
+
+
+@pytest.fixture(scope="session")
+def uneven(tmp_path_factory):
+    """The folder of a model with SmolLM2's 9 heads and 3 KV heads, and with a tokenizer."""
+    folder = tmp_path_factory.mktemp("uneven")
+    tiny.build(tf.LlamaConfig(**UNEVEN), folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def poisoned_cache(monkeypatch):
+    """Reading a cell that was never written spoils the output."""
+    allocate = KVMemory.__init__
+
+    def poison(memory, *args):
+        allocate(memory, *args)
+        for pool in memory._pools:
+            pool.fill_(float("nan") if pool.is_floating_point() else -1)
+
+    monkeypatch.setattr(KVMemory, "__init__", poison)
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    """Followers run as threads, over real gloo, since a process takes seconds to import PyTorch.
+
+    Gives every rank's network, as they load.
+    """
+    loaded, build = [], network.RankNetwork.__init__
+
+    def load(self, *args):
+        build(self, *args)
+        loaded.append(self)
+
+    class Thread:
+        pid = 0
+        ending = None
+
+        def __init__(self, target, env, on_exit):
+            near, far = socket.socketpair()
+            self.sockets = [near]
+            self._thread = threading.Thread(target=self._run, args=(far, on_exit), daemon=True)
+            self._thread.start()
+
+        def _run(self, far, on_exit):
+            follower.serve(far)
+            self.ending = "returned"
+            on_exit()
+
+        def kill(self):
+            self.sockets[0].shutdown(socket.SHUT_RDWR)
+
+        def wait(self, seconds):
+            self._thread.join(seconds)
+
+    monkeypatch.setattr(followers, "Child", Thread)
+    monkeypatch.setattr(network.RankNetwork, "__init__", load)
+    return loaded

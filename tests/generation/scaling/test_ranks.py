@@ -1,0 +1,244 @@
+"""A model split over ranks gives what it gives whole."""
+
+import asyncio
+import gc
+import weakref
+from dataclasses import dataclass, field
+from itertools import product
+
+import pytest
+import torch
+import transformers as tf
+
+import greenroom as gr
+from generation import tiny
+from generation.scaling.calls import (
+    SCHEMA,
+    UNEVEN,
+    assert_same,
+    generate_all,
+    hand_over,
+    mixed_calls,
+)
+from generation.scripted import greedy, report
+from generation.speculation.models import blur
+from greenroom.backends.llm.paging import KVMemory
+from greenroom.backends.llm.parallel import network
+from greenroom.backends.llm.parallel.layout import Layout
+from greenroom.backends.llm.speculation.proposer import Proposer
+from greenroom_actors.generation.speculation.options import Speculation
+
+CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block": 4}}
+
+
+def split(tensor, pipeline):
+    return {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+
+
+@pytest.mark.parametrize(
+    ("family", "backend", "tensor", "pipeline"),
+    [
+        ("llama", "native", 2, 2),
+        ("llama", "torch", 3, 1),  # More ranks than KV heads.
+        ("mistral", "native", 2, 1),
+        ("qwen2", "torch", 2, 3),  # A stage with no layer in one of the pools.
+        ("qwen3", "native", 1, 3),
+        ("gpt2", "native", 2, 1),
+        ("gpt2", "torch", 2, 2),
+    ],
+)
+async def test_ranks_give_the_output_of_one(family, backend, tensor, pipeline, ranks, tmp_path):
+    model = tiny.build(tiny.CONFIGS[family](), tmp_path)
+    calls, options = mixed_calls(), {"backend": backend, **CROWDED}
+    async with tiny.loaded(tmp_path, **options) as (_, llm):
+        expected = await generate_all(llm, calls)
+    async with tiny.loaded(tmp_path, **options, **split(tensor, pipeline)) as (_, llm):
+        results = await generate_all(llm, calls)
+    assert len(ranks) == tensor * pipeline
+    assert_same(results, expected)
+    assert results[0].token_ids == tiny.generate(model, calls[0][0], 9)[0]
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+async def test_bfloat16_stays_close(backend, uneven, ranks):
+    found, sampling = [], greedy(6, logprobs=True, logit_bias={9: 100})
+    for layout in split(1, 1), split(2, 2):
+        async with tiny.loaded(uneven, dtype="bfloat16", backend=backend, **layout) as (_, llm):
+            found.append((await llm.generate(tiny.prompts(30)[0], sampling)).logprobs)
+    assert found[1] == pytest.approx(found[0], abs=0.3)
+
+
+def held(tensors):
+    """A view keeps all of its storage alive."""
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
+async def test_each_rank_holds_an_equal_share_of_uneven_heads(
+    tensor, pipeline, uneven, ranks, monkeypatch
+):
+    monkeypatch.setattr(network, "tune_for_cpu", lambda *_: None)  # It hides the weights.
+    weights = held(tf.AutoModelForCausalLM.from_pretrained(uneven).parameters())
+    cache = 4 * 2 * 3 * 16 * 4 * (64 + 16)  # Block 0 is spare.
+    async with tiny.loaded(uneven, cache={"max_tokens": 64}, **split(tensor, pipeline)):
+        for rank in ranks:
+            assert held(rank._model.parameters()) / weights == pytest.approx(1 / len(ranks), 0.03)
+            assert held(rank._memory._pools) == cache / len(ranks)
+
+
+def test_every_head_layer_and_word_has_its_place():
+    for group, kv_heads, pipeline in product([1, 2, 3, 7], [1, 2, 3, 8], [1, 3]):
+        for tensor in range(1, group * kv_heads + 1):
+            sizes = {"layer_count": 7, "head_count": group * kv_heads, "kv_head_count": kv_heads}
+            layout = Layout(tensor=tensor, pipeline=pipeline, vocab_size=211, **sizes)
+            assert [w for rank in range(layout.size) for w in layout.words(rank)] == [*range(211)]
+            for layer in range(7):
+                shares = [layout.heads(rank, layer) for rank in layout.holders(layer)]
+                assert len(shares) == tensor
+                assert sorted(q for s in shares for q in s.queries) == [*range(group * kv_heads)]
+                for share in shares:
+                    assert share.keys and {q // group for q in share.queries} == set(share.keys)
+
+
+async def test_drafts_are_checked_by_every_rank(uneven, ranks, tmp_path):
+    model = tiny.build(tf.LlamaConfig(**UNEVEN), tmp_path)
+    (prompt,), sampling = tiny.prompts(9), greedy(24, ignore_eos=True)
+    right = tiny.generate(model, prompt, 6)[0]
+    logits = model(torch.tensor([prompt + right])).logits[0, 8:-1]
+    blur(model, tmp_path)
+    drafting = gr.DraftModel(tmp_path, adaptive=False)
+    async with tiny.loaded(uneven, speculative=drafting, **split(2, 2)) as (engine, llm):
+        expected = await llm.generate(prompt, sampling, speculative=False)
+        assert_same([await llm.generate(prompt, sampling)], [expected])
+        assert 0 < (before := report(engine).accepted_tokens) < report(engine).draft_tokens
+
+        # Drawn from the target's own logits, every draft is taken, however unlikely it was.
+        unseeded = gr.Sampling(max_new_tokens=7)
+        result = await llm.generate(prompt, unseeded, speculative=gr.Draft(right, logits=logits))
+        assert result.token_ids[:6] == right and report(engine).accepted_tokens == before + 6
+
+
+async def test_every_rank_keeps_the_accepted_branch_of_a_tree(small_vocabulary, ranks, monkeypatch):
+    movers, move = set(), KVMemory.move
+    monkeypatch.setattr(KVMemory, "move", lambda m, cells: (movers.add(m), move(m, cells)))
+    trees = gr.Lookahead(window=2, ngram=3, adaptive=False)
+    calls = [([n, 3, 4, n, 3, 5, n], greedy(40, ignore_eos=True, logprobs=True)) for n in range(6)]
+    async with tiny.loaded(small_vocabulary, speculative=trees, **split(2, 2)) as (_, llm):
+        assert_same(
+            await generate_all(llm, calls), await generate_all(llm, calls, speculative=False)
+        )
+    assert len(movers) == 4
+
+
+@pytest.fixture
+def small_vocabulary(tmp_path):
+    tiny.build(tf.LlamaConfig(**UNEVEN | {"vocab_size": 9}), tmp_path)
+    return tmp_path
+
+
+@dataclass(frozen=True)
+class Watching(Speculation):
+    """Uses all that trained heads use of their target, and drafts nothing."""
+
+    seen: list = field(default_factory=list)
+
+    def _proposer(self, checkpoint):
+        seen = self.seen
+
+        class Watcher(Proposer):
+            reads, inner_layers = "all", (3, 0, 2)
+
+            def load(self, target):
+                self.target = target
+
+            def reach(self, options):
+                return 1
+
+            def propose(self, turns):
+                for turn in turns:
+                    seen.extend([turn.hidden, *turn.inner, self.target.head(turn.hidden)])
+                    seen.append(self.target.embed(torch.tensor([0, 130, 258])))
+                return [None] * len(turns)
+
+        return Watcher()
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+async def test_a_drafter_sees_the_states_of_every_stage(backend, uneven, ranks):
+    whole, parted = Watching(), Watching()
+    for watching, layout in (whole, split(1, 1)), (parted, split(2, 2)):
+        async with tiny.loaded(uneven, backend=backend, speculative=watching, **layout) as (_, llm):
+            await llm.generate(tiny.prompts(9)[0], greedy(3))
+    assert len(whole.seen) == 12
+    torch.testing.assert_close(parted.seen, whole.seen, atol=2e-3, rtol=1e-3)
+
+
+async def test_a_hand_over_crosses_between_any_two_layouts(uneven, ranks):
+    calls = [*mixed_calls(), ("Answer:", gr.Sampling(json_schema=SCHEMA, seed=1))]
+    cache = gr.KVCache(attention_windows=[6, None], sink_tokens=2)
+    async with gr.Engine() as engine:
+        one, four, copies = [
+            await engine.load(str(layout), gr.LLM(uneven, kv_cache=cache, **split(*layout)))
+            for layout in [(1, 1), (2, 2), (4, 1)]
+        ]
+        expected = await generate_all(one, calls)
+        for sides in (one, four), (four, copies), (copies, one):
+            assert_same(await asyncio.gather(*(hand_over(*sides, *c) for c in calls)), expected)
+
+
+@pytest.mark.parametrize("failing", [0, 3])
+async def test_an_error_in_one_rank_fails_the_step_and_all_ranks_start_again(
+    failing, uneven, ranks
+):
+    def run_out(*_, **__):
+        raise MemoryError("no room")
+
+    async with tiny.loaded(uneven, **split(2, 2)) as (_, llm):
+        expected = await llm.generate([5, 6], greedy(4))
+        next(rank for rank in ranks if rank._rank == failing)._stack[1].forward = run_out
+        with pytest.raises(gr.ModelError, match=f"rank {failing} [^;]*raised MemoryError: no room"):
+            await llm.generate([5, 6], greedy(4))
+        assert_same([await llm.generate([5, 6], greedy(4))], [expected])
+        assert len(ranks) == 8
+
+
+async def test_a_rank_that_cannot_load_fails_the_load(uneven, ranks, monkeypatch):
+    def cut(model, layout, rank, dtype, cut=network.cut):
+        assert rank != 1, "no room"
+        cut(model, layout, rank, dtype)
+
+    monkeypatch.setattr(network, "cut", cut)
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ModelError, match=r"rank 1 .*raised AssertionError: no room"):
+            await engine.load("m", gr.LLM(uneven, tensor_parallel=3))
+
+
+async def test_unloading_frees_every_rank_at_once(uneven, ranks):
+    gc.collect()
+    gc.disable()
+    try:
+        async with tiny.loaded(uneven, **split(2, 2)):
+            memories = [weakref.ref(rank._memory) for rank in ranks]
+            ranks.clear()
+        assert [memory() for memory in memories] == [None] * 4
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "message"),
+    [
+        ("t5", split(2, 1), "t5 model, which has an encoder, so it cannot be split"),
+        ("llama", split(5, 1), "tensor_parallel is 5, but the model has only 4 attention heads"),
+        ("llama", split(1, 4), "pipeline_parallel is 4, but the model has only 3 layers"),
+        ("llama", split(0, 1), "tensor_parallel must be"),
+        ("llama", split(1, 1.5), "pipeline_parallel must be"),
+    ],
+)
+async def test_a_split_that_cannot_be_made_is_refused(family, layout, message, tmp_path):
+    tiny.CONFIGS[family]().save_pretrained(tmp_path)
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ConfigError, match=message):
+            await engine.load("m", gr.LLM(tmp_path, **layout))
