@@ -8,6 +8,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
 
+from greenroom.serving.disconnect import RoughTimeout
 from greenroom.serving.failures import BodyTimeout, TooLarge, UnknownEncoding
 from greenroom.serving.json_text import parse_json
 from greenroom.serving.limits import Claim, ServerLimits
@@ -45,7 +46,7 @@ async def read_body(
     claim: Claim = scope[CLAIM]
     pieces, size, more = [], 0, True
     try:
-        async with asyncio.timeout(limits.body_timeout):
+        with RoughTimeout(limits.body_timeout):
             while more:
                 message = await receive()
                 if message["type"] != "http.request":

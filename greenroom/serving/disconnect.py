@@ -1,4 +1,4 @@
-"""Cancels a request's work when its HTTP client goes away."""
+"""Cancels a request's work when its HTTP client goes away, or stalls."""
 
 import asyncio
 from types import TracebackType
@@ -7,28 +7,26 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 # Watching takes a task, which costs more than a quick call does. So only slower calls get one.
-WATCH_AFTER_SECONDS = 0.02
+WATCH_AFTER_SECONDS = 0.05
+# Even a timer is too dear, so the blocks that are entered within this time share one.
+_SHARING_SECONDS = 0.01
+
+_entering: dict[asyncio.AbstractEventLoop, set["_Interruptible"]] = {}
 
 
-class CancelOnDisconnect:
-    """A `with` block that a disconnect cancels, and that then raises ClientDisconnect.
+class _Interruptible:
+    """A `with` block that is cancelled if `_until` returns, and that then raises `_error`."""
 
-    Enter it once the body has been read. It waits on `receive`, since the polling of
-    `Request.is_disconnected` sees nothing behind a BaseHTTPMiddleware.
-    """
-
-    __slots__ = ("_gone", "_receive", "_task", "_watcher")
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._gone = False
+    _error: type[Exception]
+    _watcher: asyncio.Task[None] | None = None
+    _interrupted = False
 
     def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
-        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None
-        self._watcher = task.get_loop().call_later(WATCH_AFTER_SECONDS, self._begin)
+        self._task = asyncio.current_task(loop := asyncio.get_running_loop())
+        if (group := _entering.get(loop)) is None:
+            group = _open_group(loop)
+        self._group = group
+        group.add(self)
 
     def __exit__(
         self,
@@ -36,18 +34,67 @@ class CancelOnDisconnect:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        watcher, self._watcher = self._watcher, None
-        assert watcher is not None
-        watcher.cancel()
-        if self._gone and not self._task.uncancel() and kind is asyncio.CancelledError:
-            raise ClientDisconnect from None
+        self._group.remove(self)
+        if self._watcher is None or self._task is None:
+            return
+        self._watcher.cancel()
+        self._watcher = None
+        if self._interrupted and not self._task.uncancel() and kind is asyncio.CancelledError:
+            raise self._error from None
 
-    def _begin(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
+    async def _until(self) -> None:
+        raise NotImplementedError
 
     async def _watch(self) -> None:
+        await self._until()
+        # A middleware's task group can swallow the watcher's cancellation.
+        if self._watcher is not None and self._task is not None:
+            self._interrupted = True
+            self._task.cancel()
+
+
+class CancelOnDisconnect(_Interruptible):
+    """A `with` block that a disconnect cancels, and that then raises ClientDisconnect.
+
+    Enter it once the body has been read. It waits on `receive`, since the polling of
+    `Request.is_disconnected` sees nothing behind a BaseHTTPMiddleware.
+    """
+
+    _error = ClientDisconnect
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+
+    async def _until(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             await asyncio.sleep(0)
-        if self._watcher is not None:  # A middleware's task group can swallow our cancellation.
-            self._gone = True
-            self._task.cancel()
+
+
+class RoughTimeout(_Interruptible):
+    """As `asyncio.timeout`, but cheaper, and up to a twentieth of a second late."""
+
+    _error = TimeoutError
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    async def _until(self) -> None:
+        await asyncio.sleep(self._seconds - WATCH_AFTER_SECONDS + _SHARING_SECONDS)
+
+
+def _open_group(loop: asyncio.AbstractEventLoop) -> set[_Interruptible]:
+    def watch_the_rest() -> None:
+        for block in group:
+            block._watcher = loop.create_task(block._watch())
+
+    def close() -> None:
+        del _entering[loop]
+        loop.call_later(WATCH_AFTER_SECONDS - _SHARING_SECONDS, watch_the_rest)
+
+    for other in list(_entering):
+        if other.is_closed():
+            _entering.pop(other, None)
+    group: set[_Interruptible] = set()
+    _entering[loop] = group
+    loop.call_later(_SHARING_SECONDS, close)
+    return group

@@ -17,6 +17,8 @@ import greenroom as gr
 from generation import scripted
 from greenroom.serving import json_text
 from greenroom.serving.kserve import grpc_schema, grpc_tensors
+from greenroom.serving.kserve.http_tensors import CallReader
+from greenroom.serving.kserve.tensors import to_raw
 from greenroom.serving.kserve.text_models import _SETTINGS
 from serving.live import direct
 from support import serving
@@ -27,14 +29,24 @@ ODD_VALUES = [
     *("", "x", "\ud800", "#1", "BYTES", "FP16", "\0", "x" * 300),
     *([], [[]], [1, [2]], [0, 2**62], [1] * 70, ["a", 1], {}, {"x": {}}, {"1": None}),
 ]
-PARAMETERS = "priority timeout sequence_id sequence_start sequence_end binary_data_output".split()
+PARAMETERS = [
+    "priority",
+    "timeout",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+    "binary_data_output",
+]
 
 
 def random_arrays(rng):
     arrays = {}
     for index in range(rng.randint(1, 3)):
         shape = [rng.randint(0, 3) for _ in range(rng.randint(1, 3))]
-        count, dtype = int(np.prod(shape)), np.dtype(rng.choice("? u1 u8 i2 i8 f4 f8 O".split()))
+        count, dtype = (
+            int(np.prod(shape)),
+            np.dtype(rng.choice(["?", "u1", "u8", "i2", "i8", "f4", "f8", "O"])),
+        )
         if dtype.hasobject:
             items = ["".join(rng.choices('a"\\[é\0', k=rng.randint(0, 5))) for _ in range(count)]
             array = np.array([item.encode() for item in items], object)
@@ -53,9 +65,9 @@ def inputs_of(library, arrays, **options):
         yield made
 
 
-def http_request(rng, arrays):
+def http_request(rng, arrays, **options):
     inputs = list(inputs_of(http_client, arrays, binary_data=lambda: rng.random() < 0.5))
-    content, length = http_client.InferenceServerClient.generate_request_body(inputs)
+    content, length = http_client.InferenceServerClient.generate_request_body(inputs, **options)
     return content[:length], content[length:] if length else b""
 
 
@@ -105,6 +117,34 @@ async def test_http_requests_come_back_whole_or_are_refused_as_the_clients_fault
                     assert reply.status_code in (200, 400, 413), (seed, sent, reply.text)
                     statuses.add(reply.status_code)
     assert statuses == {200, 400, 413}
+
+
+def test_a_remembered_request_reads_as_a_new_one_does():
+    def read(reader, head, tail):
+        try:
+            call, binary = reader.read(head + tail, b"%d" % len(head))
+        except gr.InvalidRequest as error:
+            return str(error)
+        inputs = {name: (a.dtype, a.shape, to_raw(a)) for name, a in call.inputs.items()}
+        seen = call.id, inputs, call.outputs, dict(call.parameters), binary
+        call.parameters.clear()  # As serving it does.
+        return seen
+
+    remembering = CallReader(LIMITS)
+    for seed in range(200):
+        rng = random.Random(seed)
+        head, tail = http_request(rng, random_arrays(rng), priority=1)
+        rest = b"," + head[1:]
+        heads = [b'{"id": "a"' + rest, b'{"id":"b"' + rest, rest, head, head]
+        heads += [
+            b'{"id":"%b","%b":"z"' % (n, key) + rest
+            for key in (b"id", rb"i\u0064")
+            for n in (b"1", b"2")
+        ]
+        for each in heads:
+            for data in rng.randbytes(len(tail)), tail, tail + b"!":
+                assert read(remembering, each, data) == read(CallReader(LIMITS), each, data), seed
+    assert remembering._plans
 
 
 async def test_no_setting_of_generate_is_the_servers_fault():

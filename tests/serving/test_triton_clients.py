@@ -13,7 +13,7 @@ from support import Gate, batching, rows, serving, until
 
 pytestmark = both_protocols
 
-NUMBER_TYPES = "u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8".split()
+NUMBER_TYPES = ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
 
 
 def double(batch):

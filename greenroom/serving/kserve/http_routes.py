@@ -19,7 +19,7 @@ from greenroom.serving.failures import Failure, Forbidden
 from greenroom.serving.json_text import parse_json
 from greenroom.serving.kserve import generate
 from greenroom.serving.kserve.calls import Call
-from greenroom.serving.kserve.http_tensors import JSON_LENGTH, read_call, write_reply
+from greenroom.serving.kserve.http_tensors import JSON_LENGTH, CallReader, write_reply
 from greenroom.serving.kserve.models import Served
 from greenroom.serving.kserve.service import Service
 from greenroom_actors.errors import InvalidRequest, Unavailable
@@ -54,6 +54,7 @@ class HttpRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._limits = service.limits
+        self._reader = CallReader(service.limits)
         self._actions: dict[str, tuple[str, Callable[[Request, str, str], Awaitable[Response]]]] = {
             "ready": ("GET", self._model_ready),
             "config": ("GET", self._config),
@@ -73,13 +74,16 @@ class HttpRoutes:
             Route("/v2/repository/models/{name:path}/unload", self._unload, methods=["POST"]),
         ]
 
-    async def serve_model(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+    def serve_model(self, path: str, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """`path` follows MODELS. It is read from its end, since a name may hold slashes."""
         model, _, action = path.rpartition("/")
         if action == "infer" and model:
             _check_method(scope, "POST")
-            await self._infer(*_name_and_version(model), scope, receive, send)
-            return
+            return self._infer(*_name_and_version(model), scope, receive, send)
+        return self._serve_other(path, scope, receive, send)
+
+    async def _serve_other(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        model, _, action = path.rpartition("/")
         if action in self._actions and (model or action == "stats"):
             method, handle = self._actions[action]
         else:
@@ -94,7 +98,7 @@ class HttpRoutes:
         given = dict(scope["headers"])
         body = await read_body(given, scope, receive, self._limits)
         model = self._service.model(name, version)
-        call, binary = read_call(body, given.get(JSON_LENGTH), self._limits)
+        call, binary = self._reader.read(body, given.get(JSON_LENGTH))
         del body
         with CancelOnDisconnect(receive):
             outputs = await model.infer(call)

@@ -1,6 +1,7 @@
 """The infer route's bodies: JSON, which binary tensors may follow."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -23,6 +24,10 @@ from greenroom_actors.shell import Shell
 from greenroom_runtime.tensors import Array
 
 JSON_LENGTH = b"inference-header-content-length"
+
+_MAX_PLANS = 1024
+_PLANNED_JSON_BYTES = 2048
+_LEADING_ID = re.compile(rb'\{"id": ?"([\w.:-]*)"')
 
 
 class _Input(Struct, gc=False):
@@ -48,11 +53,58 @@ class _Request(Struct, gc=False):
 _REQUEST = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
 
+_Key = tuple[bytes, int, bool]  # The JSON after any id, the bytes after it, and if it had no id.
 Binary = bool | dict[str, bool]  # Whether outputs go back as raw bytes: all of them, or by name.
 
 
-def read_call(body: bytes, json_length: bytes | None, limits: ServerLimits) -> tuple[Call, Binary]:
-    offset = len(body) if json_length is None else _json_length(json_length, len(body))
+class _Plan(Struct, frozen=True, gc=False):
+    """All that a request's JSON said, apart from its id."""
+
+    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # With their sizes in bytes.
+    outputs: list[str]
+    parameters: dict[str, Any]
+    binary: Binary
+
+
+class CallReader:
+    """A client with binary tensors repeats its JSON, so each text is parsed and checked once."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self._limits = limits
+        self._plans: dict[_Key, _Plan] = {}
+
+    def read(self, body: bytes, json_length: bytes | None) -> tuple[Call, Binary]:
+        offset = len(body) if json_length is None else _json_length(json_length, len(body))
+        if offset == len(body) or offset > _PLANNED_JSON_BYTES:
+            return _read_call(body, offset, self._limits)
+        leading = _LEADING_ID.match(body, 0, offset)
+        key = body[leading.end() if leading else 0 : offset], len(body) - offset, not leading
+        request_id = leading[1].decode() if leading else ""
+        if (plan := self._plans.get(key)) is None:
+            call, binary = _read_call(body, offset, self._limits)
+            self._remember(key, call, binary)
+            return call, binary
+        inputs: dict[str, Array] = {}
+        for name, shape, dtype, size in plan.inputs:
+            inputs[name] = np.ndarray(shape, dtype, body[offset : (offset := offset + size)])
+        return Call(request_id, inputs, plan.outputs, plan.parameters.copy()), plan.binary
+
+    def _remember(self, key: _Key, call: Call, binary: Binary) -> None:
+        """Only where every input is a plain view of its bytes, and no other id is in the text."""
+        arrays = call.inputs.items()
+        if (
+            b'"id"' in key[0]
+            or b"\\" in key[0]
+            or not all(isinstance(array.base, bytes) for _, array in arrays)
+        ):
+            return
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        inputs = [(name, array.shape, array.dtype, array.nbytes) for name, array in arrays]
+        self._plans[key] = _Plan(inputs, call.outputs, call.parameters.copy(), binary)
+
+
+def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[Call, Binary]:
     request = parse_json(body[:offset], _REQUEST, limits, non_finite=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
     check_count(request.inputs, requested, parameters)

@@ -21,10 +21,12 @@ from greenroom_actors.collector.intake import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
 from greenroom_actors.config.export import triton_config
 from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.request import Request, make_options
+from greenroom_actors.request import Options, Request, make_options
 from greenroom_actors.shell import Shell
 
 Document = dict[str, Any]
+
+_ONLY_ID = {"request_id"}
 
 
 class Served:
@@ -117,8 +119,8 @@ class ServedTensors(Served):
             given["outputs"] = call.outputs
         if parameters:
             take_sequence(parameters, given)
-        if not (given or parameters or stream):
-            return scheduler.submit(call.inputs, None)
+        if not (parameters or stream) and given.keys() <= _ONLY_ID:
+            return scheduler.submit(call.inputs, Options(call.id) if given else None)
         options = make_options(**given, stream=stream)
         if parameters:
             text = custom_parameters(parameters)

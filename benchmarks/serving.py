@@ -1,0 +1,81 @@
+"""`greenroom serve` against the real Triton server and LitServe, and under overload.
+
+    python benchmarks/serving.py [http] [grpc] [stream] [litserve] [overload]
+
+Both greenroom and Triton serve the same repository, with a Python-backend model that does nothing.
+The client is perf_analyzer, on the same cores. CALLERS sets its concurrencies, as in "1,32".
+"""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+
+import harness
+import serving_overload
+import serving_servers as servers
+
+CALLERS = [int(count) for count in os.environ.get("CALLERS", "1,32,256").split(",")]
+JSON = ["--input-tensor-format=json", "--output-tensor-format=json"]
+# Each section's title, protocol and perf_analyzer flags, and its peer with the ratio to reach.
+SECTIONS = {
+    "http": ("HTTP, binary tensors", "http", [], "Triton", 1),
+    "grpc": ("gRPC", "grpc", [], "Triton", 1),
+    "stream": ("gRPC, streaming", "grpc", ["--streaming"], "Triton", 1),
+    "litserve": ("HTTP, JSON tensors", "http", JSON, "LitServe", 2),
+}
+
+
+def analyze(server, protocol, callers, flags):
+    """The mean of three windows of 0.4 s, which perf_analyzer is told to take as stable."""
+    libraries = servers.peer_package("nvidia/cuda_runtime/lib")
+    with tempfile.NamedTemporaryFile("r", suffix=".csv") as report:
+        command = [servers.PEERS / "bin/perf_analyzer", "-m", "noop", "-i", protocol, *flags]
+        command += ["-u", f"127.0.0.1:{server.ports[protocol]}", f"--concurrency-range={callers}"]
+        command += ["--async", "--max-threads=1", "-p", "400", "-s", "9999", "-f", report.name]
+        env = os.environ | {"LD_LIBRARY_PATH": libraries}
+        ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=20)
+        if ran.returncode:
+            sys.exit(f"perf_analyzer failed:\n{ran.stdout}{ran.stderr}")
+        (row,) = csv.DictReader(report)
+    return {
+        "requests/s": float(row["Inferences/Second"]),
+        "p50 us": float(row["p50 latency"]),
+        "p99 us": float(row["p99 latency"]),
+    }
+
+
+def compare(title, protocol, flags, peer, target):
+    with ExitStack() as stack:
+        servers.write_model(
+            repository := stack.enter_context(tempfile.TemporaryDirectory()), "noop"
+        )
+        theirs = servers.triton(repository) if peer == "Triton" else servers.litserve()
+        running = {"greenroom": stack.enter_context(servers.greenroom(repository))}
+        running[peer] = stack.enter_context(theirs)
+        for callers in CALLERS:
+            contenders = {
+                name: partial(analyze, server, protocol, callers, flags)
+                for name, server in running.items()
+            }
+            samples = harness.interleave(contenders)
+            harness.report(f"{title}, {callers} callers", samples, "requests/s", [peer])
+            ratios = harness.ratios(samples, "greenroom", peer, "requests/s")
+            harness.print_target(f"\nRate over {peer}'s", ratios, target)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the servers are stopped.
+    chosen = sys.argv[1:] or [*SECTIONS, "overload"]
+    if not set(chosen) <= {*SECTIONS, "overload"}:
+        sys.exit(__doc__)
+    print(harness.machine())
+    for section in chosen:
+        if section == "overload":
+            serving_overload.run()
+        else:
+            compare(*SECTIONS[section])
