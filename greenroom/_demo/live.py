@@ -82,9 +82,9 @@ async def _embed(engine: gr.Engine, path: str, texts: list[str]) -> Load:
     """Dynamic batching: documents of a few sentences, some of which have been seen before."""
     config = dataclasses.replace(
         workload.config(workload.BY_LENGTH, instances=2),
-        max_batch_size=8,
-        dynamic_batching=gr.DynamicBatching(max_queue_delay=0.02, max_padding=0.25),
-        response_cache=gr.ResponseCache(max_bytes=2**20),
+        max_batch_size=6,
+        dynamic_batching=gr.DynamicBatching(max_padding=0.25),
+        response_cache=gr.ResponseCache(max_bytes=2**18),
     )
     model = await engine.load("embed", gr.OnnxModel(path, threads=1), config)
     requests = sorted(workload.tokenize(texts), key=lambda tokens: tokens["input_ids"].size)[:80]
@@ -118,7 +118,9 @@ async def _listen(engine: gr.Engine) -> Load:
         inputs=[gr.Input("frames", "FP32", [_FRAMES, _FEATURES])],
         outputs=[gr.Output("speech", "FP32", [1])],
         sequence_batching=gr.SequenceBatching(
-            oldest=gr.Oldest(max_candidate_sequences=12, max_queue_delay=0.01),
+            oldest=gr.Oldest(
+                max_candidate_sequences=12, preferred_batch_size=[4], max_queue_delay=0.02
+            ),
             state=[gr.State("hidden", "next_hidden", "FP32", [_HIDDEN])],
         ),
         instance_group=[gr.InstanceGroup(count=2)],

@@ -34,13 +34,13 @@ class Evidence(Struct, frozen=True):
 
 
 class Verdict(Struct, frozen=True):
-    title: str
     evidence: str
     remedy: str
 
 
 class Finding(Verdict, frozen=True):
     rule: str
+    title: str
     model: str
 
 
@@ -64,12 +64,11 @@ def unequal_shapes(seen: Evidence) -> Verdict | None:
             shapes.setdefault(name, set()).add(shape[1:])
     name = max(shapes, key=lambda name: len(shapes[name]), default="x")
     return Verdict(
-        "Unequal shapes split the batches",
         f"{len(cut) / len(ran):.0%} of requests ran in a batch that another shape cut short, "
         f"typically at {median(cut):g} of {limit} rows. They came in {len(kinds)} shapes.",
-        f"Give the input {name!r} a `pad_value`, or `allow_ragged_batch=True` if the model takes "
-        "rows joined end to end. If shapes must stay exact, `group_by_length=True` gathers equal "
-        "ones.",
+        f"Give the input {name!r} a `pad_value` and list the outputs, or `allow_ragged_batch=True` "
+        "if the model takes rows joined end to end. If shapes must stay exact, "
+        "`group_by_length=True` gathers equal ones.",
     )
 
 
@@ -88,9 +87,8 @@ def useless_delay(seen: Evidence) -> Verdict | None:
     if len(delayed) < max(ENOUGH_REQUESTS, len(known) / 2) or joined > len(delayed) / 10:
         return None
     return Verdict(
-        "The delay buys nothing",
         f"Batches typically waited {duration(median(fill for _, fill in delayed) / 1e9)} to fill "
-        f"while an instance was free, and only {joined / len(delayed):.0%} of their requests came "
+        f"while an instance was free, and {joined or 'none'} of their {len(delayed)} requests came "
         "in that time.",
         "Set `max_queue_delay=0`. Requests still form batches while the instances are busy.",
     )
@@ -102,7 +100,6 @@ def blocked_loop(seen: Evidence) -> Verdict | None:
     if len(held) < max(3, len(batches) / 2):
         return None
     return Verdict(
-        "The model blocks the event loop",
         f"It is an `async def`, and in {len(held)} of {len(batches)} batches it went about "
         f"{duration(median(held) / 1e9)} without awaiting. Nothing else in the service ran then.",
         "Make it a plain `def`, which runs on a thread of its own, or move the slow call into "
@@ -113,14 +110,13 @@ def blocked_loop(seen: Evidence) -> Verdict | None:
 def starved_instances(seen: Evidence) -> Verdict | None:
     if len(seen.ran) < ENOUGH_REQUESTS:
         return None
-    title, batching = "Instances starve while requests wait", seen.model.settings.batching
+    batching = seen.model.settings.batching
     since_ns = max(seen.waits_from_ns, min(request.arrived_ns for request, _ in seen.ran))
     span_ns = max(request.ended_ns for request, _ in seen.ran) - since_ns
     limited = [w for w in seen.waits if w.reason == "rate_limited" and w.until_ns > since_ns]
     limited_ns = sum(wait.until_ns - max(wait.since_ns, since_ns) for wait in limited)
     if limited_ns > 0.3 * span_ns > 0:
         return Verdict(
-            title,
             f"For {min(limited_ns / span_ns, 1):.0%} of the time a batch was ready and an instance "
             "was free, but the rate limiter had given its resources to others.",
             "Raise the total in `gr.Engine(resources=...)`, give this model a lower number as its "
@@ -139,9 +135,8 @@ def starved_instances(seen: Evidence) -> Verdict | None:
     if len(late) < len(seen.ran) / 2:
         return None
     return Verdict(
-        title,
         f"With more requests queued, a finished batch typically waited "
-        f"{duration(median(late) / 1e9)} for the event loop, which is over twice as long as it ran.",
+        f"{duration(median(late) / 1e9)} for the event loop, over twice as long as it ran.",
         "The event loop is the bottleneck, so more instances will not help. Move work off it, "
         "raise `max_batch_size` so that each turn does more, or run more processes.",
     )
@@ -160,7 +155,6 @@ def endless_sequences(seen: Evidence) -> Verdict | None:
     expired, ended = seating.endings.get("expired", 0), sum(seating.endings.values())
     if idle and len(idle) >= max(len(seating.seats) / 2, 1 if sequences.backlog else 5):
         return Verdict(
-            "Sequences never end",
             f"{len(idle)} of the {len(seating.seats)} longest-held slots have had no step for over "
             f"{limit_ns // SECOND_NS} s, with {sequences.backlog} in the backlog.",
             "Leave `async with model.sequence()` when its work is done, or set a shorter "
@@ -168,7 +162,6 @@ def endless_sequences(seen: Evidence) -> Verdict | None:
         )
     if expired >= max(5, ended / 2):
         return Verdict(
-            "Sequences never end",
             f"{expired} of the last {ended} sequences were left to expire, and each held its slot "
             "idle until then.",
             "Send `end=True` with the last step, or use `async with model.sequence()`. If they "
@@ -183,7 +176,6 @@ def wasted_padding(seen: Evidence) -> Verdict | None:
     if len(seen.ran) < ENOUGH_REQUESTS or cost >= 0.7 * padded:
         return None
     return Verdict(
-        "Much of the work is padding",
         f"{1 - cost / padded:.0%} of what the model computed in its latest batches was padding.",
         "Lower `max_padding`, and leave `group_by_length` on.",
     )
@@ -199,7 +191,6 @@ def overload(seen: Evidence) -> Verdict | None:
     if failed < max(5, ended / 20) or shed <= others:
         return None
     return Verdict(
-        "More arrives than the model can serve",
         f"{failed} requests were refused or failed in the last {RECENT_NS // SECOND_NS} s, mostly "
         "for a full queue or a timeout.",
         "Add instances or raise `max_batch_size`. If the load only comes in bursts, raise "
@@ -213,7 +204,6 @@ def small_kv_cache(seen: Evidence) -> Verdict | None:
     if preempted < max(3, len(made) / 5):
         return None
     return Verdict(
-        "Generations are pre-empted and computed again",
         f"{preempted} of the last {len(made)} had to give up their KV blocks at least once.",
         "Raise `gr.KVCache(max_tokens=...)`. If they gave way to higher priorities, raise "
         "`max_batch_size` too.",
@@ -225,31 +215,31 @@ def crashed_actor(seen: Evidence) -> Verdict | None:
     if actor is None or not actor.restarts:
         return None
     return Verdict(
-        "An actor has crashed",
-        f"{actor.name!r} was restarted. Restarts: {actor.restarts}. Last error: {actor.last_error}",
+        f"{actor.name!r} (restarts: {actor.restarts}) last raised {actor.last_error}",
         "This is a bug in greenroom. The `greenroom` logger has the traceback to report.",
     )
 
 
-RULES: tuple[Callable[[Evidence], Verdict | None], ...] = (
-    crashed_actor,
-    blocked_loop,
-    overload,
-    starved_instances,
-    endless_sequences,
-    unequal_shapes,
-    useless_delay,
-    small_kv_cache,
-    wasted_padding,
-)
+RULES: dict[Callable[[Evidence], Verdict | None], str] = {
+    crashed_actor: "An actor has crashed",
+    blocked_loop: "The model blocks the event loop",
+    overload: "More arrives than the model can serve",
+    starved_instances: "Instances starve while requests wait",
+    endless_sequences: "Sequences never end",
+    unequal_shapes: "Unequal shapes split the batches",
+    useless_delay: "The delay buys nothing",
+    small_kv_cache: "Generations are pre-empted and computed again",
+    wasted_padding: "Much of the work is padding",
+}
+TITLES = {rule.__name__: title for rule, title in RULES.items()}
 
 
 def findings(moment: Moment) -> list[Finding]:
     """The gravest kind first."""
     evidence = list(_evidence(moment))
     return [
-        Finding(v.title, v.evidence, v.remedy, rule.__name__, label(moment, seen.model.key))
-        for rule in RULES
+        Finding(v.evidence, v.remedy, rule.__name__, title, label(moment, seen.model.key))
+        for rule, title in RULES.items()
         for seen in evidence
         if (v := rule(seen)) is not None
     ]

@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
 from greenroom._explain import find, steps_of
-from greenroom.dashboard.findings import findings
+from greenroom.dashboard.findings import TITLES, findings
 from greenroom.dashboard.views import Json
 from greenroom.dashboard.views.actors import actors
 from greenroom.dashboard.views.batch import batch_view, company, find_batch
@@ -41,7 +41,7 @@ class Reader:
         return slots(moment)
 
     def findings(self, moment: Moment) -> Json:
-        return {"findings": findings(moment)}
+        return {"findings": findings(moment), "rules": TITLES}
 
     def actors(self, moment: Moment) -> Json:
         earlier, now_ns = self._actors, moment.now_ns
@@ -53,6 +53,7 @@ class Reader:
 
     def timeline(self, moment: Moment, before: int | None = None) -> Json:
         if before is None:
+            moment.detach()
             self._shown.append(moment)
             return timeline(moment)
         return timeline(self._holding(moment, before), before)
@@ -95,10 +96,10 @@ class Reader:
     def _holding(self, moment: Moment, number: int) -> Moment:
         """The moment that shows most of what was around a batch."""
         for then in self._moments(moment):
-            if then.batches and then.batches[0].number <= number <= then.batches[-1].number:
-                if any(batch.number == number for batch in then.batches):
-                    self._opened.append(then)
-                    return then
+            if any(batch.number == number for batch in then.batches):
+                then.detach()
+                self._opened.append(then)
+                return then
         for then in moment, *self._shown:
             if find_batch(then, number):
                 return then

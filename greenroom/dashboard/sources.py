@@ -62,16 +62,16 @@ class LiveSource(Source):
         return await self._on_its_loop(lambda: self._answer(view, arguments))
 
     async def trace(self) -> SavedTrace:
-        moment = await self._on_its_loop(self._detached)
+        moment = await self._on_its_loop(self._frozen)
         return await asyncio.to_thread(flatten, moment)
 
     def _look(self, whole: bool) -> Moment:
         return look(self._engine._started(), None if whole else MAX_POLLED_RECORDS)
 
-    def _detached(self) -> Moment:
+    def _frozen(self) -> Moment:
         if not (moment := self._look(True)).capacity:
             raise ConfigError(TRACE_OFF)
-        moment.detach()
+        moment.freeze()
         return moment
 
     def _answer(self, view: str, arguments: dict[str, Any]) -> bytes:

@@ -5,6 +5,8 @@ import gzip
 import json
 import os
 import zlib
+from collections.abc import Iterable
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,10 @@ class _Header(msgspec.Struct):
 
 def to_json(value: object) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        return msgspec.json.encode(value, enc_hook=_plain_scalar)
     except UnicodeEncodeError:  # A name or an id holds half of a surrogate pair.
-        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
+        plain = msgspec.to_builtins(value, enc_hook=_plain_scalar)
+        return json.dumps(plain, ensure_ascii=False).encode(errors="replace")
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
@@ -81,6 +84,13 @@ def load(path: str | os.PathLike[str]) -> SavedTrace:
     return trace
 
 
+def _plain_scalar(value: Any) -> Any:
+    """A config or an id may be given as NumPy's scalars, or as a subclass such as an enum."""
+    if isinstance(value, str):
+        return str(value)
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
 def _read(name: str) -> bytes:
     with open(name, "rb") as file:
         zipped = file.peek(2)[:2] == b"\x1f\x8b"
@@ -102,13 +112,11 @@ def _missing(trace: SavedTrace) -> str | None:
     ran.update(number for memory in memories for number in memory.running)
     kept = {story.request for memory in memories for story in (*memory.slowest, *memory.failed)}
     kept.update(number for memory in memories for number in (*memory.sample, *memory.live))
-    for what, absent in [
+    checks: list[tuple[str, Iterable[object]]] = [
         ("form", forms - {None, *range(len(trace.forms))}),
         ("batch", (ran | {b.retry_of for b in batches}) - {None, *(b.number for b in batches)}),
         ("a batch before", {b.number for b in batches if (b.retry_of or 0) >= b.number}),
         ("request", kept - {entry.number for entry in requests}),
         ("the memory of", {model.key for model in trace.models} - trace.memories.keys()),
-    ]:
-        for first in absent:
-            return f"{what} {first}"
-    return None
+    ]
+    return next((f"{what} {first}" for what, absent in checks for first in absent), None)

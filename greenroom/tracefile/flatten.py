@@ -96,7 +96,7 @@ class _Tables:
             ended_ns=request.ended_ns,
             failure=request.failure,
             batch=self.batch_number(request.batch),
-            first_batch=self.batch_number(request.first_batch or (made and made.first_step)),
+            first_batch=self.batch_number(made.first_step if made else request.first_batch),
             id=options.request_id,
             sequence_id=options.sequence_id,
             priority=options.priority,
@@ -105,7 +105,7 @@ class _Tables:
             stream=options.stream,
             parent=options.parent,
             holds=tuple((h.reason, h.at_ns) for h in request.holds) if request.holds else (),
-            tokens=made and Tokens(**shared_fields(made, Tokens)),
+            tokens=Tokens(**shared_fields(made, Tokens)) if made else None,
         )
 
     def refusal(self, refusal: Refused) -> RefusalEntry:
@@ -114,7 +114,7 @@ class _Tables:
             at_ns=refusal.at_ns,
             failure=refusal.failure,
             rows=refusal.rows,
-            form=refusal.form and self._form(refusal.form),
+            form=self._form(refusal.form) if refusal.form else None,
             id=refusal.request_id,
             priority=refusal.priority,
             timeout_ns=refusal.timeout_ns,

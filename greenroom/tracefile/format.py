@@ -20,7 +20,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class QueueLimits(Entry, kw_only=True):
+class QueueLimits(Entry, frozen=True, kw_only=True):
     max_queue_size: int = 0
     default_timeout: float = 0
     timeout_action: str = "REJECT"
@@ -30,7 +30,7 @@ class QueueLimits(Entry, kw_only=True):
         return QueuePolicy(**{name: getattr(self, name) for name in self.__struct_fields__})
 
 
-class Batching(Entry, kw_only=True):
+class Batching(Entry, frozen=True, kw_only=True):
     """`DynamicBatching`, without its hooks."""
 
     preferred_batch_size: tuple[int, ...] = ()
@@ -55,7 +55,7 @@ class Batching(Entry, kw_only=True):
         return DynamicBatching(**settings)
 
 
-class Settings(Entry, kw_only=True):
+class Settings(Entry, frozen=True, kw_only=True):
     """How the newest load of a model is scheduled."""
 
     scheduler: Kind
@@ -75,13 +75,13 @@ class Settings(Entry, kw_only=True):
     max_sequence_idle: float | None = None
 
 
-class InstanceEntry(Entry, kw_only=True):
+class InstanceEntry(Entry, frozen=True, kw_only=True):
     index: int
     device: str
     state: str
 
 
-class Pool(Entry, kw_only=True):
+class Pool(Entry, frozen=True, kw_only=True):
     kind: str
     blocks: int
     used: int
@@ -89,7 +89,7 @@ class Pool(Entry, kw_only=True):
     window: int | None = None
 
 
-class Generation(Entry, kw_only=True):
+class Generation(Entry, frozen=True, kw_only=True):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
@@ -102,14 +102,14 @@ class Generation(Entry, kw_only=True):
     draft_steps: int = 0
 
 
-class Sequences(Entry, kw_only=True):
+class Sequences(Entry, frozen=True, kw_only=True):
     live: int
     backlog: int
     slots: int
     slots_in_use: int
 
 
-class Totals(Entry, kw_only=True):
+class Totals(Entry, frozen=True, kw_only=True):
     """The fields of `engine.stats().models[name]` that have these names."""
 
     ready: bool = False
@@ -131,7 +131,7 @@ class Totals(Entry, kw_only=True):
     generation: Generation | None = None
 
 
-class Seat(Entry, kw_only=True):
+class Seat(Entry, frozen=True, kw_only=True):
     """A sequence in its slot."""
 
     sequence: str
@@ -141,12 +141,12 @@ class Seat(Entry, kw_only=True):
     last_reply_ns: int
 
 
-class Seating(Entry, kw_only=True):
+class Seating(Entry, frozen=True, kw_only=True):
     seats: tuple[Seat, ...] = ()  # The longest seated, up to a limit.
     endings: dict[str, int] = field(default_factory=dict)  # How the latest sequences ended.
 
 
-class SecondEntry(Entry, array_like=True, omit_defaults=False):
+class SecondEntry(Entry, frozen=True, array_like=True, omit_defaults=False):
     start_ns: int
     ended: int
     failed: int
@@ -154,7 +154,7 @@ class SecondEntry(Entry, array_like=True, omit_defaults=False):
     p99_ns: int
 
 
-class ModelEntry(Entry, kw_only=True):
+class ModelEntry(Entry, frozen=True, kw_only=True):
     key: str  # "name/version"
     name: str
     version: int
@@ -165,7 +165,7 @@ class ModelEntry(Entry, kw_only=True):
     seating: Seating | None = None
 
 
-class ActorEntry(Entry, kw_only=True):
+class ActorEntry(Entry, frozen=True, kw_only=True):
     name: str
     kind: str
     mailbox: int
@@ -178,7 +178,7 @@ class ActorEntry(Entry, kw_only=True):
     sent: dict[str, int] = field(default_factory=dict)
 
 
-class FormEntry(Entry, kw_only=True):
+class FormEntry(Entry, frozen=True, kw_only=True):
     rows: int = 1
     size: int = 1
     key: int = 0  # Only requests with equal keys share a batch.
@@ -188,7 +188,7 @@ class FormEntry(Entry, kw_only=True):
     inputs: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # Each one's name, dtype and shape.
 
 
-class Tokens(Entry, kw_only=True):
+class Tokens(Entry, frozen=True, kw_only=True):
     prompt_tokens: int
     cached_tokens: int = 0
     new_tokens: int = 0
@@ -196,7 +196,7 @@ class Tokens(Entry, kw_only=True):
     preemptions: int = 0
 
 
-class RequestEntry(Entry, kw_only=True):
+class RequestEntry(Entry, frozen=True, kw_only=True):
     number: int
     model: str  # Its key.
     queue: str
@@ -218,7 +218,7 @@ class RequestEntry(Entry, kw_only=True):
     tokens: Tokens | None = None
 
 
-class RefusalEntry(Entry, kw_only=True):
+class RefusalEntry(Entry, frozen=True, kw_only=True):
     model: str  # Its key.
     at_ns: int
     failure: str
@@ -229,7 +229,7 @@ class RefusalEntry(Entry, kw_only=True):
     timeout_ns: int = 0
 
 
-class BatchEntry(Entry, kw_only=True):
+class BatchEntry(Entry, frozen=True, kw_only=True):
     number: int
     queue: str
     reason: str
@@ -250,27 +250,27 @@ class BatchEntry(Entry, kw_only=True):
     held_loop_ns: int = 0
 
 
-class WaitEntry(Entry, array_like=True, omit_defaults=False):
+class WaitEntry(Entry, frozen=True, array_like=True, omit_defaults=False):
     queue: str
     reason: str
     since_ns: int
     until_ns: int
 
 
-class CrashEntry(Entry, kw_only=True):
+class CrashEntry(Entry, frozen=True, kw_only=True):
     actor: str
     at_ns: int
     error: str
     restarted: bool
 
 
-class StoryEntry(Entry, kw_only=True):
+class StoryEntry(Entry, frozen=True, kw_only=True):
     request: int
     waits: tuple[WaitEntry, ...] = ()
     known_from_ns: int = 0
 
 
-class MemoryEntry(Entry, kw_only=True):
+class MemoryEntry(Entry, frozen=True, kw_only=True):
     """What one model remembers beyond the ring. Requests are given by number."""
 
     sample: tuple[int, ...] = ()
@@ -283,7 +283,7 @@ class MemoryEntry(Entry, kw_only=True):
     running: tuple[int, ...] = ()  # Batches.
 
 
-class SavedTrace(Entry, kw_only=True):
+class SavedTrace(Entry, frozen=True, kw_only=True):
     """`requests`, `refusals` and `batches` are complete from `start_ns` to `now_ns`, in order."""
 
     format: str
@@ -309,3 +309,9 @@ class SavedTrace(Entry, kw_only=True):
 def model_key(queue: str) -> str:
     """The "name/version" that a queue or an actor belongs to."""
     return queue.rpartition("/load ")[0] or queue
+
+
+def load_name(queue: str) -> str:
+    """The "name/version/load N" that a queue or an actor belongs to."""
+    key, mark, rest = queue.rpartition("/load ")
+    return key + mark + rest.partition("/")[0] if mark else queue

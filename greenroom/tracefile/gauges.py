@@ -29,6 +29,7 @@ from greenroom_actors.scheduler import Scheduler
 from greenroom_actors.sequence.scheduler import SequenceScheduler
 from greenroom_actors.shell import Shell
 from greenroom_runtime.actor import Actor
+from greenroom_runtime.supervisor import MAX_RESTARTS, Supervisor
 
 MAX_SEATS = 256
 MAX_ENDINGS = 256
@@ -48,7 +49,24 @@ def model_entry(shell: Shell) -> ModelEntry:
     )
 
 
-def actor_entry(actor: Actor[Any], now_ns: int) -> ActorEntry:
+def actor_entries(supervisor: Supervisor, now_ns: int) -> list[ActorEntry]:
+    """With those that crashed too often, whose last error is the one that matters most."""
+    return [_actor(actor, now_ns) for actor in supervisor.actors] + [
+        ActorEntry(
+            name=crash.actor,
+            kind="stopped for good",
+            mailbox=0,
+            restarts=MAX_RESTARTS,
+            last_error=crash.error,
+            span_ns=0,
+            messages=0,
+            busy_ns=0,
+        )
+        for crash in supervisor.given_up
+    ]
+
+
+def _actor(actor: Actor[Any], now_ns: int) -> ActorEntry:
     return ActorEntry(
         name=actor.name,
         kind=type(actor).__name__,
@@ -71,7 +89,7 @@ def _settings(scheduler: Scheduler) -> Settings:
         load=scheduler.name,
         max_batch_size=config.max_batch_size,
         instances=len(serving),
-        batching=batching and _plain(batching),
+        batching=_plain(batching) if batching else None,
         hooks=bool(batching and batching.hooks),
         pads=blueprint.intake.pads,
         function=isinstance(blueprint.intake, ItemIntake),
@@ -81,7 +99,7 @@ def _settings(scheduler: Scheduler) -> Settings:
         rate_limited=any(instance.permit for instance in serving),
         max_pending_requests=config.max_pending_requests,
         max_pending_bytes=config.max_pending_bytes,
-        max_sequence_idle=sequences and sequences.max_sequence_idle,
+        max_sequence_idle=sequences.max_sequence_idle if sequences else None,
     )
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from greenroom._registry import Registry
 from greenroom.tracefile.format import ActorEntry, ModelEntry, model_key
-from greenroom.tracefile.gauges import actor_entry, model_entry
+from greenroom.tracefile.gauges import actor_entries, model_entry
 from greenroom_actors.recent import WAITS_KEPT, Story
 from greenroom_actors.records import BatchRecord, Refused, Waited
 from greenroom_actors.request import Request
@@ -102,8 +102,14 @@ class Moment:
         return next(self._times(), self.now_ns)
 
     def detach(self) -> None:
-        """Read every part now, into copies that the engine will not add to."""
-        _ = self.records, self.models, self.actors
+        """Read every part now, and let go of the engine, whose unloaded models must be freed."""
+        _ = self.records, self.models, self.actors, self.memories
+        self._records = self._models = self._actors = tuple
+        self._memories = dict
+
+    def freeze(self) -> None:
+        """Copy what the engine adds to, so that another thread may read this."""
+        self.detach()
         self.memories = {
             key: replace(each, sample=[*each.sample], live=[*each.live], failures=[*each.failures])
             for key, each in self.memories.items()
@@ -158,7 +164,7 @@ def look(registry: Registry, max_records: int | None = None) -> Moment:
         capacity=capacity,
         records=lambda: supervisor.trace.records(capacity),
         models=lambda: [model_entry(shell) for shell in shells.values()],
-        actors=lambda: [actor_entry(actor, now_ns) for actor in supervisor.actors],
+        actors=lambda: actor_entries(supervisor, now_ns),
         memories=lambda: {key: _memory(shell, now_ns) for key, shell in shells.items()},
     )
 

@@ -18,6 +18,7 @@ T = TypeVar("T")
 MAX_RESTARTS = 5
 RESTART_WINDOW_NS = 60 * 10**9
 PARTING_SECONDS = 5.0
+GIVEN_UP_KEPT = 16
 
 log = logging.getLogger("greenroom")
 
@@ -35,6 +36,7 @@ class Supervisor:
         self.clock = Clock(self.loop)
         self.trace = Trace(trace_capacity)
         self.actors: dict[Actor[Any], deque[int]] = {}  # Each with its recent crash times.
+        self.given_up: deque[ActorCrashed] = deque(maxlen=GIVEN_UP_KEPT)
         self.acting: Actor[Any] | None = None  # The one that is at work now.
         self.stopped = False
         self._on_stop = on_stop
@@ -62,8 +64,9 @@ class Supervisor:
         restart = len(crashes) < MAX_RESTARTS or now - crashes[0] > RESTART_WINDOW_NS
         crashes.append(now)
         actor.last_error = f"{type(error).__name__}: {error}"
-        self.trace.record(ActorCrashed(actor.name, now, actor.last_error, restart))
+        self.trace.record(crash := ActorCrashed(actor.name, now, actor.last_error, restart))
         if not restart:
+            self.given_up.append(crash)
             try:
                 actor.give_up(error)
             finally:

@@ -52,12 +52,12 @@ function latency({ latency, history: { p50, p99 } }) {
   return panel(
     "Latency",
     h("div.figures", null, figure(time(latency?.total.p50), key("blue", "p50")), figure(time(latency?.total.p99), key("amber", "p99"))),
-    history([{ values: p99, hue: "amber" }, { values: p50, hue: "blue" }], time, "Latency in each second"),
+    history([{ values: p99, hue: "amber", bridged: true }, { values: p50, hue: "blue", bridged: true }], time, "Latency in each second"),
   );
 }
 
 function stages({ latency, samples }) {
-  if (!latency) return panel("Where the time goes", h("p.quiet", null, "No request has been sampled yet."));
+  if (!latency?.queue) return panel("Where the time goes", h("p.quiet", null, "No sampled request ran in a batch."));
   const longest = Math.max(...Object.keys(STAGES).map((stage) => latency[stage].p99)) || 1;
   const row = ([stage, hue]) => {
     const { p50, p99 } = latency[stage];

@@ -32,18 +32,18 @@ export function stack(parts, total = sum(parts.map((part) => part.value))) {
   return h("div.stack", null, drawn.map(({ value, hue, title }) => h(`i.${hue}`, { style: `width:${share(value / total)}`, title })));
 }
 
-/** The last minute. Each of `series` is { values, hue, filled }, and a null leaves a gap. */
+/** The last minute. Each of `series` is { values, hue, filled, bridged }; unbridged, a null is a gap. */
 export function history(series, format, label) {
   const values = series.flatMap((each) => each.values);
   if (!values.length) return h("div.chart.blank", null, "The first second is not over yet.");
   const top = roundUp(Math.max(...values) || 1);
   const steps = Math.max(series[0].values.length - 1, 1);
-  const paths = series.map(({ values, hue, filled }) => {
+  const paths = series.map(({ values, hue, filled, bridged }) => {
     let line = "";
     values.forEach((value, index) => {
       if (value == null) return;
       const point = `${((100 * index) / steps).toFixed(2)} ${(100 - (100 * value) / top).toFixed(2)}`;
-      line += values[index - 1] == null ? `M${point}h0` : `L${point}`;
+      line += line && (bridged || values[index - 1] != null) ? `L${point}` : `M${point}h0`;
     });
     return [filled && svg("path", { class: `area ${hue}`, d: `${line}V100H0Z` }), svg("path", { class: `line ${hue}`, d: line })];
   });

@@ -27,16 +27,17 @@ export function render(data, { parameters, detail }) {
 
 function rowsTable(rows, filter, chosen) {
   const longest = Math.max(...rows.map((row) => row.seconds));
-  return table(["Request", "Model", "Took#", "", "Longest wait", "When#"], rows.map((row) => {
+  return table(["Request", "Model", "Took#", "Waits and run", "Longest wait", "When#"], rows.map((row) => {
     const waits = row.waits.map((wait) => ({ value: wait.seconds, hue: hue(wait.reason), title: `Waited ${time(wait.seconds)} ${wait.words}` }));
     const ran = row.seconds - sum(waits.map((wait) => wait.value));
+    const parts = [...waits, { value: ran, hue: "blue", title: `Ran ${time(ran)}` }].filter((part) => part.value > row.seconds / 50);
     const [most] = row.waits;
     return h(
       "tr.opens", { class: row.key === chosen && "chosen" },
       h("td.name", null, h("a", { href: link("requests", { ...filter, key: row.key }), title: row.id }, row.id || "no id")),
       h("td.name", { title: row.model }, row.model),
       h("td.number", null, row.outcome === "refused" ? "refused" : time(row.seconds)),
-      h("td.wide", null, row.failure ? outcome(row.outcome, row.failure) : stack([...waits, { value: ran, hue: "blue", title: `Ran ${time(ran)}` }], longest)),
+      h("td", null, row.failure ? outcome(row.outcome, row.failure) : stack(parts, longest)),
       h("td.quiet", null, most && words(most.reason)),
       h("td.number.quiet", null, ago(row.ago)),
     );

@@ -23,7 +23,7 @@ export function render(data, { parameters, detail }) {
   if (!data.tracing) return empty("The trace is off", "Make the engine with a trace_capacity above 0.");
   const button = (action, text, title) => h("button", { type: "button", "data-action": action, title, "aria-label": title }, text);
   const legend = (title, reasons, lead) => Object.keys(reasons).length > 0 &&
-    h("p.keys", null, h("b", null, title), Object.keys(reasons).sort().map((reason) => h("span", { title: `${lead} ${reasons[reason]}` }, key(hue(reason), words(reason)))));
+    h("p.keys", { class: reasons === data.waited && "waits" }, h("b", null, title), Object.keys(reasons).sort().map((reason) => h("span", { title: `${lead} ${reasons[reason]}` }, key(hue(reason), words(reason)))));
   return [
     card(
       "Timeline",
@@ -39,12 +39,14 @@ export function render(data, { parameters, detail }) {
   ];
 }
 
+const median = (values) => values.sort((a, b) => a - b)[values.length >> 1];
+
 function fittingSpan(data) {
   const lanes = batchLanes(data);
-  const lengths = lanes.flatMap((lane) => lane.spans.map((span) => span.end - span.start)).sort((a, b) => a - b);
+  const usual = median(lanes.map((lane) => median(lane.spans.map((span) => span.end - span.start))));
   const idle = data.seconds - Math.max(0, ...lanes.map((lane) => lane.spans.at(-1).end));
-  // The usual batch gets a few pixels, and the latest one stays in sight.
-  return roundUp(Math.max((lengths[lengths.length >> 1] * sight.pixels) / 5 || data.seconds, 2 * idle, 1e-4));
+  // The usual batch has room for its size, and the latest one stays in sight.
+  return roundUp(Math.max((usual * sight.pixels) / 32 || data.seconds, 2 * idle, 1e-4));
 }
 
 function drawing(data, parameters) {
@@ -129,8 +131,11 @@ function neighbour(data, number, key) {
 
 /** A key or a button. Says whether it meant anything here. */
 export function act(action, { data, parameters, go }) {
-  if (action === "w" || action === "s") zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
-  else if (action === "a" || action === "d") sight.back += ((action === "a" ? 1 : -1) * sight.drawn) / 4;
+  if (action === "w" || action === "s") {
+    zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
+    const chosen = batchLanes(data).flatMap((lane) => lane.spans).find((span) => String(span.number) === parameters.batch);
+    if (chosen) sight.back = sight.seconds - middle(chosen) - sight.span / 2;
+  } else if (action === "a" || action === "d") sight.back += ((action === "a" ? 1 : -1) * sight.drawn) / 4;
   else if (action === "all") sight.span = Infinity;
   else if (action.startsWith("Arrow") && document.activeElement.matches("body, .timeline, nav a")) {
     const next = neighbour(data, parameters.batch, action);

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from greenroom._explain import stopped_ns
 from greenroom.dashboard.views import Json
 from greenroom.dashboard.views.timeline import latest_batches
-from greenroom.tracefile.format import ActorEntry, model_key
+from greenroom.tracefile.format import ActorEntry, load_name, model_key
 from greenroom.tracefile.moment import Moment
 from greenroom_actors.recent import SECOND_NS
 
@@ -28,13 +28,13 @@ def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
             if count > 0:
                 senders[receiver][entry.name] = _rate(count, entry)
     instances, rows = _instances(moment), []
+    stack: list[tuple[ActorEntry, str | None, int]]
     stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
-    parent: str | None
     while stack:
         entry, parent, depth = stack.pop()
         rows.append(_row(entry, parent, depth, senders[entry.name]) | instances.get(entry.name, {}))
         below = reversed(children.pop(entry.name, []))
-        stack += [(child, entry.name, depth + 1) for child in below]  # type: ignore[misc]
+        stack += [(child, entry.name, depth + 1) for child in below]
     return {"actors": rows, "left_out": len(moment.actors) - len(rows)}
 
 
@@ -59,9 +59,8 @@ def _rate(count: int, entry: ActorEntry) -> float:
 
 def _parent(name: str, names: set[str]) -> str | None:
     """A load is under its model, and all else under its load. A model's name may have slashes."""
-    key = model_key(name)
-    load = "/".join([key, name[len(key) + 1 :].partition("/")[0]])
-    return next((each for each in (load, key) if each != name and each in names), None)
+    above = load_name(name), model_key(name)
+    return next((each for each in above if each != name and each in names), None)
 
 
 def _since(entry: ActorEntry, before: ActorEntry | None) -> ActorEntry:
@@ -86,7 +85,7 @@ def _instances(moment: Moment) -> dict[str, Json]:
             busy_ns[batch.queue, batch.instance] += until_ns - max(batch.started_ns, start_ns)
     by_name: Counter[str] = Counter()
     for (queue, index), total_ns in busy_ns.items():
-        by_name[f"{queue.rpartition('/')[0]}/instance {index}"] += total_ns
+        by_name[f"{load_name(queue)}/instance {index}"] += total_ns
     return {
         (name := f"{model.settings.load}/instance {instance.index}"): {
             "state": instance.state,

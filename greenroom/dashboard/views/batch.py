@@ -5,7 +5,7 @@ from itertools import chain
 from greenroom._explain import attempts, outcome_of, own_waits, stopped_ns
 from greenroom._words import duration, left, waited
 from greenroom.dashboard.views import Json, label, shapes
-from greenroom.tracefile.format import Settings, model_key
+from greenroom.tracefile.format import Settings, load_name, model_key
 from greenroom.tracefile.moment import Memory, Moment
 from greenroom_actors.recent import Story
 from greenroom_actors.records import BatchRecord
@@ -42,7 +42,7 @@ def find_batch(moment: Moment, number: int) -> BatchRecord | None:
 
 def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request | None]:
     """The batch's members that are still known, and the first request that it left out."""
-    load, number, formed_ns = batch.queue.rpartition("/")[0], batch.number, batch.formed_ns
+    load, number, formed_ns = load_name(batch.queue), batch.number, batch.formed_ns
     memory = moment.memories.get(model_key(batch.queue), Memory())
     kept = [s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, Story)]
     around = [

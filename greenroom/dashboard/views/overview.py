@@ -69,19 +69,22 @@ def _history(model: ModelEntry, this_second_ns: int) -> Json:
 
 
 def _latency(requests: list[Request]) -> Json:
-    """`reply` is the split, and the way back to the caller."""
+    """Stages are those of the requests that ran. `reply` is the split and the way back."""
     rows = []
     for request in requests:
-        arrived, ended = request.arrived_ns, request.ended_ns
-        started, collected, computed, _ = request.marks_ns() if request.batch else (ended,) * 4
-        if computed > ended:  # A stream that ended before the rest of its batch.
-            computed = ended
-        stages = started - arrived, collected - started, computed - collected, ended - computed
-        rows.append((ended - arrived, *stages))
+        if request.batch is not None:
+            arrived, ended = request.arrived_ns, request.ended_ns
+            started, collected, computed, _ = request.marks_ns()
+            if computed > ended:  # A stream that ended before the rest of its batch.
+                computed = max(ended, collected)
+            rows.append(
+                (started - arrived, collected - started, computed - collected, ended - computed)
+            )
+    total = [request.ended_ns - request.arrived_ns for request in requests]
     names = "total", "queue", "collect", "compute", "reply"
     return {
         name: {f"p{percent}": percentile(ordered, percent) / 1e9 for percent in (50, 90, 99)}
-        for name, ordered in zip(names, map(sorted, zip(*rows)))
+        for name, ordered in zip(names, map(sorted, [total, *zip(*rows)]))
     }
 
 

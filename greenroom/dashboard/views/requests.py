@@ -37,11 +37,13 @@ def key_of(story: Story | Refused) -> str:
 
 def notable(moment: Moment, model: str | None = None) -> Notable:
     memories = [memory for key, memory in moment.memories.items() if model in (None, key)]
-    slow = (story for memory in memories for story in memory.slowest)
+    # Else one slow model, such as a language model, would fill the list.
+    each = max(LISTED // max(sum(bool(memory.slowest) for memory in memories), 1), 1)
+    slow = [story for memory in memories for story in nlargest(each, memory.slowest, _took_ns)]
     failed = (story for memory in memories for story in memory.failures)
     live = [request for memory in memories for request in islice(memory.live, _LIVE_SEARCHED)]
     return {
-        "slowest": [*nlargest(LISTED, slow, lambda s: s.request.ended_ns - s.request.arrived_ns)],
+        "slowest": [*nlargest(LISTED, slow, _took_ns)],
         "failed": nlargest(LISTED, failed, _ended_ns),
         "live": list(map(moment.story, nsmallest(LISTED // 2, live, attrgetter("number")))),
     }
@@ -87,6 +89,10 @@ def waterfall(moment: Moment, story: Story | Refused) -> Json:
 
 def _when(start: float, seconds: float, words: object) -> Json:
     return {"start": start, "seconds": seconds, "words": str(words)}
+
+
+def _took_ns(story: Story) -> int:
+    return story.request.ended_ns - story.request.arrived_ns
 
 
 def _ended_ns(story: Story | Refused) -> int:

@@ -1,5 +1,6 @@
 """A lane for each queue, each instance and each stream of tokens."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from operator import attrgetter
 from greenroom._explain import outcome_of, stopped_ns
 from greenroom._words import left, waited
 from greenroom.dashboard.views import Json, label
-from greenroom.tracefile.format import ModelEntry, model_key
+from greenroom.tracefile.format import ModelEntry, load_name, model_key
 from greenroom.tracefile.moment import Moment
 from greenroom_actors.records import BatchRecord, Waited
 from greenroom_actors.request import Request
@@ -81,8 +82,8 @@ class _Window:
     ) -> Iterator[Json]:
         queues = sorted(queue for queue in waits if model_key(queue) == model.key)
         for queue in queues:
-            name = "queue" if len(queues) == 1 else queue[len(model.key) + 1 :]
-            yield {"kind": "queue", "name": name, "spans": list(map(self._wait, waits[queue]))}
+            spans = list(map(self._wait, waits[queue]))
+            yield {"kind": "queue", "name": _queue_name(queue, model), "spans": spans}
         devices = {instance.index: instance.device for instance in model.totals.instances}
         by_instance: dict[int, list[BatchRecord]] = {index: [] for index in devices}
         for (queue, index), batches in ran.items():
@@ -98,8 +99,8 @@ class _Window:
             requests = chain(
                 islice(reversed(memory.sample), _LOOK_BACK), islice(memory.live, _LOOK_BACK)
             )
-            spans = [span for request in set(requests) if (span := self._stream(request))]
-            for row, spans in enumerate(_rows(spans)):
+            ordered = sorted(set(requests), key=attrgetter("number"))
+            for row, spans in enumerate(_rows(list(filter(None, map(self._stream, ordered))))):
                 yield {"kind": "request", "name": f"stream {row + 1}", "spans": spans}
 
     def _wait(self, wait: Waited) -> Json:
@@ -136,6 +137,14 @@ class _Window:
             "start": (first.started_ns - self._start_ns) / 1e9,
             "end": (end_ns - self._start_ns) / 1e9,
         }
+
+
+def _queue_name(queue: str, model: ModelEntry) -> str:
+    """A stateful model has a queue for each instance."""
+    load = load_name(queue)
+    instance = re.match(r"/instance (\d+)", queue[len(load) :])
+    name = f"queue {instance[1]}" if instance else "queue"
+    return name if load == model.settings.load else f"{name}, earlier load"
 
 
 def _rows(spans: list[Json]) -> list[list[Json]]:
