@@ -1,6 +1,5 @@
 """How often drafts turn out right: what the proposer claims, corrected by what was measured."""
 
-from collections.abc import Hashable
 from typing import Self
 
 from greenroom_actors.generation.speculation.tree import ROOT, Tree
@@ -18,7 +17,7 @@ class Acceptance:
     def __init__(self, shared: Self | None = None) -> None:
         self._shared = shared
         self._decay = 1 - 1 / (_ENGINE_MEMORY if shared is None else _REQUEST_MEMORY)
-        self._kinds: dict[Hashable, tuple[float, float]] = {}  # Trials, and hits above the claim.
+        self._kinds: dict[int, tuple[float, float]] = {}  # Trials, and hits above the claim.
 
     def observe(self, tree: Tree, node: int, token: int) -> None:
         """`token` came after `node`. That tries each child, even one that was never checked."""
@@ -31,7 +30,7 @@ class Acceptance:
         """For each node, the tokens that checking it should gain. None is above its parent's."""
         worth = [SCOUT_WORTH] * len(tree)
         drafts = len(tree) - tree.scouts
-        corrections: dict[Hashable, float] = {}
+        corrections: dict[int, float] = {}
         for parent, children in tree.children.items():  # A parent is listed before its children.
             reached = 1.0 if parent == ROOT else worth[parent]
             for rank, child in enumerate(children):
@@ -44,22 +43,22 @@ class Acceptance:
                 worth[child] = reached * min(max(0.0, claim + corrections[kind]), _MOST_CERTAIN)
         return worth
 
-    def _add(self, kind: Hashable, surplus: float) -> None:
+    def _add(self, kind: int, surplus: float) -> None:
         trials, total = self._kinds.get(kind, (0, 0))
         self._kinds[kind] = trials * self._decay + 1, total * self._decay + surplus
         if self._shared is not None:
             self._shared._add(kind, surplus)
 
-    def _correction(self, kind: Hashable) -> float:
+    def _correction(self, kind: int) -> float:
         prior = 0 if self._shared is None else self._shared._correction(kind)
         trials, total = self._kinds.get(kind, (0, 0))
         return (total + _PRIOR_TRIALS * prior) / (trials + _PRIOR_TRIALS)
 
 
-def _claim(tree: Tree, node: int, rank: int) -> tuple[Hashable, float]:
+def _claim(tree: Tree, node: int, rank: int) -> tuple[int, float]:
     """The kind of node that it is measured with, and its chance before any measuring."""
     if tree.chances is None:
-        return (min(tree.depths[node], 4), min(rank, 4)), 0.6 * 0.25**rank
+        return -1 - rank, 0.6 * 0.25**rank
     chance = tree.chances[node]
     chance = chance if 0 <= chance <= 1 else 0.0  # A head in float16 may give a NaN.
     return int(chance * 10), chance
