@@ -72,6 +72,7 @@ class Batcher(Actor[Message]):
         self._isolates = scheduler.config.isolate_failures and not stateful
         self._isolation = Isolation(scheduler.config.max_batch_size)
         self._jobs: set[Job] = set()  # Dispatched and not yet completed, wherever they are.
+        self._recallable = False  # Whether a staged job may be waiting, which can be taken back.
         self._parked: dict[Job, Instance] = {}
         self._resumable: dict[Instance, deque[Job]] = {}
         self._now = self.supervisor.clock.now
@@ -162,11 +163,13 @@ class Batcher(Actor[Message]):
             self._shell.expire(now)  # On a busy loop their timer may not have had its turn.
         if self._scheduler.broken:
             self._fail_waiting(Unavailable(self._scheduler.broken))
-        wait, queued = None, len(self.policy)
+        wait, queued, limited = None, len(self.policy), self._scheduler.rate_limited
         for instance in self.instances:
             if instance.ready and not instance.jobs and (queued or self._jobs or instance.permit):
                 wait = self._feed(instance, now) or wait
                 queued = len(self.policy)
+                if not (instance.jobs or instance.retiring or self._resumable or limited):
+                    break  # There is no work for it, so none for the other idle ones.
         if queued:
             wait = wait or self._stage(now)
             self._note_wait(wait.reason, now)
@@ -230,7 +233,7 @@ class Batcher(Actor[Message]):
         if not jobs and instance.retiring and not self._stateful:  # Sequences stay to their end.
             instance.rest()
             return None
-        if not jobs and not isolation.retries and len(self.instances) > 1:
+        if self._recallable and not jobs and not isolation.retries and len(self.instances) > 1:
             self._recall_staged()
         if jobs := jobs or isolation.retries:
             if not instance.acquire():
@@ -266,6 +269,7 @@ class Batcher(Actor[Message]):
                 job = self._cut(dispatch, now)
                 job.claim = [True]
                 job.record.staged = True
+                self._recallable |= not instance.remote
                 instance.submit(job)
                 if len(instance.jobs) < instance.depth:
                     turns.append(instance)  # After the others have had theirs.
@@ -278,6 +282,7 @@ class Batcher(Actor[Message]):
             if (job := instance.recall()) is not None:
                 self._reclaim(job)
                 return
+        self._recallable = False
 
     def _reclaim(self, job: Job) -> None:
         # The old thread still holds the claimed job, and must go on finding it taken.

@@ -48,7 +48,7 @@ class Scheduler(Actor[Any]):
         self.draining = False
         self.winding_down = False  # It, or one of its instances, is waiting to be idle.
         self.broken: str | None = None
-        self.has_workers = False
+        self.has_workers = self.rate_limited = False  # Whether any instance has ever been.
         self._warned: set[str] = set()
         self._unloading: set[asyncio.Future[None]] = set()
         self._drained: asyncio.Future[None] = self.supervisor.loop.create_future()
@@ -276,4 +276,5 @@ class Scheduler(Actor[Any]):
         instance = kind(self, next(i for i in count() if i not in used), placement)
         self.instances.append(instance)
         self.has_workers |= instance.remote
+        self.rate_limited |= instance.permit is not None
         return instance

@@ -12,10 +12,12 @@ import struct
 import tempfile
 import weakref
 from itertools import accumulate
+from math import inf
 from typing import Any
 
 import numpy as np
 
+from greenroom.cluster.link import pickled
 from greenroom_runtime.tensors import Array
 
 SHARED_BYTES = 32 * 2**10  # Below this, the socket is faster.
@@ -25,6 +27,8 @@ _ALIGNMENT = 64
 # The pickle's length, the number of shared buffers, their segment, and a bit for each of the
 # reader's own segments that the writer no longer views. The buffers' lengths and the pickle follow.
 _HEADER = struct.Struct("<QIHH")
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have given SIGPIPE its default.
 
 
 class Channel:
@@ -42,16 +46,7 @@ class Channel:
         self._unviewed: list[int] = []
 
     def send(self, message: object) -> None:
-        shared: list[memoryview] = []
-        room = not all(self._lent)
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if room and (raw := buffer.raw()).nbytes >= SHARED_BYTES:
-                shared.append(raw)
-                return False
-            return True
-
-        body = pickle.dumps(message, 5, buffer_callback=in_band)
+        body, shared = pickled(message, inf if all(self._lent) else SHARED_BYTES)
         index, descriptor = self._share(shared) if shared else (0, None)
         freed = 0
         while self._unviewed:
@@ -60,17 +55,19 @@ class Channel:
         lengths = struct.pack(f"<{len(shared)}Q", *map(len, shared))
         if descriptor is not None:
             try:
-                header = header[socket.send_fds(self._socket, [header], [descriptor]) :]
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+                header = header[self._socket.sendmsg([header], [rights], _NO_SIGNAL) :]
             finally:
                 os.close(descriptor)
         self._socket.sendall(header + lengths + body, _NO_SIGNAL)
 
     def receive(self) -> Any:
-        header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 1)
-        length, count, index, freed = _HEADER.unpack(
-            header + self._read(_HEADER.size - len(header))
-        )
-        for descriptor in descriptors:
+        header, passed, _, _ = self._socket.recvmsg(_HEADER.size, _ONE_DESCRIPTOR)
+        if len(header) < _HEADER.size:
+            header += self._read(_HEADER.size - len(header))
+        length, count, index, freed = _HEADER.unpack(header)
+        for _, _, data in passed:
+            (descriptor,) = struct.unpack("i", data)
             try:
                 self._theirs[index] = mmap.mmap(descriptor, 0)
             finally:
@@ -93,7 +90,7 @@ class Channel:
         self._own = [None] * MAX_SEGMENTS
         self._theirs.clear()
 
-    def _share(self, buffers: list[memoryview]) -> tuple[int, int | None]:
+    def _share(self, buffers: list[Array]) -> tuple[int, int | None]:
         """Copy into a free segment. Gives its index, and its descriptor if it is new."""
         *starts, size = _offsets([len(buffer) for buffer in buffers])
         index, descriptor = self._lent.index(False), None
@@ -107,7 +104,7 @@ class Channel:
                 os.close(descriptor)
                 raise
         for start, buffer in zip(starts, buffers):
-            segment[start : start + len(buffer)] = np.frombuffer(buffer, np.uint8)
+            segment[start : start + len(buffer)] = buffer
         self._lent[index] = True
         return index, descriptor
 
@@ -119,9 +116,6 @@ class Channel:
                 raise EOFError
             rest = rest[count:]
         return data
-
-
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have given SIGPIPE its default.
 
 
 def _offsets(lengths: Any) -> list[int]:

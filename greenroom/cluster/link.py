@@ -1,9 +1,13 @@
 """What an executor needs from the way to its worker, and what goes along it."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from greenroom_actors.request import Options, SequenceId
+from greenroom_runtime.tensors import Array
 
 # Messages are tuples, which pickle several times faster than objects. Whatever is the user's own
 # is `Packed` first, so a message itself can always be sent and read.
@@ -42,3 +46,16 @@ class Link(Protocol):
 
     def close(self) -> None:
         """Let the worker exit, or kill it, and wait until it has gone."""
+
+
+def pickled(message: object, large_bytes: float) -> tuple[bytes, list[Array]]:
+    """A message, and apart from it its large buffers, which are not copied."""
+    large: list[Array] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes < large_bytes:
+            return True
+        large.append(np.frombuffer(raw, np.uint8))
+        return False
+
+    return pickle.dumps(message, 5, buffer_callback=in_band), large

@@ -18,6 +18,7 @@ from numpy import ndarray
 from greenroom._batched import _Decorated
 from greenroom.cluster.link import Packed
 from greenroom_actors.errors import InvalidRequest
+from greenroom_runtime.tensors import Array
 
 _LOCKS: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
@@ -30,7 +31,7 @@ def pack(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
     if type(value) is dict and all(
         type(name) is str and type(array) is ndarray for name, array in value.items()
     ):
-        return value
+        return {name: _bare(array) for name, array in value.items()}
     return seal(value, pickler)
 
 
@@ -41,7 +42,17 @@ def seal(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
 
 
 def unpack(packed: Packed) -> Any:
-    return packed if type(packed) is dict else pickle.loads(packed)
+    if type(packed) is not dict:
+        return pickle.loads(packed)
+    return {name: ndarray(*bare) if type(bare) is tuple else bare for name, bare in packed.items()}
+
+
+def _bare(array: Array) -> object:
+    """The arguments that make it again, which pickle three times faster than the array."""
+    dtype = array.dtype
+    if dtype.isbuiltin == 1 and dtype.kind in "biuf" and array.size and array.flags.c_contiguous:
+        return array.shape, dtype.str, pickle.PickleBuffer(array)  # type: ignore[arg-type]
+    return array
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from greenroom.cluster.link import Call, Gone, Reply
+from greenroom.cluster.link import Call, Gone, Reply, pickled
 from greenroom.cluster.service import Service
 from greenroom_actors.errors import ConfigError, Unavailable
 from greenroom_runtime.extras import require
+from greenroom_runtime.tensors import Array
+
+Parcel = bytes | tuple[bytes, list[Array]]  # Ray passes plain bytes fastest.
 
 EXIT_SECONDS = 5.0
+STORED_BYTES = 2**17  # From here on, Ray puts a value in its object store.
 _ASIDE = "aside"  # Ray's name for the threads that answer while the model runs.
 
 
@@ -66,14 +70,13 @@ class RayLink:
 
     def send(self, call: Call) -> None:
         self._check_connected()
-        # As bytes, since Ray would hand the model arrays that it could not write to.
-        self._replies.append(self._actor.answer.remote(pickle.dumps(call, 5)))
+        self._replies.append(self._actor.answer.remote(_outgoing(call)))
 
     def receive(self) -> Reply:
         expected = self._replies.popleft()
         self._check_connected()
         try:
-            reply: Reply = pickle.loads(self._ray.get(expected))
+            reply: Reply = _incoming(self._ray.get(expected))
         except Exception as error:
             raise self._gone(error) from None
         return reply
@@ -117,8 +120,8 @@ class GreenroomWorker:
         node = sys.modules["ray"].util.get_node_ip_address()
         return f"its Ray actor (process {os.getpid()} on {node})"
 
-    def answer(self, call: bytes) -> bytes:
-        return pickle.dumps(self._service.answer(pickle.loads(call)), 5)
+    def answer(self, call: Parcel) -> Parcel:
+        return _outgoing(self._service.answer(_incoming(call)))
 
     def notice(self, ended: list[int]) -> None:
         self._service.notice(ended)
@@ -126,6 +129,18 @@ class GreenroomWorker:
     def watch(self) -> None:
         """It fails when the actor dies, which is how an idle one's death is noticed."""
         threading.Event().wait()
+
+
+def _outgoing(message: object) -> Parcel:
+    body, large = pickled(message, STORED_BYTES)
+    return (body, large) if large else body
+
+
+def _incoming(parcel: Parcel) -> Any:
+    if isinstance(parcel, bytes):
+        return pickle.loads(parcel)
+    # The store's memory is read-only, and a model that kept its batches would fill it.
+    return pickle.loads(parcel[0], buffers=[buffer.copy() for buffer in parcel[1]])
 
 
 @cache

@@ -10,6 +10,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from msgspec import Struct
+from numpy import ndarray
 
 from greenroom.cluster.link import Call, Facts, Packed, Reply
 from greenroom.cluster.packing import ReplyPickler, pack, seal, unpack
@@ -47,6 +48,7 @@ class Service:
 
     _model: Model
     _info: InstanceInfo
+    _async: bool
 
     def __init__(self) -> None:
         self._gpu: Collector | None = None
@@ -71,6 +73,7 @@ class Service:
 
     def install(self, packed: Packed) -> None:
         self._model, self._info = unpack(packed)
+        self._async = is_async(self._model.execute)
         if self._info.device != "cpu":
             from greenroom_actors.collector.device import DeviceCollector, resolve_devices
 
@@ -119,7 +122,7 @@ class Service:
 
     def _start(self, run: _Run) -> Packed:
         returned = self._model.execute(run.collected.batch)
-        if inspect.isawaitable(returned) and is_async(self._model.execute):
+        if self._async and inspect.isawaitable(returned):
             returned = self._await(returned)
         elif run.job.closing is not None and isinstance(returned, _GENERATORS):
             run.job.responses = returned
@@ -134,7 +137,7 @@ class Service:
         return None if yielded is _END else _packed(yielded, False)
 
     def _step(self, run: _Run, step: Any) -> Result:
-        if self._gpu is None or is_async(self._model.execute):
+        if self._gpu is None or self._async:
             packed = step(run)
         else:
             packed = self._gpu.call(lambda _: step(run), run.collected)
@@ -223,9 +226,11 @@ def _on_host(outputs: Any) -> Any:
         return outputs
     arrays = dict(outputs)
     for name, value in arrays.items():
+        if type(value) is ndarray:
+            continue
         try:
             tensor = as_tensor(value)
-        except (TypeError, ValueError, BufferError):
+        except (TypeError, ValueError, BufferError):  # The engine refuses it, if it is wanted.
             continue
         arrays[name] = on_host(tensor)
     return arrays

@@ -38,7 +38,14 @@ def unshare(monkeypatch):
 
 @pytest.mark.timeout(1800)
 def test_on_a_cluster_of_two_nodes(unshare, tmp_path):
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"
+    options = (
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}",
+    )
     ran = python("-m", "pytest", *options, HERE / "ray_suite.py", prefix=unshare)
     assert ran.returncode == 0, ran.stdout
 

@@ -68,7 +68,8 @@ class Doubler(gr.Model):
         if WAIT in x:
             self.notes.write("waiting", os.getpid())
             self.notes.wait("go")
-        return {"y": x * 2, "pid": np.full((len(x), 1), os.getpid())}
+        x *= 2  # The batch is the model's to change.
+        return {"y": x, "pid": np.full((len(x), 1), os.getpid())}
 
     def release(self, sequence_id, why):
         self.notes.write("released", f"{sequence_id} {why}")
@@ -86,7 +87,7 @@ class Adder(Doubler):
         self.totals = {}
 
     def execute(self, batch):
-        outputs, x = super().execute(batch), abs(batch["x"])
+        x, outputs = abs(batch["x"]), super().execute(batch)
         if self.keeps_in == "implicit":
             total = batch["before"] + x
             return outputs | {"y": total, "after": total}

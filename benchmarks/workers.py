@@ -1,0 +1,171 @@
+"""Instances in worker processes and Ray actors: what they gain, and what the crossing costs.
+
+python benchmarks/workers.py [gil] [crossing] [ray]
+
+The last starts a private Ray cluster, so it needs Linux; see examples/local_ray.py.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import uvloop
+
+import greenroom as gr
+from harness import interleave, machine, print_target, ratio, ratios, report
+from load import BATCH, CONFIG, drive
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import local_ray
+
+PROCESS = gr.WorkerProcess()
+
+
+def nothing(batch):
+    return {"x": batch["x"]}
+
+
+def pure_python(batch):
+    """About 0.3 ms for each row, all of it with the GIL held."""
+    for row in batch["x"].tolist():
+        sum(value * turn for turn in range(300) for value in row)
+    return {"x": batch["x"]}
+
+
+@asynccontextmanager
+async def served(model, count, placement, config=CONFIG):
+    config = replace(config, instance_group=[gr.InstanceGroup(count, placement=placement)])
+    async with gr.Engine() as engine:
+        yield (await engine.load("model", model, config)).infer
+
+
+def under_load(contender, callers, seconds=0.8):
+    """With the CPU time that this process, all its threads together, spends on a request."""
+    spent = {}
+
+    @asynccontextmanager
+    async def watched():
+        async with contender() as call:
+            wall, cpu = time.perf_counter(), time.process_time()
+            yield call
+            spent["share"] = (time.process_time() - cpu) / (time.perf_counter() - wall)
+
+    figures = drive(watched, callers, seconds)
+    return figures | {"CPU us": 1e6 * spent["share"] / figures["requests/s"]}
+
+
+def spin(seconds):
+    batch, rows, ends = {"x": np.ones((BATCH, 16), np.float32)}, 0, time.perf_counter() + seconds
+    while time.perf_counter() < ends:
+        rows += len(pure_python(batch)["x"])
+    return rows / seconds
+
+
+def bare(count):
+    """The ceiling: processes that call the model in a loop, with no requests to carry."""
+    with multiprocessing.get_context("fork").Pool(count) as pool:
+        return {"requests/s": sum(pool.map(spin, [1.0] * count, chunksize=1))}
+
+
+def gil():
+    contenders = {
+        name: partial(under_load, partial(served, pure_python, count, placement), 256, 1.5)
+        for name, count, placement in [
+            ("1 thread", 1, None),
+            ("2 threads", 2, None),
+            ("1 process", 1, PROCESS),
+            ("2 processes", 2, PROCESS),
+        ]
+    }
+    samples = interleave(contenders | {f"{n} bare": partial(bare, n) for n in (1, 2)}, rounds=7)
+    report("A model that holds the GIL, 256 callers", samples, "requests/s", ["1 process"])
+    print_target(
+        "2 processes over 1", ratios(samples, "2 processes", "1 process", "requests/s"), 1.7
+    )
+    print(f"2 bare over 1: {ratio(samples, '2 bare', '1 bare', 'requests/s'):.2f}")
+
+
+def round_trips(placement, nbytes):
+    async def main():
+        inputs, times = {"x": np.ones((1, nbytes), np.uint8)}, []
+        async with served(nothing, 1, placement, gr.ModelConfig(max_batch_size=1)) as call:
+            for _ in range(30):
+                began = time.perf_counter()
+                await call(inputs)
+                times.append(time.perf_counter() - began)
+        return 1e6 * np.median(times[5:])
+
+    return uvloop.run(main())
+
+
+def costs(placement):
+    alone = under_load(partial(served, nothing, 1, placement), 1, 0.3)
+    loaded = under_load(partial(served, nothing, 1, placement), 256)
+    return {
+        "requests/s": loaded["requests/s"],
+        "CPU us": loaded["CPU us"],
+        "alone us": alone["p50 us"],
+        "alone CPU us": alone["CPU us"],
+        "4 MB us": round_trips(placement, 4 * 2**20),
+    }
+
+
+def crossing():
+    samples = interleave({"thread": partial(costs, None), "process": partial(costs, PROCESS)})
+    report("A model that does nothing", samples, "requests/s", ["thread"])
+
+
+def ray():
+    # Serve's own switch for speed: no access log, no thread hops, and gRPC to its replicas.
+    os.environ.setdefault("RAY_SERVE_THROUGHPUT_OPTIMIZED", "1")
+    with local_ray.cluster(num_cpus=4):
+        from ray import serve
+        from ray.serve.handle import DeploymentHandle
+
+        @serve.deployment(max_ongoing_requests=1024)
+        class Nothing:
+            @serve.batch(max_batch_size=BATCH, batch_wait_timeout_s=0)
+            async def __call__(self, requests):
+                return requests
+
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        serve.run(Nothing.bind(), route_prefix=None, logging_config=quiet)
+
+        @asynccontextmanager
+        async def through_serve():
+            handle = DeploymentHandle("Nothing", "default")  # A new one, for this loop.
+            yield handle.remote
+            await handle.shutdown_async()
+
+        def ours(depth):
+            return partial(served, nothing, 1, gr.RayActor(batches_in_flight=depth))
+
+        samples = interleave(
+            {
+                "Ray Serve": partial(under_load, through_serve, 256, 2),
+                "RayActor": partial(under_load, ours(4), 256, 2),
+                "RayActor, 1 in flight": partial(under_load, ours(1), 256, 2),
+            }
+        )
+        report("A model that does nothing, 256 callers", samples, "requests/s", ["Ray Serve"])
+        print_target(
+            "RayActor over Serve", ratios(samples, "RayActor", "Ray Serve", "requests/s"), 5
+        )
+        report("The same model", interleave({"RayActor": partial(costs, gr.RayActor())}, 1))
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (gil, crossing, ray)}
+    chosen = sys.argv[1:] or list(sections)
+    if "ray" in chosen:
+        local_ray.seal()
+    print(machine())
+    for name in chosen:
+        sections[name]()
