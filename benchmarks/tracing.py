@@ -67,9 +67,8 @@ def take_turns(engines, model, config, requests, callers, turns):
 
 
 def print_cost(samples, target):
-    for figure in TIME, CPU:
-        costs = [100 * (r - 1) for r in harness.ratios(samples, "trace on", "trace off", figure)]
-        harness.print_target(f"Cost in % of {figure}", costs, target, at_most=True)
+    costs = [100 * (ratio - 1) for ratio in harness.ratios(samples, "trace on", "trace off", TIME)]
+    harness.print_target("Cost in %", costs, target, at_most=True)
 
 
 def noop():
@@ -80,9 +79,20 @@ def noop():
 
 
 def real():
-    model = gr.OnnxModel(workload.fetch("onnx/model.onnx"), threads=1)
-    config, requests = workload.config(workload.BY_LENGTH, 1), workload.sentences(8)
-    samples = take_turns(ENGINES, model, config, workload.tokenize(requests), 8, 100)
+    import onnxruntime
+
+    # One session serves both engines, since two differ in speed by a few percent.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(workload.fetch("onnx/model.onnx"), options)
+    requests = workload.tokenize(workload.sentences(8))
+    inputs = [gr.Input(name, "INT64", [-1], pad_value=0) for name in requests[0]]
+    config = gr.ModelConfig(max_batch_size=32, inputs=inputs)
+
+    def model(batch):
+        return {"hidden": session.run(None, dict(batch))[0]}
+
+    samples = take_turns(ENGINES, model, config, requests, 8, 150)
     harness.report("MiniLM on one thread, 8 callers, for each request", samples)
     print_cost(samples, 1)
     # The model's own time varies by more than the trace could cost, so also leave it out.

@@ -24,6 +24,8 @@ from greenroom_actors.errors import (
     WrongLoop,
     copies,
 )
+from greenroom_actors.failures import Cancelled as Cancelled
+from greenroom_actors.failures import describe, over_limit, tell
 from greenroom_actors.job import Job
 from greenroom_actors.observer import observers
 from greenroom_actors.recent import Recent, remember_hold
@@ -39,10 +41,6 @@ if TYPE_CHECKING:
     from greenroom_actors.scheduler import Scheduler
 
 _NO_OPTIONS = Options()
-
-
-class Cancelled(Error):
-    """Ends a request whose caller has gone. No caller ever sees it."""
 
 
 class Cancel(Struct, frozen=True):
@@ -139,7 +137,7 @@ class Shell(Actor[Cancel | DeadlineDue]):
         live = self.live
         live_bytes = self.live_bytes + form.nbytes
         if len(live) >= self._max_requests or live_bytes > self._max_bytes:
-            raise self._over_limit(form)
+            raise over_limit(self.model_name, self._config, form, len(live), self.live_bytes)
         now = clock()
         request = Request(next(self.numbers), payload, form, create_future(), queue, now, now)
         if options is not None:
@@ -159,7 +157,7 @@ class Shell(Actor[Cancel | DeadlineDue]):
         self, error: Error, options: Options | None, rows: int = 0, form: Form | None = None
     ) -> None:
         self.counters.refused[type(error).__name__] += 1
-        asked, failure = options or _NO_OPTIONS, _describe(error)
+        asked, failure = options or _NO_OPTIONS, describe(error)
         refusal = Refused(
             self.model_name,
             asked.request_id,
@@ -328,38 +326,6 @@ class Shell(Actor[Cancel | DeadlineDue]):
     def _fail(self, request: Request, reply: Any, error: Error) -> None:
         if isinstance(error, ModelError) and type(error) is not ModelError:
             (error,) = copies(error, 1)  # Its subclasses are private.
-        request.failure = _describe(error)
-        self.counters.failed_ns += request.ended_ns - request.arrived_ns
-        self.counters.last_ended_ns = request.ended_ns
-        if isinstance(error, Cancelled):
-            self.counters.cancelled += 1
-        else:
-            self.counters.failed[type(error).__name__] += 1
-        if isinstance(reply, Stream):
-            left = isinstance(error, Cancelled)
-            reply.set_exception(
-                InvalidRequest("The stream's block has been left.") if left else error
-            )
-        elif isinstance(error, Cancelled):
-            reply.cancel()
-        elif not reply.done():
-            reply.set_exception(error)
-
-    def _over_limit(self, form: Form) -> Error:
-        if form.nbytes > self._max_bytes:
-            return InvalidRequest(
-                f"The request holds {form.nbytes} bytes, and max_pending_bytes is "
-                f"{self._max_bytes}. Send less, or raise the limit."
-            )
-        return QueueFull(
-            f"Model {self.model_name!r} holds {len(self.live)} requests (max_pending_requests is "
-            f"{self._max_requests}) and {self.live_bytes} bytes (max_pending_bytes is "
-            f"{self._max_bytes}). Try again later, or raise the limit."
-        )
-
-
-def _describe(error: Error) -> str:
-    # A model's own message may quote its inputs, and the trace holds no payloads.
-    if error.__cause__ is not None:
-        return f"{type(error).__name__} from {type(error.__cause__).__name__}"
-    return type(error).__name__
+        request.failure = describe(error)
+        self.counters.count_failure(request, None if isinstance(error, Cancelled) else error)
+        tell(reply, error)

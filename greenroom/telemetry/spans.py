@@ -35,6 +35,13 @@ def record_spans(tracer_provider: TracerProvider | None = None) -> SpanRecorder:
     return recorder
 
 
+class Instrumentor:
+    """What `opentelemetry-instrument` finds among the entry points."""
+
+    def instrument(self, tracer_provider: TracerProvider | None = None, **_: object) -> None:
+        record_spans(tracer_provider)
+
+
 def joining(headers: Headers) -> AbstractContextManager[None]:
     """Make the trace in a call's (name, value) pairs current, if spans are being recorded."""
     return _joining(headers) if observers else _NOTHING_TO_JOIN

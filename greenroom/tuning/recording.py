@@ -162,8 +162,8 @@ class _Looks:
         )
 
     def none_between(self, before_ns: int, at_ns: int, queued: bool) -> bool:
-        if bisect_left(self._times, before_ns) < bisect_right(self._times, at_ns):
-            return at_ns == before_ns
+        if bisect_left(self._times, before_ns) < bisect_left(self._times, at_ns):
+            return False
         # A look at a queue that is already waiting leaves no sign, so only a short gap can tell.
         begun = bisect_right(self._waits, (before_ns, inf))
         waiting = begun > 0 and self._waits[begun - 1][1] > before_ns

@@ -174,15 +174,18 @@ def _fields(search: Search, setting: Setting) -> dict[str, object]:
 
 
 def _table(rows: list[tuple[str, Result]]) -> str:
-    cells = [("", "a second", "p50", "p99", "batch", "lost", "guessed")]
+    cells: list[tuple[str, ...]] = [
+        ("", "a second", "p50", "p90", "p99", "batch", "lost", "guessed")
+    ]
     for name, result in rows:
-        times = [duration(time) if time < inf else "-" for time in (result.p50, result.p99)]
+        times = [
+            duration(time) if time < inf else "-" for time in (result.p50, result.p90, result.p99)
+        ]
         cells.append(
             (
                 name,
                 f"{result.throughput:,.0f}",
-                times[0],
-                times[1],
+                *times,
                 f"{result.mean_rows:.1f}",
                 f"{result.lost:.1%}",
                 f"{result.guessed:.0%}",

@@ -15,7 +15,7 @@ from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 MOST_LOST = 0.01
 MOST_GUESSED = 0.05
 
-_LEAST_P99_GAIN = 1.1
+_LEAST_TAIL_GAIN = 1.1
 _LEAST_THROUGHPUT_GAIN = 1.05
 _LOADS = 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3
 _LOAD_RANGE = 1 / 16, 32
@@ -147,7 +147,7 @@ class Search:
 
     def _beats(self, one: Score, other: Score) -> bool:
         """By more than the error of a replay."""
-        gain = _LEAST_P99_GAIN if self.p99_limit is None else _LEAST_THROUGHPUT_GAIN
+        gain = _LEAST_TAIL_GAIN if self.p99_limit is None else _LEAST_THROUGHPUT_GAIN
         least, most = sorted([one.cost[0], other.cost[0]])
         if least * _LEAST_THROUGHPUT_GAIN < most:
             return one.cost[0] == least
@@ -185,7 +185,9 @@ class Search:
             offered = 0 if workload.callers else workload.rate * self.load
             fails = result.lost > MOST_LOST or result.throughput < _KEEPS_UP * offered
             pace = 1 / result.throughput if result.throughput else inf
-            return Score(setting, self.load, result, (pace if fails else 0, result.p99))
+            # p99 alone would favour whichever setting is lucky with the trace's few stalls.
+            tail = (result.p90 + result.p99) / 2
+            return Score(setting, self.load, result, (pace if fails else 0, tail))
 
         def holds(load: float) -> bool:
             result = self.result(setting, load)

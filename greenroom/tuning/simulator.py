@@ -25,6 +25,7 @@ class Result(Struct, frozen=True, kw_only=True):
 
     throughput: float  # Answers a second.
     p50: float
+    p90: float
     p99: float
     lost: float  # The share of requests that were refused, shed or timed out.
     mean_rows: float
@@ -47,12 +48,13 @@ def summarize(
 ) -> Result:
     """`served` has each answered request's arrival and end, in order of arrival."""
     if not served:
-        return Result(throughput=0, p50=inf, p99=inf, lost=1, mean_rows=mean_rows)
+        return Result(throughput=0, p50=inf, p90=inf, p99=inf, lost=1, mean_rows=mean_rows)
     took_ns = sorted([ended - arrived for arrived, ended in served])
     span_ns = max([ended for _, ended in served]) - served[0][0]
     return Result(
         throughput=len(served) * 1e9 / max(span_ns, 1),
         p50=took_ns[ceil(0.5 * len(served)) - 1] / 1e9,
+        p90=took_ns[ceil(0.9 * len(served)) - 1] / 1e9,
         p99=took_ns[ceil(0.99 * len(served)) - 1] / 1e9,
         lost=1 - len(served) / sent,
         mean_rows=mean_rows,

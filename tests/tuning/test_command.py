@@ -34,7 +34,7 @@ def advised(printed):
 
 def row(printed, name):
     """Its throughput and its p99 in milliseconds."""
-    found = re.search(rf"^  {name} +([\d,]+) +[\d.]+ ms +([\d.]+) ms", printed, re.MULTILINE)
+    found = re.search(rf"^  {name} +([\d,]+)(?: +([\d.]+) ms){{3}}", printed, re.MULTILINE)
     return int(found[1].replace(",", "")), float(found[2])
 
 
