@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, assert_never
 
 from msgspec import Struct
 
 from greenroom_actors.errors import Error, ModelError, Unavailable, copies
-from greenroom_actors.instance.runner import readers_behind
 from greenroom_actors.isolation import MAX_LOSSES, Isolation, losses
 from greenroom_actors.job import (
     NOT_RUN,
@@ -25,10 +22,10 @@ from greenroom_actors.job import (
     Yielded,
 )
 from greenroom_actors.ordering import ReleaseOrder
+from greenroom_actors.parking import Parking
 from greenroom_actors.policy import Dispatch, Policy, Reject, Wait
 from greenroom_actors.records import BatchRecord, DispatchReason, Waited, WaitReason
 from greenroom_actors.request import Request
-from greenroom_actors.stream import Stream
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.clock import Alarm
 
@@ -73,8 +70,7 @@ class Batcher(Actor[Message]):
         self._isolation = Isolation(scheduler.config.max_batch_size)
         self._jobs: set[Job] = set()  # Dispatched and not yet completed, wherever they are.
         self._recallable = False  # Whether a staged job may be waiting, which can be taken back.
-        self._parked: dict[Job, Instance] = {}
-        self._resumable: dict[Instance, deque[Job]] = {}
+        self._parking = Parking(self._shell, lambda job: self.send(Resume(job)))
         self._now = self.supervisor.clock.now
         self._record = self.supervisor.trace.record
         self._alarm = Alarm(self.supervisor.clock, self._drain)
@@ -88,7 +84,7 @@ class Batcher(Actor[Message]):
         return [request for job in self._jobs for request in job.requests if request.reply]
 
     def uses(self, instance: Instance) -> bool:
-        return bool(instance.jobs) or instance in self._parked.values()
+        return bool(instance.jobs) or instance in self._parking.homes.values()
 
     def enqueue(self, request: Request) -> None:
         if self.order is not None:
@@ -147,9 +143,10 @@ class Batcher(Actor[Message]):
         elif isinstance(message, Yielded):
             self._yielded(message)
         elif isinstance(message, Parked):
-            self._park(job)
+            home = next(i for i in self.instances if i.index == job.record.instance)
+            self._parking.park(job, home)
         elif isinstance(message, Resume):
-            self._resume(job)
+            self._parking.resume(job)
         elif isinstance(message, Returned):
             self._reclaim(job)
         elif isinstance(message, Interrupted):
@@ -168,7 +165,7 @@ class Batcher(Actor[Message]):
             if instance.ready and not instance.jobs and (queued or self._jobs or instance.permit):
                 wait = self._feed(instance, now) or wait
                 queued = len(self.policy)
-                if not (instance.jobs or instance.retiring or self._resumable or limited):
+                if not (instance.jobs or instance.retiring or self._parking.homes or limited):
                     break  # There is no work for it, so none for the other idle ones.
         if queued:
             wait = wait or self._stage(now)
@@ -183,9 +180,7 @@ class Batcher(Actor[Message]):
 
     def lose(self, instance: Instance, error: Error) -> None:
         """Fail the streams that were set aside on an instance which is now gone."""
-        self._resumable.pop(instance, None)
-        for job in [job for job, owner in self._parked.items() if owner is instance]:
-            del self._parked[job]
+        for job in self._parking.evict(instance):
             self.send(Failed(job, error, retry=False))
 
     def _fail_waiting(self, error: Error) -> None:
@@ -203,7 +198,7 @@ class Batcher(Actor[Message]):
         self.policy = self._make_policy()
         isolation = self._isolation
         placed = {job for instance in self.instances for job in instance.jobs}
-        placed.update(self._parked, isolation.retries, (f.job for f in isolation.suspects))
+        placed.update(self._parking.homes, isolation.retries, (f.job for f in isolation.suspects))
         placed.update(message.job for message in self.mailbox)
         for job in self._jobs - placed:
             self._fail(job, ModelError(f"The scheduler crashed: {self.last_error}"))
@@ -219,8 +214,7 @@ class Batcher(Actor[Message]):
         self._alarm.set(None)
         self._note_wait(None, self._now())
         self._jobs.clear()
-        self._parked.clear()
-        self._resumable.clear()
+        self._parking.clear()
         self._isolation = Isolation(1)
         super().stop()
 
@@ -229,7 +223,7 @@ class Batcher(Actor[Message]):
         isolation = self._isolation
         while isolation.suspects and (failed := isolation.next_suspect()):
             self._isolate(failed, now)
-        jobs = self._resumable.get(instance) if self._resumable else None
+        jobs = self._parking.resumable.get(instance) if self._parking.homes else None
         if not jobs and instance.retiring and not self._stateful:  # Sequences stay to their end.
             instance.rest()
             return None
@@ -238,7 +232,7 @@ class Batcher(Actor[Message]):
         if jobs := jobs or isolation.retries:
             if not instance.acquire():
                 return _RATE_LIMITED
-            self._parked.pop(jobs[0], None)
+            self._parking.homes.pop(jobs[0], None)
             instance.submit(jobs.popleft())
             return None
         while len(self.policy):
@@ -406,26 +400,6 @@ class Batcher(Actor[Message]):
                 self._scheduler.emit(request, step, result)
         for position in message.closing:
             self._scheduler.end_early(self, requests[position], NOTHING)
-
-    def _park(self, job: Job) -> None:
-        self._parked[job] = next(i for i in self.instances if i.index == job.record.instance)
-        if not readers_behind(job):
-            self._resume(job)
-            return
-        for request in job.requests:
-            if isinstance(request.reply, Stream):
-                request.reply.on_room = partial(self.send, Resume(job))
-                self._shell.hold(request, "slow_reader")
-
-    def _resume(self, job: Job) -> None:
-        if (instance := self._parked.get(job)) is None:
-            return
-        if job not in (resumable := self._resumable.setdefault(instance, deque())):
-            resumable.append(job)
-            for request in job.requests:
-                if isinstance(request.reply, Stream):
-                    request.reply.on_room = None
-                    self._shell.hold(request, None)
 
 
 def _live(job: Job) -> list[int]:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from greenroom.cluster.link import Facts, Gone, Link, Packed, Verb
+from greenroom.cluster.link import Facts, Gone, Link, Packed, StepFacts, Verb
 from greenroom.cluster.packing import ModelPickler, pack, seal, unpack
 from greenroom_actors.errors import ConfigError, DeviceLost, InstanceLost, InvalidRequest
 from greenroom_actors.instance.executor import WorkerTerms
 from greenroom_actors.instance.runner import drop_ended
 from greenroom_actors.instance.thread_executor import ThreadExecutor
 from greenroom_actors.job import Job
-from greenroom_actors.model import FunctionModel, overrides
-from greenroom_actors.request import Request
+from greenroom_actors.model import FunctionModel, Model, overrides
+from greenroom_actors.request import Request, Step
 
 
 class RemoteExecutor(ThreadExecutor):
@@ -26,13 +26,12 @@ class RemoteExecutor(ThreadExecutor):
     def __init__(self, terms: WorkerTerms, link: Link, depth: int) -> None:
         super().__init__(terms.name, terms.loop, terms.deliver)
         self.depth = depth
-        self.stand_in = FunctionModel(self._execute)
+        self.stand_in: Model = FunctionModel(self._execute)
         for hook in "load", "release", "unload":
-            if hook == "load" or overrides(terms.model, hook):
-                setattr(self.stand_in, hook, partial(self._hook, hook))
+            setattr(self.stand_in, hook, partial(self._hook, hook))
         self._terms = terms
         self._link = link
-        self._killed = self._launched = False
+        self._killed = self._launched = self._keeps_state = False
         self._last_sent = threading.Lock()  # Held until the latest job has been sent.
         self._ended_requests: list[int] = []
 
@@ -93,10 +92,9 @@ class RemoteExecutor(ThreadExecutor):
         self._launched = True
 
     def _hook(self, name: str, *args: Any) -> None:
-        if name == "load":
-            self._ask("hook", name, ())
-        elif self._launched and not self._killed:
-            self._ask("hook", name, args)
+        needed = overrides(self._terms.model, name) or self._keeps_state
+        if needed and self._launched and not self._killed:
+            self._ask("hook", name, () if name == "load" else args)  # It has its InstanceInfo.
 
     def _dispatch(self, before: threading.Lock, sent: threading.Lock, job: Job) -> bool:
         """Gather and send a batch, in its turn. The stand-in is then given the job."""
@@ -134,7 +132,7 @@ class RemoteExecutor(ThreadExecutor):
 
     def _result(self, job: Job) -> Packed:
         """Wait for a reply, and repeat on the job what the model did to its likeness."""
-        returned, closing, states = self._receive()
+        returned, closing, states, self._keeps_state = self._receive()
         if closing and job.closing is not None:
             job.closing.update(closing)
         if job.steps is not None:
@@ -201,8 +199,12 @@ def _facts(job: Job) -> Facts:
         [request.number for request in requests],
         [request.form.rows for request in requests],
         [request.options for request in requests],
-        job.steps and [s and (s.sequence_id, s.start, s.end, s.rowless) for s in job.steps],
+        None if job.steps is None else [*map(_step_facts, job.steps)],
     )
+
+
+def _step_facts(step: Step | None) -> StepFacts:
+    return None if step is None else (step.sequence_id, step.start, step.end, step.rowless)
 
 
 def _ended(job: Job) -> list[int]:

@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Iterator, Mapping
 from functools import cache
-from itertools import islice, repeat
+from itertools import islice
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from greenroom.cluster.link import Call, Facts, Packed, Reply
 from greenroom.cluster.packing import ReplyPickler, pack, seal, unpack
+from greenroom.cluster.states import States
 from greenroom_actors.batch import make_batch
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.items import MAX_RESULTS
@@ -32,9 +33,9 @@ _WAITING: Any = object()  # In place of the reply of a request that has not ende
 _END = object()
 _GENERATORS = GeneratorType, AsyncGeneratorType
 
-# What the model gave, the positions that it finished, and each step's state and `again`. A stream
-# gives nothing when it begins, and None when it ends.
-Result = tuple[Packed, tuple[int, ...], Packed]
+# What the model gave (None as a stream begins, and as it ends), the positions that it finished,
+# the steps' states, and whether the worker holds values that a `release` would free.
+Result = tuple[Packed, tuple[int, ...], Packed, bool]
 
 
 class _Run(Struct):
@@ -53,6 +54,7 @@ class Service:
     def __init__(self) -> None:
         self._gpu: Collector | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._states = States()
         self._runs: dict[int, _Run] = {}  # The batch that is running, and streams set aside.
         self._ended: dict[int, None] = {}  # A notice may overtake its batch.
 
@@ -84,6 +86,8 @@ class Service:
             self._gpu = DeviceCollector(layout, self._model, self._info)
 
     def hook(self, name: str, args: tuple[Any, ...]) -> None:
+        if name == "release":
+            self._states.kept.pop(args[0], None)
         result = getattr(self._model, name)(*((self._info,) if name == "load" else args))
         if inspect.isawaitable(result):
             self._await(result)
@@ -91,7 +95,7 @@ class Service:
     def run(
         self, inputs: Packed, facts: Facts, states: Packed, ended: list[int], streams: bool
     ) -> Result:
-        job = self._likeness(facts, None if states is None else unpack(states))
+        job = self._likeness(facts, states)
         job.closing = set() if streams else None
         number, given = job.record.number, unpack(inputs)
         self._runs[number] = run = _Run(job, self._collect(job, given), type(given) is list)
@@ -141,12 +145,17 @@ class Service:
             packed = step(run)
         else:
             packed = self._gpu.call(lambda _: step(run), run.collected)
-        job, closing = run.job, ()
-        if job.closing:
-            closing, job.closing = tuple(job.closing), set()
-        return packed, closing, job.steps and _packed_states(job.steps)
+        job = run.job
+        if closing := tuple(job.closing or ()):
+            job.closing = set()
+        return (
+            packed,
+            closing,
+            job.steps and self._states.depart(job.steps),
+            bool(self._states.kept),
+        )
 
-    def _likeness(self, facts: Facts, states: list[Any] | None) -> Job:
+    def _likeness(self, facts: Facts, states: Packed) -> Job:
         number, reason, numbers, rows, options, steps = facts
         record = BatchRecord(number, "", reason, len(rows), sum(rows), 0, 0, self._info.index)  # type: ignore[arg-type]
         requests = [
@@ -155,10 +164,8 @@ class Service:
         ]
         job = Job(requests, [], record)
         if steps is not None:
-            job.steps = [
-                step and Step(None, *step[:3], None, step[3], {} if state is None else state)
-                for step, state in zip(steps, states or repeat(None))
-            ]
+            job.steps = [step and Step(None, *step[:3], None, step[3]) for step in steps]
+            self._states.arrive(job.steps, states)
         return job
 
     def _collect(self, job: Job, given: Any) -> Collected:
@@ -234,15 +241,3 @@ def _on_host(outputs: Any) -> Any:
             continue
         arrays[name] = on_host(tensor)
     return arrays
-
-
-def _packed_states(steps: list[Step | None]) -> Packed:
-    if not any(step and (step.state or step.again) for step in steps):
-        return None
-    try:
-        return seal([step and (step.state, step.again) for step in steps], ReplyPickler)
-    except Exception as error:
-        raise WrongReturn(
-            f"The model put something in request.state that cannot be pickled ({error}). In a "
-            "worker, keep it on the model under request.sequence_id, and free it in release()."
-        ) from None

@@ -99,6 +99,30 @@ async def test_the_state_dict_is_rolled_back_saved_and_outlives_a_worker(notes):
             assert (await sequence.end())["y"].shape == (0, 1)
 
 
+async def test_state_that_cannot_be_pickled_stays_in_the_worker_until_its_sequence_ends(notes):
+    def count(sequence_id):
+        try:
+            yield from range(100)
+        finally:
+            notes.write("freed", sequence_id)
+
+    def counter(batch):
+        (request,) = batch.requests
+        step = next(request.state.setdefault("steps", count(request.sequence_id)))
+        return {"y": np.array([[step]]), "pid": np.array([[os.getpid()]])}
+
+    async with serving(counter, stateful(PROCESS, max_batch_size=1)) as (_, model):
+        async with model.sequence("a") as a:
+            assert await results(send(a, 0, 0, 0)) == [0, 1, 2]
+            with pytest.raises(gr.InvalidRequest, match="UnpicklableValue"):
+                await a.snapshot()
+            assert not notes.read("freed")
+        assert await notes.lines("freed") == ["a"]
+        async with model.sequence("b") as b:
+            await kill(pid_of(await b.infer(rows(0))))
+            assert "lost its state" in str((await results(send(b, 0, 0)))[1])
+
+
 async def test_an_iterative_model_reschedules_and_finishes_requests():
     def countdown(batch):
         for request in batch.requests:

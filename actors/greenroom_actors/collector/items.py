@@ -57,9 +57,7 @@ class ItemCollector(Collector):
             raise WrongReturn(
                 f"returned a {type(returned).__name__}. Return a list, with a result for each item."
             )
-        results = (
-            returned.copy() if type(returned) is list else list(islice(returned, MAX_RESULTS))
-        )
+        results = returned.copy() if type(returned) is list else list(islice(returned, MAX_RESULTS))
         if len(results) != len(job.requests):
             raise WrongReturn(
                 f"returned {len(results)} results for {len(job.requests)} items. Return one result "

@@ -20,6 +20,12 @@ Why = Literal[
 ]
 
 
+class UnpicklableValue(Struct, frozen=True):
+    """Stands, in a state dict, for a value that has had to stay in a worker."""
+
+    token: int
+
+
 class Sequence(Struct, eq=False):
     id: SequenceId
     scheduler: SequenceScheduler
@@ -47,6 +53,11 @@ class Sequence(Struct, eq=False):
     @property
     def running(self) -> bool:
         return self.current is not None and self.current.batch is not None
+
+    @property
+    def tied(self) -> bool:
+        """Whether part of its state dict is in its worker, and nowhere else."""
+        return any(type(value) is UnpicklableValue for value in self.state.values())
 
     def drop_contents(self) -> None:
         """Its handle may keep the record, but should not keep the state."""

@@ -247,7 +247,7 @@ class Roster:
             return False
         if sequence.restart_released and not sequence.restart_released.done():
             return False  # Elsewhere, its new START could overtake the hook.
-        return not sequence.seen or bool(sequence.tensors)
+        return not sequence.seen or (bool(sequence.tensors) and not sequence.tied)
 
 
 def _arrival(sequence: Sequence) -> int:

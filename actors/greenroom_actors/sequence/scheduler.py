@@ -177,7 +177,7 @@ class SequenceScheduler(Scheduler):
             self.roster.slots.close_place(instance.batcher)
         for sequence in self.roster.slots.holders(instance.batcher):
             # State that the model kept for itself has gone with the old copy.
-            lost = instance.device_lost or not (sequence.tensors or sequence.state)
+            lost = instance.device_lost or sequence.tied or not (sequence.tensors or sequence.state)
             if lost and (sequence.seen or (sequence.running and not instance.down)):
                 self.roster.end(sequence, "lost", spare_running=True)  # That step gets the cause.
         if instance.down:  # Its replacement may be long in coming.
