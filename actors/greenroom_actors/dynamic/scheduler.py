@@ -46,6 +46,17 @@ def make_policy(config: ModelConfig, pads: bool) -> DynamicPolicy:
     return (LatencyPolicy if batching.latency_target else DynamicPolicy)(max_size, batching, pads)
 
 
+def _asks_more(options: Options) -> bool:
+    """Whether they ask more than a place at the end of the queue."""
+    return bool(
+        options.priority
+        or options.timeout_ns
+        or options.sequence_id
+        or options.start
+        or options.end
+    )
+
+
 class Hit(Struct, frozen=True):
     """Answered on the loop's next turn, so that a caller with only hits cannot starve the loop."""
 
@@ -75,9 +86,9 @@ class DynamicScheduler(Scheduler):
         batcher, check, form = self._batcher, self._check, None
         try:
             payload, form = (inputs, ITEM) if check is None else check(inputs, options)
-            if options is not None or not self._unconditional or self.broken:
+            if not self._unconditional or self.broken or (options and _asks_more(options)):
                 return self._submit_checked(payload, form, options)
-            request = self.shell.admit(payload, form, batcher.name, None)
+            request = self.shell.admit(payload, form, batcher.name, options)
         except WrongLoop:
             raise  # From another thread, even counting the refusal would be a race.
         except Error as error:
