@@ -13,15 +13,15 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-import harness
 import uvicorn
 import uvloop
 
 import greenroom as gr
+import harness
 from greenroom.dashboard.server import listen
 
 RATE = 50_000
-CALLERS = 256
+CALLERS = 128
 VIEWS = "overview", "actors", "timeline", "requests", "slots", "findings"
 BADGE_EVERY = 5  # A page polls its view once a second, and the findings on every fifth poll.
 
@@ -44,7 +44,7 @@ class Service:
 
     async def call(self, function):
         while True:
-            if self._rate and self.served > (perf_counter() - self._began) * self._rate:
+            while self._rate and self.served > (perf_counter() - self._began) * self._rate:
                 await self._tick.wait()
             await function(1)
             self.served += 1
@@ -165,17 +165,26 @@ async def page(seconds=5):
     sys.path.append(str(Path(__file__).parents[1] / "tests" / "dashboard"))
     from browser import launch
 
+    async def drawing_ms():
+        parts = "ScriptDuration", "RecalcStyleDuration", "LayoutDuration"
+        metrics = (await devtools.send("Performance.getMetrics"))["metrics"]
+        return 1e3 * sum(metric["value"] for metric in metrics if metric["name"] in parts)
+
     table = []
     async with async_playwright() as playwright:
         tab = await (await launch(playwright)).new_page(viewport={"width": 1440, "height": 900})
+        devtools = await tab.context.new_cdp_session(tab)
+        await devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
         async with running(RATE) as service:
             for view in "overview", "timeline", "requests":
                 await tab.goto(f"http://127.0.0.1:{service.port}/#{view}")
                 await tab.wait_for_selector(f"main[data-view={view}]")
                 await asyncio.sleep(2)
+                before = await drawing_ms()
                 rate, (gaps, updates) = await service.rate_during(tab.evaluate(FRAMES, seconds))
-                table.append([view, rate, updates / seconds, len(gaps) / seconds, max(gaps)])
-    header = ["", "requests/s", "updates/s", "frames/s", "longest frame ms"]
+                each_ms = (await drawing_ms() - before) / updates
+                table.append([view, rate, each_ms, len(gaps) / seconds, max(gaps)])
+    header = ["", "requests/s", "CPU ms for an update", "frames/s", "longest frame ms"]
     harness.print_table("The page in Chromium", header, table)
 
 

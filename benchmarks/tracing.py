@@ -87,7 +87,8 @@ def real():
     session = onnxruntime.InferenceSession(workload.fetch("onnx/model.onnx"), options)
     requests = workload.tokenize(workload.sentences(8))
     inputs = [gr.Input(name, "INT64", [-1], pad_value=0) for name in requests[0]]
-    config = gr.ModelConfig(max_batch_size=32, inputs=inputs)
+    outputs = [gr.Output("hidden", "FP32", [-1, 384], trim="input_ids")]
+    config = gr.ModelConfig(max_batch_size=32, inputs=inputs, outputs=outputs)
 
     def model(batch):
         return {"hidden": session.run(None, dict(batch))[0]}

@@ -80,10 +80,10 @@ def record(model, config, send, load=1):
     return read_recording(uvloop.run(main()))
 
 
-def check(title, model, config, send, others):
+def check(title, model, config, send, others, rounds=7):
     """`others` has a config and a load for each name."""
     runs = {name: [] for name in others}
-    for _ in range(int(os.environ.get("ROUNDS", 3))):
+    for _ in range(int(os.environ.get("ROUNDS", rounds))):
         recording = record(model, config, send)
         for name, (other, load) in others.items():
             workload, pads = recording.workload.scaled(load), recording.settings.pads
@@ -94,9 +94,10 @@ def check(title, model, config, send, others):
         row = [name]
         guessed = median(predicted.guessed for predicted, _ in pairs)
         for figure, unit in ("throughput", 1), ("p50", 1e3), ("p99", 1e3):
-            values = [(getattr(ours, figure), getattr(real, figure)) for ours, real in pairs]
-            error = median(100 * (ours / real - 1) for ours, real in values)
-            row += [median(real for _, real in values) * unit, f"{error:+.1f}%"]
+            # Each run has stalls of its own, so a round's two runs are no pair.
+            ours, real = (median(getattr(run, figure) for run in side) for side in zip(*pairs))
+            error = 100 * (ours / real - 1)
+            row += [real * unit, f"{error:+.1f}%"]
             errors += [abs(error)] if guessed <= MOST_GUESSED else []
         rows.append([*row, f"{guessed:.0%}"])
     header = ["", "real per s", "error", "real p50 ms", "error", "real p99 ms", "error", "guessed"]
@@ -142,7 +143,7 @@ def minilm():
     }
     send = from_callers(32, minilm_workload.tokenize(minilm_workload.sentences(500)))
     title = "MiniLM on one thread with 32 callers, recorded with size 32 and max_padding 0.1"
-    check(title, model, changed(config, 32), send, others)
+    check(title, model, changed(config, 32), send, others, rounds=3)
 
 
 if __name__ == "__main__":

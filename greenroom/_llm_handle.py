@@ -54,8 +54,8 @@ class LLMHandle:
     ) -> Completion:
         """Continue text, token ids or chat messages. With an encoder, the prompt is its input.
 
-        A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the next step. Raises InvalidRequest,
-        QueueFull, QueueTimeout, ModelError or Unavailable.
+        A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the
+        next step. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or Unavailable.
         """
         call = Call(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from time import perf_counter_ns
+from time import thread_time_ns
 from typing import Any, TypeVar
 
 from greenroom._engine import Engine
@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 API_VERSION = 1
 MAX_POLLED_RECORDS = 32_768
-REUSE_FACTOR = 100  # An answer serves for this many times what it took, and a second at most.
+REUSE_FACTOR = 100  # An answer serves for this many times what it took,
+MAX_REUSE_NS = 5 * SECOND_NS  # and no longer than this.
 CROSSING_SECONDS = 10
 
 
@@ -78,11 +79,11 @@ class LiveSource(Source):
         if (registry := self._engine._started()) is not self._registry:  # It has started again.
             self._registry, self._reader = registry, Reader(self._look)
             self._answers.clear()
-        began_ns, moment = perf_counter_ns(), self._look(False)
+        began_ns, moment = thread_time_ns(), self._look(False)
         until_ns, asked, answer = self._answers.get(view, (-1, {}, b""))
         if moment.now_ns >= until_ns or asked != arguments:
             answer = _answer(self._reader, moment, view, arguments, None)
-            life_ns = min((perf_counter_ns() - began_ns) * REUSE_FACTOR, SECOND_NS)
+            life_ns = min((thread_time_ns() - began_ns) * REUSE_FACTOR, MAX_REUSE_NS)
             self._answers[view] = moment.now_ns + life_ns, arguments, answer
         return answer
 

@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, takewhile
@@ -78,6 +79,11 @@ class Moment:
         return self._memories()
 
     @cached_property
+    def versions(self) -> Counter[str]:
+        """How many are loaded of each model."""
+        return Counter(key.rpartition("/")[0] for key in self.memories)
+
+    @cached_property
     def batches(self) -> list[BatchRecord]:
         return self.all(BatchRecord)
 
@@ -116,7 +122,8 @@ class Moment:
         }
 
     def all(self, kind: type[Record]) -> list[Record]:
-        return [record for record in self.records if type(record) is kind]
+        records = self.records if kind is Request else self._not_requests
+        return [record for record in records if type(record) is kind]
 
     def requests(self) -> Iterator[Request]:
         """Those in the ring, then the live ones. Most of the live come twice."""
@@ -141,6 +148,11 @@ class Moment:
                     break
                 own.append(wait)
         return Story(request, tuple(own), known_from_ns)
+
+    @cached_property
+    def _not_requests(self) -> list[Struct]:
+        """Few, under load. Each pass over the whole ring costs about a millisecond."""
+        return [record for record in self.records if type(record) is not Request]
 
     def _times(self) -> Iterator[int]:
         for record in self.records:

@@ -25,7 +25,8 @@ def summary(search: Search) -> str:
     by_rows = all(arrival.form.cost == arrival.form.rows for arrival in workload.arrivals)
     unit = "size" if by_rows else "cost"
     ends = dict.fromkeys(
-        f"{duration(curve.times_ns[at] / 1e9)} at {unit} {curve.works[at]:g}" for at in (0, -1)
+        f"{duration(curve.times_ns[at] / 1e9)} at {unit} {round(curve.works[at], 0 if by_rows else 3):g}"
+        for at in (0, -1)
     )
     rows = [
         ("As it ran", recording.observed),

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from itertools import count
 
 import pytest
 from fastapi import FastAPI
@@ -74,6 +75,7 @@ async def test_it_may_be_served_from_another_thread_and_saves_traces(tmp_path):
 @pytest.mark.looptime
 async def test_many_pages_share_one_answer_and_its_pins_are_bounded(monkeypatch):
     monkeypatch.setattr(reader, "MAX_PINNED", 3)
+    monkeypatch.setattr(sources, "thread_time_ns", count(step=1_000_000).__next__)
     async with serving(Recorder(), batching()) as (engine, model):
         source = sources.LiveSource(engine)
         first = await source.answer("requests", {})

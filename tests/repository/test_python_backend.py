@@ -127,6 +127,28 @@ async def test_an_output_keeps_the_shape_it_was_given_even_through_an_ensemble(e
     assert [(await engine[name].infer(x(0)))["y"].shape for name in "me"] == [(3,), (3,)]
 
 
+async def test_a_tensor_left_out_fails_the_next_step_but_only_skips_it_in_a_stream(
+    engine, serve, load
+):
+    source = """
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        if x_of(requests[0]):
+            sender.send(answer([[1]]))
+        sender.send(pb_utils.InferenceResponse([]), FINAL)
+    """
+    await serve(
+        python(source), many=(python(source), BATCHED + DECOUPLED), add=(each("x + 1"), BATCHED)
+    )
+    await load(
+        {"e/config.pbtxt": chain("m", "add"), "f/config.pbtxt": chain("many", "add")},
+        models=["e", "f"],
+    )
+    assert await streamed(engine["f"], 1) == [2]
+    with pytest.raises(gr.ModelError, match="did not return the tensor 't1'"):
+        await engine["e"].infer(x(0))
+
+
 async def test_the_model_shares_no_memory_with_its_callers(serve):
     source = """
     kept = np.zeros((1, 1), np.float32)

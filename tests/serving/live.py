@@ -18,11 +18,12 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app):
+async def listening(app, **settings):
     """Gives the "host:port" at which uvicorn serves an ASGI app."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = _Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
+        config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5, **settings)
+        server = _Server(config)
         running = asyncio.create_task(server.serve([listener]))
         await until(lambda: server.started or running.done())
         try:

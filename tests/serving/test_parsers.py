@@ -161,15 +161,18 @@ async def test_no_setting_of_generate_is_the_servers_fault():
 
 def test_grpc_requests_are_read_whole_or_refused():
     def read(data):
-        return grpc_tensors.read_call(grpc_schema.parse("ModelInferRequest", data), LIMITS)
+        return grpc_tensors.read_call(grpc_schema.parse("ModelInferRequest", data), LIMITS)[0]
 
     refused = 0
     for seed in range(400):
         rng = random.Random(seed)
         inputs = list(inputs_of(grpc_client, arrays := random_arrays(rng)))
         request = _get_inference_request("m", inputs, "", "a", None, 3, True, False, 1, 9, None)
+        request.parameters["triton_enable_empty_final_response"].bool_param = False
         call = read(data := request.SerializeToString(deterministic=True))
-        assert call.parameters["sequence_id"] == 3 and list(call.inputs) == list(arrays), seed
+        flags = {"sequence_start": True, "sequence_end": False}
+        assert call.parameters == {"sequence_id": 3, "priority": 1, "timeout": 9} | flags
+        assert list(call.inputs) == list(arrays), seed
         for name, array in arrays.items():
             np.testing.assert_array_equal(call.inputs[name], array, seed, strict=True)
         for _ in range(10):

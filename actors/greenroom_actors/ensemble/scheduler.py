@@ -17,7 +17,7 @@ from greenroom_actors.config.ensembles import in_running_order
 from greenroom_actors.ensemble.fit import with_rank
 from greenroom_actors.ensemble.plan import Plan, make_plan, needed_steps
 from greenroom_actors.ensemble.run import Call, Flow, Run
-from greenroom_actors.ensemble.steps import Find, StepModels
+from greenroom_actors.ensemble.steps import Find, LeftOut, StepModels
 from greenroom_actors.errors import (
     ConfigError,
     Error,
@@ -26,12 +26,13 @@ from greenroom_actors.errors import (
     NotLoaded,
     WrongLoop,
 )
+from greenroom_actors.failures import Cancelled
 from greenroom_actors.job import NOTHING
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.request import Options, Request, SequenceId, Step
 from greenroom_actors.response import Response, respond
 from greenroom_actors.scheduler import Scheduler
-from greenroom_actors.shell import Cancelled, Shell
+from greenroom_actors.shell import Shell
 from greenroom_actors.stream import Stream
 from greenroom_runtime.tensors import on_host, send_home
 
@@ -58,6 +59,7 @@ class EnsembleScheduler(Scheduler):
         self._otherwise_batched = models.otherwise_batched()
         self._plans: dict[tuple[str, ...], Plan] = {}
         self._runs: dict[Request, Run] = {}
+        self._done: dict[Run, Any] = {}  # Ended together, which costs less than one by one.
         # Steps of one sequence take turns, or a stateless model before theirs could reorder them.
         self._turns: dict[SequenceId, deque[Run]] = {}
 
@@ -129,6 +131,14 @@ class EnsembleScheduler(Scheduler):
             else:
                 self.supervisor.spawn(partial(self._stream, message))
 
+    def settle(self) -> None:
+        if done := self._done:
+            self._done = {}
+            self.shell.finish([run.request for run in done], list(done.values()), clean=False)
+            for run in done:
+                self._release(run)
+        super().settle()
+
     def restart(self) -> None:
         error = ModelError(f"The scheduler crashed: {self.last_error}")
         self.shell.abort(list(self._runs), error)
@@ -184,13 +194,10 @@ class EnsembleScheduler(Scheduler):
         if run.request.reply is None:
             return None
         try:
-            if (missing := self._models.lacks(step, tensors)) is not None:
-                if run.plan.source is not None:
-                    return None
-                raise ModelError(f"The step before it did not return the tensor {missing!r}.")
             shell, request = self._models.submit(step, tensors, options)
         except Error as error:
-            self.shell.abort([run.request], self._models.failure(step, error))
+            if not (run.plan.source and isinstance(error, LeftOut)):
+                self.shell.abort([run.request], self._models.failure(step, error))
             return None
         run.calls[request] = shell
         return request
@@ -204,15 +211,16 @@ class EnsembleScheduler(Scheduler):
             return
         if call.request.options is not None and call.request.options.sequence_id:
             run.changed_state = True
-        flow.tensors.update(_renamed(call.step, call.result))
+        _keep(call.step, call.result, flow.tensors)
         self._advance(flow, call.position)
 
     def _advance(self, flow: Flow, finished: int) -> None:
         flow.unfinished -= 1
         if not flow.unfinished:
             if flow.run.plan.source is None:
-                self._finish(flow.run, self._respond(flow.run.request, flow.tensors))
-            flow.run.wake()
+                self._done[flow.run] = self._respond(flow.run.request, flow.tensors)
+            else:
+                flow.run.wake()
         for position in flow.plan.readers[finished]:
             flow.waits[position] -= 1
             if not flow.waits[position]:
@@ -224,7 +232,8 @@ class EnsembleScheduler(Scheduler):
                 await self._relay(run, run.plan, run.request.payload)
         except Exception as crash:
             self.supervisor.crashed(self, crash)
-        self._finish(run, NOTHING)
+        self._done[run] = NOTHING
+        self.wake()
 
     async def _relay(self, run: Run, plan: Plan, tensors: Mapping[str, Any]) -> None:
         """Responses pass through the later steps one at a time, so they stay in order."""
@@ -241,7 +250,7 @@ class EnsembleScheduler(Scheduler):
         assert isinstance(responses, Stream)
         try:
             async for response in responses:
-                await self._relay(run, plan.rest, flow.tensors | _renamed(plan.source, response))
+                await self._relay(run, plan.rest, _keep(plan.source, response, dict(flow.tensors)))
         except Error as error:
             self.shell.abort([request], self._models.failure(plan.source, error))
         run.calls.pop(inner, None)
@@ -280,10 +289,6 @@ class EnsembleScheduler(Scheduler):
                     return copy_failed("An output", error)
         return response
 
-    def _finish(self, run: Run, result: Any) -> None:
-        self.shell.finish([run.request], [result], clean=False)
-        self._release(run)
-
     def _release(self, run: Run) -> None:
         if self._runs.pop(run.request, None) is None:
             return
@@ -303,5 +308,10 @@ class EnsembleScheduler(Scheduler):
             self.wake()
 
 
-def _renamed(step: EnsembleStep, response: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: response[name] for name, key in step.output_map.items() if name in response}
+def _keep(
+    step: EnsembleStep, response: Mapping[str, Any], tensors: dict[str, Any]
+) -> dict[str, Any]:
+    for name, key in step.output_map.items():
+        if name in response:
+            tensors[key] = response[name]
+    return tensors

@@ -8,11 +8,25 @@ from msgspec.structs import replace
 from greenroom_actors.collector.intake import TensorIntake
 from greenroom_actors.config import EnsembleStep, ModelConfig
 from greenroom_actors.ensemble.fit import check_fit, with_rank
-from greenroom_actors.errors import Error, InvalidRequest, ModelError, NotLoaded, Unavailable
+from greenroom_actors.errors import (
+    Error,
+    InvalidRequest,
+    ModelError,
+    NotLoaded,
+    QueueFull,
+    QueueTimeout,
+    Unavailable,
+)
 from greenroom_actors.request import Options, Request
 from greenroom_actors.shell import Shell
 
 Find = Callable[[str, int | None], Shell]  # By name and version. Raises NotLoaded.
+
+_KINDS: tuple[type[Error], ...] = InvalidRequest, QueueFull, QueueTimeout, Unavailable
+
+
+class LeftOut(ModelError):
+    """A step lacks a tensor that an earlier one should have made."""
 
 
 class StepModels:
@@ -67,21 +81,16 @@ class StepModels:
         inner = (shell.scheduler.config for shell in self.loaded(config))
         return bool(config.sequence_batching) or any(c.sequence_batching for c in inner)
 
-    def lacks(self, step: EnsembleStep, tensors: Mapping[str, Any]) -> str | None:
-        """A tensor that this step cannot do without, and that an earlier step left out."""
-        for name, tensor in step.input_map.items():
-            if tensor not in tensors and tensor in self._made:
-                inputs = self.shell(step).scheduler.config.inputs
-                if not any(spec.optional and spec.name == name for spec in inputs):
-                    return tensor
-        return None
-
     def submit(
         self, step: EnsembleStep, tensors: Mapping[str, Any], options: Options
     ) -> tuple[Shell, Request]:
         shell = self.shell(step)
-        config = shell.scheduler.config
-        inputs = {name: tensors[key] for name, key in step.input_map.items() if key in tensors}
+        config, inputs = shell.scheduler.config, {}
+        for name, key in step.input_map.items():
+            if key in tensors:
+                inputs[name] = tensors[key]
+            elif key in self._made and not any(s.optional for s in config.inputs if s.name == name):
+                raise LeftOut(f"The step before it did not return the tensor {key!r}.")
         for spec in config.inputs:
             if spec.name in inputs:
                 inputs[spec.name] = with_rank(inputs[spec.name], spec, config.max_batch_size)
@@ -89,14 +98,16 @@ class StepModels:
             options = replace(options, outputs=tuple(step.output_map))
         if options.sequence_id and not self.is_stateful(config):
             options = replace(options, sequence_id=None, start=False, end=False)
-        scheduler = shell.scheduler_for(None if options.start else options.sequence_id)
+        scheduler = shell.scheduler
+        if options.sequence_id and not options.start:
+            scheduler = shell.scheduler_for(options.sequence_id)
         return shell, scheduler.submit(inputs, options)
 
     def failure(self, step: EnsembleStep, error: Error) -> Error:
         """A step's error as the ensemble's: of the same kind, and naming the step."""
-        kind = Unavailable if isinstance(error, NotLoaded) else type(error)
-        if kind.__module__ != Error.__module__:
-            return error if isinstance(error, InvalidRequest) else ModelError(str(error))
+        if isinstance(error, InvalidRequest) and type(error) is not InvalidRequest:
+            return error  # The model's own class, which its callers may catch.
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), ModelError)
         made = kind(f"In step {step.model_name!r} of ensemble {self._name!r}: {error}")
         made.__cause__ = error.__cause__
         return made

@@ -1,7 +1,9 @@
 """The KV cache's memory, and one step's way into it: from block tables to cells."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -87,11 +89,13 @@ class PagedStep:
         self._limits = memory.limits
         self._buffers = buffers
         self._tensors = tensors
-        self._starts = [0, *buffers.query_lengths.cumsum().tolist()]
-        self._pools = [
-            backend(self._context(index, pool.window, distance_bias))
+        self.query_starts = [0, *buffers.query_lengths.cumsum().tolist()]
+        self._backend = backend
+        self._contexts = [
+            self._context(index, pool.window, distance_bias)
             for index, pool in enumerate(memory.limits.pools)
         ]
+        self._pools = list(map(backend, self._contexts))
         if buffers.cross is not None and not buffers.cross.skip:
             context = self._cross_context(buffers.cross)
             self._cross, self._new_sources = backend(context), len(context.new_cells)
@@ -108,6 +112,31 @@ class PagedStep:
         """The keys and values are those of the sources encoded in this step, then a spare row."""
         cache, new = self._memory.cross_layers[layer], slice(self._new_sources)
         return self._cross.attend(cache, queries, keys[new], values[new], scale)
+
+    def part(self, first: int, stop: int) -> Self:
+        """These sequences, as a step of their own. The model must have no encoder."""
+        if stop - first == len(self.query_starts) - 1:
+            return self
+        own, starts = slice(first, stop), self.query_starts[first : stop + 1]
+        tokens, rows = slice(starts[0], starts[-1]), self.logit_rows
+        part = copy(self)
+        part.logit_rows = rows[(rows >= tokens.start) & (rows < tokens.stop)] - tokens.start
+        part.query_starts = [start - tokens.start for start in starts]
+        part._contexts = [
+            replace(
+                whole,
+                cells=whole.cells[own],
+                key_counts=whole.key_counts[own],
+                new_cells=whole.new_cells[tokens],
+                host_key_counts=whole.host_key_counts[own],
+                query_starts=part.query_starts,
+                key_places=None if whole.key_places is None else whole.key_places[own],
+                tree_mask=None if whole.tree_mask is None else whole.tree_mask[tokens],
+            )
+            for whole in self._contexts
+        ]
+        part._pools = list(map(self._backend, part._contexts))
+        return part
 
     def _context(self, pool: int, window: int | None, distance_bias: Tensor | None) -> Context:
         tensors, size, sinks = self._tensors, self._limits.block_tokens, self._limits.sink_tokens
@@ -135,7 +164,7 @@ class PagedStep:
             key_counts=counts,
             new_cells=cells[owners, own_keys],
             host_key_counts=host_counts.tolist(),
-            query_starts=self._starts,
+            query_starts=self.query_starts,
             causal=True,
             window=window,
             sinks=sinks,
@@ -155,7 +184,7 @@ class PagedStep:
             key_counts=counts,
             new_cells=torch.cat([cells[0, :0], *new]),
             host_key_counts=host_counts,
-            query_starts=self._starts,
+            query_starts=self.query_starts,
             causal=False,
             mask=tensors.get("cross_mask"),
             packed_mask=tensors.get("packed_mask"),

@@ -66,6 +66,7 @@ function showBadge(found) {
 async function refresh({ moved = false } = {}) {
   clearTimeout(timer);
   const mine = ++turn;
+  const began = performance.now();
   const live = page.data?.file == null && !held() && !document.hidden;
   const opened = view().detail?.(page.parameters);
   const unfinished = ["waiting", "running"].includes(page.detail?.outcome);
@@ -83,7 +84,7 @@ async function refresh({ moved = false } = {}) {
   }
   if (data || detail || moved) draw();
   else showStatus();
-  timer = setTimeout(refresh, POLL_MS);
+  timer = setTimeout(refresh, Math.max(began + POLL_MS - performance.now(), POLL_MS / 2));
   if (data && page.name === "findings") showBadge(data);
   else if (data && performance.now() - badgeAt > BADGE_MS) {
     badgeAt = performance.now();

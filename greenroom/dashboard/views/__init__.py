@@ -25,8 +25,7 @@ def latest(moment: Moment, key: str) -> list[Request]:
 def label(moment: Moment, key: str) -> str:
     """A model's name, with its version only where that tells it from another."""
     name = key.rpartition("/")[0]
-    alike = sum(other.rpartition("/")[0] == name for other in moment.memories)
-    return key if alike > 1 else name
+    return key if moment.versions[name] > 1 else name
 
 
 def share(part: float, whole: float) -> float | None:

@@ -1,6 +1,8 @@
 """One batch: who was in it, why it left then, and why the next request was left out."""
 
+from heapq import nsmallest
 from itertools import chain
+from operator import attrgetter
 
 from greenroom._explain import attempts, outcome_of, own_waits, stopped_ns
 from greenroom._words import duration, left, waited
@@ -12,6 +14,7 @@ from greenroom_actors.records import BatchRecord
 from greenroom_actors.request import Request
 
 MAX_MEMBERS = 256
+MAX_CONSIDERED = 1024
 
 _OBSTACLES = {
     "preferred_size": "the batch stopped at a preferred size",
@@ -45,11 +48,13 @@ def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request 
     load, number, formed_ns = load_name(batch.queue), batch.number, batch.formed_ns
     memory = moment.memories.get(model_key(batch.queue), Memory())
     kept = [s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, Story)]
-    around = [
-        request
-        for request in chain(moment.all(Request), memory.live, memory.sample, kept)
-        if not 0 <= request.ended_ns < formed_ns and request.queue in (batch.queue, load)
-    ]
+    known = moment.all(Request) + [*memory.live, *memory.sample, *kept]
+    queues = batch.queue, load
+    around = [r for r in known if not 0 <= r.ended_ns < formed_ns and r.queue in queues]
+    if len(around) > MAX_CONSIDERED:  # The back of a long queue has no bearing on the batch.
+        queued = [request for request in around if request.batch is None]
+        around = [request for request in around if request.batch is not None]
+        around += nsmallest(MAX_CONSIDERED, queued, key=attrgetter("number"))
     earlier = {request for request in around if request.number < number}
     members = {request for request in earlier if _was_in(moment, request, batch)}
     waiting = [request for request in earlier - members if _still_to_run(request, number)]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 from operator import attrgetter
+from typing import TypeVar
 
 from greenroom._explain import outcome_of, stopped_ns
 from greenroom._words import left, waited
@@ -14,6 +15,8 @@ from greenroom.tracefile.format import ModelEntry, load_name, model_key
 from greenroom.tracefile.moment import Moment
 from greenroom_actors.records import BatchRecord, Waited
 from greenroom_actors.request import Request
+
+Record = TypeVar("Record", BatchRecord, Waited)
 
 MAX_BATCHES = 1000
 MAX_STREAMS = 16  # For each model.
@@ -47,13 +50,9 @@ def timeline(moment: Moment, before: int | None = None) -> Json:
     end_ns = moment.now_ns
     if before is not None:
         end_ns = max([stopped_ns(batch, end_ns) for batch in batches], default=end_ns)
-    ran: defaultdict[tuple[str, int], list[BatchRecord]] = defaultdict(list)
-    for batch in batches:
-        ran[batch.queue, batch.instance].append(batch)
-    waits: defaultdict[str, list[Waited]] = defaultdict(list)
     inside = [w for w in moment.waits if w.until_ns > start_ns and w.since_ns < end_ns]
-    for wait in inside[-2 * MAX_BATCHES :]:
-        waits[wait.queue].append(wait)
+    inside = inside[-2 * MAX_BATCHES :]
+    ran, waits = _by_model_and_queue(batches), _by_model_and_queue(inside)
     window = _Window(moment, start_ns, end_ns)
     first = next((batch.number for batch in batches if batch.formed_ns >= start_ns), None)
     return {
@@ -61,12 +60,22 @@ def timeline(moment: Moment, before: int | None = None) -> Json:
         "ago": (moment.now_ns - end_ns) / 1e9,
         "earlier": first if start_ns > moment.start_ns else None,
         "models": [
-            {"name": label(moment, model.key), "lanes": list(window.lanes(model, waits, ran))}
+            {"name": label(moment, model.key), "lanes": list(window.lanes(model, waits[model.key], ran[model.key]))}
             for model in moment.models
         ],
         "left_because": {reason: left(reason) for reason in {batch.reason for batch in batches}},
-        "waited": {w.reason: waited(w.reason) for each in waits.values() for w in each},
+        "waited": {reason: waited(reason) for reason in {wait.reason for wait in inside}},
     }
+
+
+def _by_model_and_queue(records: list[Record]) -> defaultdict[str, dict[str, list[Record]]]:
+    by_queue: defaultdict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        by_queue[record.queue].append(record)
+    by_model: defaultdict[str, dict[str, list[Record]]] = defaultdict(dict)
+    for queue, own in by_queue.items():
+        by_model[model_key(queue)][queue] = own
+    return by_model
 
 
 class _Window:
@@ -78,17 +87,15 @@ class _Window:
         self,
         model: ModelEntry,
         waits: dict[str, list[Waited]],
-        ran: dict[tuple[str, int], list[BatchRecord]],
+        ran: dict[str, list[BatchRecord]],
     ) -> Iterator[Json]:
-        queues = sorted(queue for queue in waits if model_key(queue) == model.key)
-        for queue in queues:
+        for queue in sorted(waits):
             spans = list(map(self._wait, waits[queue]))
             yield {"kind": "queue", "name": _queue_name(queue, model), "spans": spans}
         devices = {instance.index: instance.device for instance in model.totals.instances}
         by_instance: dict[int, list[BatchRecord]] = {index: [] for index in devices}
-        for (queue, index), batches in ran.items():
-            if model_key(queue) == model.key:
-                by_instance.setdefault(index, []).extend(batches)
+        for batch in chain(*ran.values()):
+            by_instance.setdefault(batch.instance, []).append(batch)
         for index, batches in sorted(by_instance.items()):
             # Streaming batches take turns on their instance, so they overlap.
             for row, spans in enumerate(_rows(list(map(self._batch, batches))) or [[]]):

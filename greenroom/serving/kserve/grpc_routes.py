@@ -74,7 +74,7 @@ class GrpcRoutes:
                 claim.add(len(data))
                 request = parse("ModelInferRequest", data)
                 model = service.model(request.model_name, request.model_version)
-                call = read_call(request, service.limits)
+                call, _ = read_call(request, service.limits)
                 del request
                 with joining(context.invocation_metadata):
                     outputs = await model.infer(call)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from greenroom.serving.failures import failure_of
-from greenroom.serving.kserve.calls import Call, take_flag
+from greenroom.serving.kserve.calls import Call
 from greenroom.serving.kserve.grpc_schema import message, parse
 from greenroom.serving.kserve.grpc_tensors import read_call, write_reply
 from greenroom.serving.kserve.models import Served
@@ -56,8 +56,7 @@ class InferStream:
             claim = Claim(service.capacity)
             claim.add(len(data))
             model = service.model(request.model_name, request.model_version)
-            call = read_call(request, service.limits)
-            marks_end = take_flag(call.parameters, "triton_enable_empty_final_response")
+            call, marks_end = read_call(request, service.limits)
         except Exception as error:
             if claim is not None:
                 claim.release()

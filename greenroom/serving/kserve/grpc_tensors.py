@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from greenroom.serving.kserve.calls import Call, Outputs, check_count, check_tensor
+from greenroom.serving.kserve.calls import Call, Outputs, check_count, check_tensor, take_flag
 from greenroom.serving.kserve.tensors import (
     DATATYPES,
     datatype_of,
@@ -22,7 +22,8 @@ def read_parameters(parameters: Any) -> dict[str, Any]:
     return {key: value for key in parameters for _, value in parameters[key].ListFields()}
 
 
-def read_call(request: Any, limits: ServerLimits) -> Call:
+def read_call(request: Any, limits: ServerLimits) -> tuple[Call, bool]:
+    """The call, and whether a stream should mark its end with an empty response."""
     tensors, raws, requested = request.inputs, request.raw_input_contents, request.outputs
     check_count(tensors, requested)
     if raws and len(raws) != len(tensors):
@@ -46,8 +47,10 @@ def read_call(request: Any, limits: ServerLimits) -> Call:
         output = requested[index]
         check_tensor(output.name, outputs, output.parameters or ())
         outputs.append(output.name)
-    parameters = request.parameters
-    return Call(request.id, inputs, outputs, read_parameters(parameters) if parameters else {})
+    parameters = read_parameters(request.parameters) if request.parameters else {}
+    # Triton's C++ client sends this one with every call, streamed or not.
+    marks_end = take_flag(parameters, "triton_enable_empty_final_response")
+    return Call(request.id, inputs, outputs, parameters), marks_end
 
 
 def write_reply(reply: Any, shell: Shell, request_id: str, outputs: Outputs) -> None:

@@ -1,6 +1,8 @@
 """The trees that heads propose inside the engine are those that their formulas give."""
 
 import asyncio
+import dataclasses
+import itertools
 from functools import partial
 
 import pytest
@@ -10,8 +12,8 @@ import greenroom as gr
 from generation.heads import published
 from generation.tiny import loaded, prompts
 from greenroom._llm_choices import DEFAULT_CHOICES, choice_tree
-from greenroom.backends.llm.heads.eagle import EagleProposer
-from greenroom.backends.llm.heads.proposer import HeadsProposer
+from greenroom.backends.llm.heads.proposer import GREEDY_TEMPERATURE, HeadsProposer
+from greenroom_actors.generation.speculation.planner import Planner
 from greenroom_actors.generation.speculation.tree import ROOT
 
 SAMPLING = gr.Sampling(max_new_tokens=8, temperature=0, ignore_eos=True)
@@ -23,7 +25,9 @@ def proposed(monkeypatch):
     """(text, depth asked for, {path: chance}) for each tree."""
     found = []
 
-    def spy(propose, self, turns):
+    propose = HeadsProposer.propose
+
+    def spy(self, turns):
         trees = propose(self, turns)
         for turn, tree in zip(turns, trees, strict=True):
             assert (tree is None) == (turn.depth == 0)
@@ -31,35 +35,37 @@ def proposed(monkeypatch):
                 paths = {ROOT: ()}
                 for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents)):
                     paths[node] = (*paths[parent], token)
-                chances = {paths[node]: chance for node, chance in enumerate(tree.chances)}
-                found.append((turn.slot.tokens(0, 0, turn.stop + 1), turn.depth, chances))
+                own = {paths[node]: chance for node, chance in enumerate(tree.chances)}
+                found.append((turn.slot.tokens(0, 0, turn.stop + 1), turn.depth, own))
         return trees
 
-    for kind in HeadsProposer, EagleProposer:
-        monkeypatch.setattr(kind, "propose", lambda *a, own=kind.propose: spy(own, *a))
+    monkeypatch.setattr(HeadsProposer, "propose", spy)
     return found
 
 
 @torch.inference_mode()
+def chances(logits, text, path):
+    return (logits(text, list(path)) / GREEDY_TEMPERATURE).softmax(0)
+
+
 def fixed_tree(choices, logits, text, depth):
     paths, tree, best = {(): ()}, {}, {}
     for choice in sorted((tuple(c) for c in choices if len(c) <= depth), key=len):
         above = paths[choice[:-1]]
         if above not in best:
-            best[above] = logits(text, list(above)).softmax(0).topk(8)
+            best[above] = chances(logits, text, above).topk(8)
         paths[choice] = (*above, int(best[above].indices[choice[-1]]))
         tree[paths[choice]] = float(best[above].values[choice[-1]])
     return tree
 
 
-@torch.inference_mode()
 def beam_tree(width, size, logits, text, depth):
     beams, found = [(1.0, (), 1.0)], []
     for _ in range(depth):
         level = [
             (likelihood * float(chance), (*path, int(token)), float(chance))
             for likelihood, path, _ in beams
-            for chance, token in zip(*logits(text, list(path)).softmax(0).topk(width))
+            for chance, token in zip(*chances(logits, text, path).topk(width))
         ]
         found += level
         beams = sorted(level, reverse=True)[:width]
@@ -138,6 +144,21 @@ async def test_eagle_keeps_its_own_keys_when_every_layer_has_a_window(deep, tmp_
     cache = {"attention_windows": [64]}
     async with loaded(deep[0], speculative=speculative, cache=cache) as (_, llm):
         await llm.generate(prompts(9)[0], SAMPLING)
+    check(proposed, logits, FIXED[1])
+
+
+async def test_eagle_catches_up_after_steps_that_wanted_no_drafts(
+    deep, tmp_path, proposed, monkeypatch
+):
+    logits = published.eagle3(deep[1], tmp_path)
+    depths, steps = Planner.depths, itertools.count()
+    monkeypatch.setattr(
+        Planner, "depths", lambda *a, **k: depths(*a, **k) if next(steps) > 20 else [0]
+    )
+    speculative = gr.Eagle(tmp_path, adaptive=False, choices=CHOICES)
+    async with loaded(deep[0], speculative=speculative) as (_, llm):
+        await llm.generate(prompts(3)[0], dataclasses.replace(SAMPLING, max_new_tokens=30))
+    assert len(proposed[0][0]) == 25
     check(proposed, logits, FIXED[1])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 from dataclasses import dataclass, field
 from itertools import product
@@ -23,12 +24,19 @@ from generation.scaling.calls import (
 from generation.scripted import greedy, report
 from generation.speculation.models import blur
 from greenroom.backends.llm.paging import KVMemory
-from greenroom.backends.llm.parallel import network
+from greenroom.backends.llm.parallel import groups, network, stage
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.speculation.proposer import Proposer
 from greenroom_actors.generation.speculation.options import Speculation
 
 CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block": 4}}
+
+
+@pytest.fixture(autouse=True)
+def small_thresholds(monkeypatch):
+    """So that tiny steps are cut into micro-batches, and their sums go both ways."""
+    monkeypatch.setattr(stage, "LEAST_TOKENS_ON_CPU", 5)
+    monkeypatch.setattr(groups, "BUFFER_BYTES", 10 * 72 * 4)
 
 
 def split(tensor, pipeline):
@@ -102,6 +110,13 @@ def test_every_head_layer_and_word_has_its_place():
                     assert share.keys and {q // group for q in share.queries} == set(share.keys)
 
 
+def test_micro_batches_are_even_runs_of_whole_sequences():
+    assert stage.micro_batches([0, 1, 2, 3], 12, 8) == [(0, 3)]
+    assert stage.micro_batches([0, 500], 12, 8) == [(0, 1)]
+    assert stage.micro_batches([*range(33)], 12, 8) == [(0, 16), (16, 32)]
+    assert stage.micro_batches([0, 1, 2, 100, 200, 201], 12, 2) == [(0, 3), (3, 5)]
+
+
 async def test_drafts_are_checked_by_every_rank(uneven, ranks, tmp_path):
     model = tiny.build(tf.LlamaConfig(**UNEVEN), tmp_path)
     (prompt,), sampling = tiny.prompts(9), greedy(24, ignore_eos=True)
@@ -170,8 +185,8 @@ async def test_a_drafter_sees_the_states_of_every_stage(backend, uneven, ranks):
     whole, parted = Watching(), Watching()
     for watching, layout in (whole, split(1, 1)), (parted, split(2, 2)):
         async with tiny.loaded(uneven, backend=backend, speculative=watching, **layout) as (_, llm):
-            await llm.generate(tiny.prompts(9)[0], greedy(3))
-    assert len(whole.seen) == 12
+            await generate_all(llm, [(prompt, greedy(3)) for prompt in tiny.prompts(9, 7)])
+    assert len(whole.seen) == 24
     torch.testing.assert_close(parted.seen, whole.seen, atol=2e-3, rtol=1e-3)
 
 
@@ -188,6 +203,19 @@ async def test_a_hand_over_crosses_between_any_two_layouts(uneven, ranks):
             assert_same(await asyncio.gather(*(hand_over(*sides, *c) for c in calls)), expected)
 
 
+async def test_a_rank_that_hangs_within_a_layer_is_given_up(uneven, ranks):
+    released = threading.Event()
+    async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
+        follower, leader = sorted(ranks, key=lambda rank: -rank._rank)
+        follower._stack[2].register_forward_pre_hook(lambda *_: released.wait(30) and None)
+        crew = leader._calling.__self__
+        crew.limit_waits(0.2)
+        crew.followers.kill = lambda kill=crew.followers.kill: (released.set(), kill())
+        with pytest.raises(gr.ModelError, match=r"did not answer for 0\.2 s"):
+            await llm.generate([5, 6], greedy(4))
+        assert len((await llm.generate([5, 6], greedy(4))).token_ids) == 4
+
+
 @pytest.mark.parametrize("failing", [0, 3])
 async def test_an_error_in_one_rank_fails_the_step_and_all_ranks_start_again(
     failing, uneven, ranks
@@ -198,7 +226,9 @@ async def test_an_error_in_one_rank_fails_the_step_and_all_ranks_start_again(
     async with tiny.loaded(uneven, **split(2, 2)) as (_, llm):
         expected = await llm.generate([5, 6], greedy(4))
         next(rank for rank in ranks if rank._rank == failing)._stack[1].forward = run_out
-        with pytest.raises(gr.ModelError, match=f"rank {failing} [^;]*raised MemoryError: no room"):
+        with pytest.raises(
+            gr.ModelError, match=f"stopped: rank {failing} [^;]*raised MemoryError: no room.$"
+        ):
             await llm.generate([5, 6], greedy(4))
         assert_same([await llm.generate([5, 6], greedy(4))], [expected])
         assert len(ranks) == 8

@@ -53,6 +53,27 @@ class TestLookahead(SmallProof):
         assert widest[0] == 1 < widest[1] < 4 < widest[2]
 
 
+async def test_the_model_extends_each_guess_of_the_window(small_pair, monkeypatch):
+    learnt, learn = [], lookahead._Pool.learn
+
+    def record(pool, picks, ngram):
+        nonlocal known
+        for index, tip in enumerate(pool.tips):
+            before = "".join(column[0] for column in pool.columns[:index])
+            learnt.append((known + before + pool.columns[index], picks[tip]))
+        learn(pool, picks, ngram)
+        known = pool.text
+
+    known = ""
+    monkeypatch.setattr(lookahead._Pool, "learn", record)
+    own = gr.Lookahead(window=3, ngram=4, verification_set=1, adaptive=False)
+    async with tiny.loaded(small_pair[0]) as (_, llm):
+        await llm.generate(small_prompts(7)[0], long(14), speculative=own)
+        assert len(learnt) > 6
+        for seen, pick in learnt:
+            assert (await llm.generate([*map(ord, seen)], long(1))).token_ids == [pick]
+
+
 def test_the_pool_offers_what_followed_the_longest_match_first():
     pool = lookahead._Pool()
     pool.text = "abcXYZ bcPQR cMN abc"
@@ -132,15 +153,16 @@ class TestExternalDraft(SmallProof):
         return gr.Draft(tokens)
 
     @pytest.mark.parametrize(
-        "broken",
+        "rule",
         [
+            accept.weigh_guess,
             lambda p, guess: None if p[guess.token] > 0 else p,
             lambda p, guess: None if accept.weigh_guess(p, guess) is None else p,
         ],
-        ids=["accepts all that is possible", "draws again from the target's own chances"],
+        ids=["sound", "accepts all that is possible", "draws again from the target's own chances"],
     )
-    async def test_the_statistical_test_fails_when_the_rule_is_broken(
-        self, folder, speculative, prompts, monkeypatch, broken
+    async def test_the_statistical_test_fails_just_when_the_rule_is_broken(
+        self, folder, speculative, prompts, monkeypatch, rule
     ):
         # A draft that is far too sure of the target's third choice.
         logits = torch.zeros(1, FEW_TOKENS)
@@ -153,8 +175,9 @@ class TestExternalDraft(SmallProof):
                 return gr.Draft(noisy.argmax(1), logits=logits)
 
             self.asked = asked
-            monkeypatch.setattr(sampler, "weigh_guess", broken)
-            assert await self.sampled_surprise(llm, prompts[0], monkeypatch) > 4
+            monkeypatch.setattr(sampler, "weigh_guess", rule)
+            surprise = await self.sampled_surprise(llm, prompts[0], monkeypatch)
+        assert (surprise < 4) == (rule is accept.weigh_guess)
 
     async def test_a_right_draft_is_checked_in_the_step_that_reads_the_prompt(
         self, folder, prompts

@@ -1,7 +1,7 @@
 """EAGLE: a one-layer model that reads the target's states, and then its own."""
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from greenroom.backends.llm.speculation.proposer import Target, Turn
 from greenroom_actors.generation.speculation.tree import Tree
 
 _TOP_K, _DEPTH, _MAX_DRAFT_TOKENS = 4, 6, 16
+_MOST_UNREAD = 16  # Positions.
 
 
 class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
@@ -35,55 +36,72 @@ class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
         self.output = self.heads.lm_head or target.head
 
     def propose(self, turns: Sequence[Turn[Eagle]]) -> Sequence[Tree | None]:
-        """Every position's key and value are kept. Only the last of a turn needs the full layer."""
-        if not turns:
-            return []
+        """States wait to be read until a tree is wanted, so a step with no drafts costs little."""
+        idle = []
+        for turn in turns:
+            features = torch.cat(list(turn.inner), 1) if turn.inner else turn.hidden
+            turn.state.setdefault("unread", []).append(features)
+            start = turn.state.setdefault("start", turn.start)
+            if not turn.depth and turn.stop - start >= _MOST_UNREAD:
+                idle.append(turn)
+        if idle:
+            self._catch_up(idle)
+        return super().propose(turns)
+
+    def draft(self, turns: Sequence[Turn[Eagle]]) -> Sequence[Tree]:
+        last, pasts = self._catch_up(turns)
+        shapes = [_shape(turn.options, turn.depth) for turn in turns]
+        draft = _Draft(self, turns, pasts, max(shape.top_k for shape in shapes))
+        return grow(turns, shapes, draft.start(*last), draft.extend)
+
+    def _catch_up(self, turns: Sequence[Turn[Eagle]]) -> tuple[list[Tensor], list[Tensor]]:
+        """Keeps the key and value of every unread position. Only the last needs the whole layer.
+
+        Returns the last positions' inputs, residuals and rotations, and what each draft sees.
+        """
         heads, device = self.heads, self.target.device
-        tokens = [t for turn in turns for t in turn.slot.tokens(0, turn.start + 1, turn.stop + 1)]
-        places = [place for turn in turns for place in range(turn.start, turn.stop)]
+        features: list[Tensor] = []
+        tokens: list[int] = []
+        places: list[int] = []
+        spans = []
+        for turn in turns:
+            start = turn.state.pop("start")
+            features += turn.state.pop("unread")
+            tokens += turn.slot.tokens(0, start + 1, turn.stop + 1)
+            spans.append(slice(len(places), len(tokens)))
+            places += range(start, turn.stop)
         token_ids, positions = torch.tensor([tokens, places], device=device)
-        features = torch.cat([_features(turn) for turn in turns])
-        inputs, residual = heads.mix(heads.first_state(features), self.embed(token_ids))
+        inputs, residual = heads.mix(heads.first_state(torch.cat(features)), self.embed(token_ids))
         rotation = heads.midlayer.rotation(positions)
         pairs = torch.stack(heads.midlayer.keys_and_values(inputs, rotation), 1)
-        wanted, pasts, rows = [], [], []
-        for turn, end in zip(turns, accumulate(turn.stop - turn.start for turn in turns)):
-            past = self._memory.extend(turn, pairs[end - (turn.stop - turn.start) : end])
-            if past is not None:
-                wanted.append(turn)
-                pasts.append(past)
-                rows.append(end - 1)
-        if not wanted:
-            return [None] * len(turns)
-        shapes = [_shape(turn.options, turn.depth) for turn in wanted]
-        draft = _Draft(self, pasts, [turn.stop for turn in wanted], max(s.top_k for s in shapes))
-        last = torch.tensor(rows, device=device)
-        first = draft.start(inputs[last], residual[last], rotation[last])
-        trees = iter(grow(wanted, shapes, first, draft.extend))
-        return [next(trees) if turn.depth else None for turn in turns]
+        pasts = [self._memory.extend(turn, pairs[span]) for turn, span in zip(turns, spans)]
+        last = torch.tensor([span.stop - 1 for span in spans], device=device)
+        return [part.index_select(0, last) for part in (inputs, residual, rotation)], pasts
 
 
 class _Draft:
     """The layer's state while one step's trees grow. A node sees the text and its own path."""
 
     def __init__(
-        self, proposer: EagleProposer, pasts: list[Tensor], stops: list[int], top_k: int
+        self, proposer: EagleProposer, turns: Sequence[Turn[Eagle]], pasts: list[Tensor], top_k: int
     ) -> None:
-        self._proposer, self._heads, self._top_k = proposer, proposer.heads, top_k
-        self._layer = proposer.heads.midlayer
+        self._proposer, self._turns, self._top_k = proposer, turns, top_k
+        self._heads, self._layer = proposer.heads, proposer.heads.midlayer
         self._pairs = pasts  # For each tree: the text's keys and values, then those of its nodes.
-        self._positions = stops  # Those of the next level.
+        self._positions = [turn.stop for turn in turns]  # Those of the next level.
         self._text_lengths = [len(past) for past in pasts]
         self._paths: list[list[int]] = [[] for _ in pasts]  # For each row, its nodes' places.
 
     def start(self, inputs: Tensor, residual: Tensor, rotation: Tensor) -> Best:
         queries = self._layer.queries(inputs, rotation).split_with_sizes([1] * len(inputs))
-        return self._finish(residual, list(map(_attend, queries, self._pairs)))
+        return self._finish(residual, list(map(_attend, queries, self._pairs)), self._turns)
 
     def extend(self, nodes: list[Node]) -> Best:
         fields = [(node.source, node.token, self._positions[node.owner]) for node in nodes]
         sources, tokens, positions = torch.tensor(fields, device=self._states.device).T
-        inputs, residual = self._heads.mix(self._states[sources], self._proposer.embed(tokens))
+        inputs, residual = self._heads.mix(
+            self._states.index_select(0, sources), self._proposer.embed(tokens)
+        )
         rotation = self._layer.rotation(positions)
         queries = self._layer.queries(inputs, rotation)
         pairs = torch.stack(self._layer.keys_and_values(inputs, rotation), 1)
@@ -101,23 +119,18 @@ class _Draft:
             self._positions[owner] += 1
             paths += own
         self._paths = paths
-        return self._finish(residual, attended)
+        return self._finish(residual, attended, [self._turns[node.owner] for node in nodes])
 
-    def _finish(self, residual: Tensor, attended: list[Tensor]) -> Best:
+    def _finish(
+        self, residual: Tensor, attended: list[Tensor], turns: Sequence[Turn[Eagle]]
+    ) -> Best:
         self._states: Tensor = self._layer.finish(residual, torch.cat(attended))
         logits = self._proposer.output(self._heads.norm(self._states))
-        return self._proposer.best(logits, self._top_k)
+        return self._proposer.best(logits, self._top_k, turns)
 
 
 def _attend(queries: Tensor, pairs: Tensor, mask: Tensor | None = None) -> Tensor:
     return attend(queries[None], pairs[None, :, 0], pairs[None, :, 1], mask)[0]
-
-
-def _features(turn: Turn[Eagle]) -> Tensor:
-    if turn.inner:
-        return torch.cat(list(turn.inner), 1)
-    assert turn.hidden is not None
-    return turn.hidden
 
 
 def _shape(options: Eagle, depth: int) -> Shape:

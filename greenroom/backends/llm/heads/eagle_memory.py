@@ -21,17 +21,17 @@ class EagleMemory:
         shape = target.cells, 2, heads.config.num_key_value_heads, heads.config.head_dim
         self._store = _zeros(shape, target.checkpoint.dtype, target.device)
 
-    def extend(self, turn: Turn[Any], pairs: Tensor) -> Tensor | None:
-        """Keeps a turn's [positions, key or value, heads, head size].
+    def extend(self, turn: Turn[Any], pairs: Tensor) -> Tensor:
+        """Keeps the latest [positions, key or value, heads, head size].
 
-        Returns those that a draft sees, if the turn wants one.
+        Returns those that the turn's draft sees, if it wants one.
         """
         if (cells := turn.cells()) is None:
             own = torch.cat([turn.state.get("pairs", pairs[:0]), pairs])[-self._context :]
             turn.state["pairs"] = own
-            return own if turn.depth else None
-        self._store[cells[turn.start : turn.stop]] = pairs
-        return self._store[cells[: turn.stop][-self._context :]] if turn.depth else None
+            return own
+        self._store.index_copy_(0, cells[-len(pairs) :], pairs)
+        return self._store.index_select(0, cells[-self._context :]) if turn.depth else pairs[:0]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:

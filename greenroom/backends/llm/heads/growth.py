@@ -14,7 +14,7 @@ from greenroom_actors.generation.speculation.tree import ROOT, Tree
 Best = tuple[list[list[int]], list[list[float]]]
 """For each node, the likeliest tokens to follow it, and their chances."""
 
-_WORTH_A_LEVEL = 0.25  # The chance, by the heads' own estimate, that a level is reached at all.
+_WORTH_A_LEVEL = 0.4  # A level costs a run of the heads, so some path to it must be this likely.
 _LIKELIHOOD = attrgetter("likelihood")
 
 
@@ -105,8 +105,9 @@ def grow(
 def _worth_extending(nodes: list[Node], turn: Turn[Any]) -> list[Node]:
     if not turn.options.adaptive:
         return nodes
-    nodes = [node for node in nodes if node.likelihood >= turn.least_chance]
-    return nodes if sum(map(_LIKELIHOOD, nodes)) >= _WORTH_A_LEVEL else []
+    if max(map(_LIKELIHOOD, nodes), default=0) < _WORTH_A_LEVEL:
+        return []
+    return [node for node in nodes if node.likelihood >= turn.least_chance]
 
 
 def _as_tree(nodes: list[Node]) -> Tree:

@@ -30,7 +30,7 @@ class MedusaProposer(HeadsProposer[Medusa, MedusaHeads]):
         states = last_states(turns)
         top_k = max(max(tree.top_ks) for tree in trees)
         depth = max(len(tree.top_ks) for tree in trees)
-        best = [self.best(stack(states), top_k) for stack in self.heads.stacks[:depth]]
+        best = [self.best(stack(states), top_k, turns) for stack in self.heads.stacks[:depth]]
         drafts = []
         for row, tree in enumerate(trees):
             candidates = [

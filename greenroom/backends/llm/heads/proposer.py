@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from greenroom._llm_heads import TrainedHeads
 from greenroom.backends.llm.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads, TargetShape
 from greenroom.backends.llm.heads.files import read_heads
+from greenroom.backends.llm.heads.growth import Best
 from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
 from greenroom_actors.errors import ConfigError, InvalidRequest
 from greenroom_actors.generation.speculation.tree import Tree
 
 Options = TypeVar("Options", bound=TrainedHeads)
 Network = TypeVar("Network", bound=Heads)
+
+GREEDY_TEMPERATURE = 0.6
+"""At this, the heads' chances are about how often greedy decoding agrees with them."""
 
 
 class HeadsProposer(Proposer[Options], Generic[Options, Network]):
@@ -83,9 +86,12 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
             return None
         return f"the tree takes the best {top_k} tokens, but the heads have only {self._logits}"
 
-    def best(self, logits: Tensor, count: int) -> tuple[list[list[int]], list[list[float]]]:
-        """For each row, its likeliest tokens and their chances."""
-        chances, indices = logits.softmax(-1, dtype=torch.float32).topk(count)
+    def best(self, logits: Tensor, count: int, turns: Sequence[Turn[Options]]) -> Best:
+        """`turns` has each row's, since a colder request takes the likeliest token more often."""
+        heats = [[max(turn.slot.sampling.temperature, GREEDY_TEMPERATURE)] for turn in turns]
+        chances, indices = (
+            (logits / torch.tensor(heats, device=logits.device)).softmax(1).topk(count)
+        )
         tokens = indices if self.heads.token_map is None else self.heads.token_map[indices]
         return tokens.tolist(), chances.nan_to_num_().tolist()
 
@@ -105,7 +111,7 @@ def target_shape(checkpoint: Checkpoint) -> TargetShape:
         raise ConfigError(
             f"{checkpoint.source!r} has an encoder, and draft heads are for models that do not."
         )
-    config = transformers.AutoConfig.from_pretrained(checkpoint.source)
+    config = checkpoint.config
     return TargetShape(
         vocab_size=checkpoint.spec.vocab_size,
         hidden_size=config.hidden_size,

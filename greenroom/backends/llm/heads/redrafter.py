@@ -34,7 +34,7 @@ class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):
             owners, sources, tokens = torch.tensor(fields, device=states.device).T
             embedded = self.target.embed(tokens)
             states, logits = self.heads(contexts[owners], states[sources], embedded)
-            return self.best(logits, top_k)
+            return self.best(logits, top_k, [turns[node.owner] for node in nodes])
 
         roots = [
             Node(owner, turn.slot.tokens(0, turn.stop, turn.stop + 1)[0], source=owner)

@@ -42,11 +42,17 @@ class Follower(LanguageModel):
         """Until the line closes. While it waits here, no time limit runs."""
         self.load(InstanceInfo(0, self._device, ModelConfig()))
         line.send(None)
-        self.links.connect(line.receive())
-        self.links.limit_waits(_PATIENCE_SECONDS)
-        line.send(None)
-        while True:
-            self._call(*line.receive())
+        try:
+            self.links.connect(line.receive())
+            self.links.limit_waits(_PATIENCE_SECONDS)
+            line.send(None)
+            while True:
+                self._call(*line.receive())
+        except ConnectionError:
+            pass  # Another rank is at fault. To end now would be to take the blame.
+        finally:
+            self.links.close()  # Any rank that waits for this one then fails too.
+        line.hang_up()
 
     def _call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         network = self._network
@@ -64,15 +70,12 @@ class Follower(LanguageModel):
 
 def serve(end: socket.socket) -> None:
     """Follow the plan that comes first, until there is an error to report or the line closes."""
-    line, follower = Line(end), None
+    line = Line(end)
     try:
-        follower = Follower(line.receive())
-        follower.serve(line)
+        Follower(line.receive()).serve(line)
     except Exception as error:
         with suppress(OSError):
             line.send(f"raised {type(error).__name__}: {error}")
-    if follower is not None:
-        follower.links.close()  # Any rank that waits for this one then fails too.
     line.close()
 
 

@@ -11,11 +11,10 @@ from greenroom_runtime.processes import Child
 _TARGET = "greenroom.backends.llm.parallel.follower:follow"
 _LOAD_SECONDS = 600.0
 _EXIT_SECONDS = 10.0
-_NOTICE_SECONDS = 1.0  # A process's sockets close a moment before its end is reported.
 
 
 class Line:
-    """Pickles to and from a process of our own. Raises EOFError or OSError when it has gone."""
+    """Pickles to and from a process of our own. Raises ConnectionError when it has gone."""
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
@@ -25,7 +24,15 @@ class Line:
         self.socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
-        return pickle.load(self._reader)
+        try:
+            return pickle.load(self._reader)
+        except (EOFError, pickle.UnpicklingError):
+            raise ConnectionError("The line has closed.") from None
+
+    def hang_up(self) -> None:
+        """Say no more, and wait until the other side has closed."""
+        self.socket.shutdown(socket.SHUT_WR)
+        self._reader.read()
 
     def close(self) -> None:
         self._reader.close()
@@ -54,7 +61,7 @@ class Followers:
         for line in self._lines:
             if (problem := line.receive()) is not None:
                 self._last_words[line] = problem
-                raise RuntimeError(problem)
+                raise ConnectionError(problem)
 
     def limit_waits(self, seconds: float) -> None:
         for line in self._lines:
@@ -65,8 +72,8 @@ class Followers:
             line.send(message)
 
     def endings(self) -> list[str]:
-        """After an error: how each of those that have gone came to its end."""
-        self._one_ended.wait(_EXIT_SECONDS if self._last_words else _NOTICE_SECONDS)
+        """How each that has gone came to its end. Its links close a moment before that is known."""
+        self._one_ended.wait(_EXIT_SECONDS)
         return [
             f"rank {rank} (process {child.pid}) {self._said(line) or child.ending}"
             for rank, (child, line) in enumerate(zip(self._children, self._lines), 1)
@@ -91,5 +98,5 @@ class Followers:
     def _said(self, line: Line) -> str | None:
         try:
             return self._last_words.get(line) or line.receive()
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except OSError:
             return None

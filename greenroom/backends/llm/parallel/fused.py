@@ -33,6 +33,7 @@ class SharedLlamaLayer(FusedLlamaLayer):
             threads,
         )
         states += self._stage.sum(part)
+        part = self._stage.output_buffer(states)
         self._kernels.llama_mlp(
             self._address,
             states.data_ptr(),

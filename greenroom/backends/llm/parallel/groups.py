@@ -4,6 +4,7 @@ Groups are made directly, so the program's default process group is neither used
 """
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor
+
+from greenroom.backends.llm.parallel.sums import BUFFER_BYTES, SharedSums
 
 _C10D: Any = torch.distributed
 _MEETING = timedelta(seconds=60)
@@ -22,23 +25,33 @@ _NCCL_SETTINGS = {
 
 
 class Group:
-    """Every member must make the same calls, in the same order. A lost peer raises RuntimeError."""
+    """Every member must make the same calls, in the same order.
+
+    A peer that has gone raises ConnectionError, and one that keeps it waiting TimeoutError.
+    """
 
     def __init__(self, rank: int, size: int, device: str) -> None:
         self.rank = rank
         self.size = size
         self.on_cpu = device == "cpu"
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._buffers = torch.empty(0, dtype=torch.uint8)
+        self._sums: SharedSums | None = None
         self._backend: Any = None
         self._wait = _MEETING
         self._aborted = False
 
     def connect(self, store_path: str) -> None:
-        if self._peers:
-            store = _C10D.FileStore(store_path, self.size)
-            store.set_timeout(_MEETING)
+        if not self._peers:
+            return
+        if self.on_cpu and sys.platform == "linux":
+            self._sums = SharedSums(store_path, self.rank, self.size)
+        store = _C10D.FileStore(store_path, self.size)
+        store.set_timeout(_MEETING)
+        with _peer_errors():
             self._backend = (_gloo if self.on_cpu else _nccl)(store, self.rank, self.size)
+            if self._sums is not None:
+                self._backend.barrier().wait()
+                self._sums.connect()
 
     def limit_waits(self, seconds: float) -> None:
         """A peer that keeps it waiting for longer counts as lost."""
@@ -47,24 +60,20 @@ class Group:
             self._backend.set_timeout(self._wait)
 
     def output_buffer(self, like: Tensor) -> Tensor:
-        """On a CPU: where a layer may write the part that it will `sum` next."""
-        return self._parts(like)[self.rank]
+        """Where a layer may write the part that it will `sum` next, to save a copy."""
+        if self._sums is not None and 0 < like.nbytes <= BUFFER_BYTES:
+            return self._sums.output_buffer(like)
+        return torch.empty_like(like)
 
     def sum(self, part: Tensor) -> Tensor:
-        """All-reduce, in place. Every member ends with the same bits."""
+        """All-reduce. It may overwrite `part`."""
         if not (self._peers and part.numel()):
             return part
-        if not self.on_cpu:
+        if self._sums is not None and part.nbytes <= BUFFER_BYTES:
+            return self._sums.sum(part, self._wait.total_seconds())
+        with _peer_errors():
             self._backend.allreduce([part]).wait()
-            return part
-        # gloo's own all-reduce takes several round trips, where this takes one.
-        parts = list(self._parts(part))
-        parts[self.rank] = part
-        peers = self._peers
-        self._exchange([(part, peer) for peer in peers], [(parts[peer], peer) for peer in peers])
-        for other in parts[1:]:
-            parts[0] += other
-        return part.copy_(parts[0]) if self.rank else part
+        return part
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         if self.rank == source:
@@ -94,7 +103,7 @@ class Group:
         if self._peers and not self.on_cpu:
             torch.cuda.current_stream().synchronize()
             if self._aborted or self._backend.get_error().name != "SUCCESS":
-                raise RuntimeError("NCCL lost a rank, or timed out")
+                raise ConnectionError("NCCL gave up on a rank.")
 
     def abort(self) -> None:
         """From any thread. gloo notices by itself that a peer has gone, and NCCL may not."""
@@ -104,23 +113,32 @@ class Group:
 
     def close(self) -> None:
         self.abort()
-        self._backend = None
+        if self._sums is not None:
+            self._sums.close()
+        self._backend = self._sums = None
 
     def _exchange(
         self, outgoing: list[tuple[Tensor, int]], incoming: list[tuple[Tensor, int]]
     ) -> None:
         backend = self._backend
-        works = [backend.recv([into], peer, 0) for into, peer in incoming if into.numel()]
-        works += [backend.send([t.contiguous()], peer, 0) for t, peer in outgoing if t.numel()]
-        for work in works:
-            work.wait(self._wait) if self.on_cpu else work.wait()
+        ready = [(tensor.contiguous(), peer) for tensor, peer in outgoing if tensor.numel()]
+        with _peer_errors():
+            works = [backend.recv([into], peer, 0) for into, peer in incoming if into.numel()]
+            works += [backend.send([tensor], peer, 0) for tensor, peer in ready]
+            for work in works:
+                if self.on_cpu:
+                    work.wait(self._wait)
+                else:  # It only orders the streams. With a time limit it would block.
+                    work.wait()
 
-    def _parts(self, like: Tensor) -> Tensor:
-        """A buffer for each member. All layers and steps use the same memory."""
-        if len(self._buffers) < (size := self.size * like.nbytes):
-            with torch.inference_mode(False):  # So that it can be written in either mode.
-                self._buffers = torch.empty(size, dtype=torch.uint8)
-        return self._buffers[:size].view(like.dtype).view(self.size, *like.shape)
+
+@contextmanager
+def _peer_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        kind = TimeoutError if "timed out" in str(error).lower() else ConnectionError
+        raise kind(str(error)) from None
 
 
 def _gloo(store: Any, rank: int, size: int) -> Any:

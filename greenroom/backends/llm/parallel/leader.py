@@ -65,19 +65,20 @@ class Crew:
         try:
             yield
         except Exception as error:
-            self._lost = f"The model's ranks have stopped: {self._cause(error)}"
+            self._lost = f"The model's ranks have stopped: {self._cause(error).rstrip('.')}."
             # The callers keep this error, and must not keep the weights and sockets with it.
             traceback.clear_frames(error.__traceback__)
             self.stop()
             raise InstanceLost(self._lost) from error
 
     def _cause(self, error: Exception) -> str:
-        if isinstance(error, TimeoutError) or "timed out" in str(error).lower():
-            if self._seconds is None:
-                return "one of them did not get ready in time."
-            return f"one of them did not answer for {self._seconds:g} s (execution_timeout)."
-        endings = self.followers.endings() or [f"rank 0 raised {type(error).__name__}: {error}"]
-        return f"{'; '.join(endings)}."
+        if not isinstance(error, ConnectionError | TimeoutError):
+            return f"rank 0 raised {type(error).__name__}: {error}"
+        if isinstance(error, ConnectionError) and (endings := self.followers.endings()):
+            return "; ".join(endings)
+        if self._seconds is None:
+            return "one of them did not get ready in time"
+        return f"one of them did not answer for {self._seconds:g} s (execution_timeout)"
 
 
 class LeaderNetwork(RankNetwork):

@@ -17,6 +17,7 @@ from greenroom.backends.llm.parallel.fused import SharedLlamaLayer
 from greenroom.backends.llm.parallel.groups import Group
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
+from greenroom.backends.llm.parallel.stage import Stage
 from greenroom.backends.llm.parcels import identify
 from greenroom.backends.llm.tuning import tune_for_cpu
 from greenroom_actors.generation.buffers import StepBuffers
@@ -85,7 +86,7 @@ class RankNetwork(Network):
         self._own_layers = self._layout.layers(self._rank)
         super().__init__(checkpoint, limits, device, backend)
         self._tapped: Sequence[int] = ()
-        self._taps: dict[int, Tensor] = {}
+        self._taps: dict[int, list[Tensor]] = {}  # For each micro-batch, what a layer read.
         model, anatomy = self._model, ANATOMIES[self._model.config.model_type]
         self._stack = getattr(model.get_decoder(), anatomy.layers)
         model.set_input_embeddings(_SharedEmbedding(model.get_input_embeddings(), links))
@@ -97,10 +98,12 @@ class RankNetwork(Network):
                         lambda _, inputs, part: links.stage.sum(part.contiguous())
                     )
         if self._layout.pipeline > 1:
-            norm = model.get_decoder().get_submodule(anatomy.norm)
-            self._join_stages(norm, checkpoint.dtype, torch.float32 if fused else checkpoint.dtype)
+            work_in = torch.float32 if fused else checkpoint.dtype
+            stage = Stage(self._stack, self._layout, links.world, work_in)
+            setattr(model.get_decoder(), anatomy.layers, nn.ModuleList([stage]))
 
     def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+        self._taps.clear()
         logits = self._links.join_logits(super().logits(buffers, tensors))
         self._collect_taps(len(buffers.token_ids))
         self._links.stage.check()
@@ -113,13 +116,17 @@ class RankNetwork(Network):
     def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
         super().watch((), every_token=every_token)
         self._tapped, taps, dtype = layers, self._taps, self._spare_row.dtype
+
+        def tap(layer: int, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            taps.setdefault(layer, []).append(inputs[0][0].to(dtype, copy=True))
+
         for layer in set(layers).intersection(self._own_layers):
             self._stack[layer - self._own_layers.start].register_forward_pre_hook(
-                lambda _, inputs, n=layer: taps.update({n: inputs[0][0].to(dtype, copy=True)})
+                partial(tap, layer)
             )
 
     def states(self) -> list[Tensor]:
-        return [*super().states(), *(self._taps[layer] for layer in self._tapped)]
+        return [*super().states(), *(torch.cat(self._taps[layer]) for layer in self._tapped)]
 
     def send_cells(self, cells: Cells) -> None:
         """A follower's side of `fill`."""
@@ -143,28 +150,10 @@ class RankNetwork(Network):
             if not (holder := self._layout.holders(layer)[0]):
                 continue
             if self._rank == holder:
-                self._links.world.send(self._taps[layer], 0)
+                self._links.world.send(torch.cat(self._taps[layer]), 0)
             elif self._rank == 0:
                 into = self._spare_row.new_empty(tokens, self._spare_row.shape[-1])
-                self._taps[layer] = self._links.world.receive(into, holder)
-
-    def _join_stages(self, norm: nn.Module, dtype: torch.dtype, between: torch.dtype) -> None:
-        """States pass down the stages, and the last gives them to all, for the output layer."""
-        world, tensor = self._links.world, self._layout.tensor
-        rank, last_stage = self._rank, self._layout.size - tensor
-
-        def receive(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            into = inputs[0].new_empty(inputs[0].shape, dtype=between)
-            return world.receive(into, rank - tensor), *inputs[1:]
-
-        def pass_on(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            if rank < last_stage:
-                world.send(inputs[0], rank + tensor)
-            return world.broadcast(inputs[0].to(dtype).contiguous(), last_stage)
-
-        if rank >= tensor:
-            self._stack[0].register_forward_pre_hook(receive)
-        norm.register_forward_pre_hook(pass_on)
+                self._taps[layer] = [self._links.world.receive(into, holder)]
 
     def _load(self, checkpoint: Checkpoint) -> Any:
         # In the files' own dtype the weights are mapped, not read, so no rank ever holds them all.

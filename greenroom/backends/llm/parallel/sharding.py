@@ -16,7 +16,6 @@ class Anatomy:
     """Where a family's decoder keeps the parts that are cut."""
 
     layers: str
-    norm: str  # The one after the last layer.
     summed: tuple[str, str]  # In a layer, the linears whose outputs are partial sums.
     cut_layer: Callable[[Any, Layout, int, int], None]  # Given the rank and the layer's index.
 
@@ -52,13 +51,10 @@ def _cut_gpt2_layer(layer: Any, layout: Layout, rank: int, index: int) -> None:
 
 _LLAMA = Anatomy(
     layers="layers",
-    norm="norm",
     summed=("self_attn.o_proj", "mlp.down_proj"),
     cut_layer=_cut_llama_layer,
 )
-_GPT2 = Anatomy(
-    layers="h", norm="ln_f", summed=("attn.c_proj", "mlp.c_proj"), cut_layer=_cut_gpt2_layer
-)
+_GPT2 = Anatomy(layers="h", summed=("attn.c_proj", "mlp.c_proj"), cut_layer=_cut_gpt2_layer)
 
 ANATOMIES = {"llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA, "gpt2": _GPT2}
 """By `model_type`."""

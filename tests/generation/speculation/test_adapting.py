@@ -1,0 +1,151 @@
+"""How much is drafted: the planner on a simulated machine, and drafts' share of a step."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+import greenroom as gr
+from generation.scripted import Bytes, greedy
+from greenroom_actors.generation.intake import Call, GenerationIntake
+from greenroom_actors.generation.limits import plan_limits
+from greenroom_actors.generation.policy import GenerationPolicy
+from greenroom_actors.generation.spec import ModelSpec
+from greenroom_actors.generation.speculation.drafting import Drafting
+from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.generation.speculation.planner import Planner
+from greenroom_actors.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.generation.work import Generation
+from greenroom_actors.records import Progress
+
+SPEC = ModelSpec(vocab_size=256, max_positions=512, windows=(None,), token_bytes=8)
+REACH = 8
+
+
+def limits(blocks=64, budget=512, **cache):
+    cache = gr.KVCache(max_tokens=4 * blocks, tokens_per_block=4, **cache)
+    return plan_limits(
+        SPEC, cache, max_batch_size=64, max_num_tokens=budget, max_seq_len=None, max_beam_width=1
+    )
+
+
+def cpu(tokens):
+    """Reading the weights takes as long as computing four tokens."""
+    return 0.02 * (1 + (tokens / 4) ** 3) ** (1 / 3)
+
+
+def gpu(tokens):
+    return 0.02 * (1 + tokens / 400)
+
+
+class Machine:
+    """Each draft is right by one chance. A step takes up to 30% too long, or now and then 4x."""
+
+    def __init__(self, cost, drafting):
+        self.cost, self.drafting = cost, drafting
+        self.planner, self.random = Planner(limits()), random.Random(0)
+
+    def speed_up(self, requests, chance, steps=400):
+        slots = [
+            SimpleNamespace(drafting=Drafting(Speculation()), known=1, max_length=99)
+            for _ in range(requests)
+        ]
+        works = [
+            SimpleNamespace(lease=SimpleNamespace(slot=s), stop=0, samples=True) for s in slots
+        ]
+        walks = [SimpleNamespace(work=work, path=[]) for work in works]
+        made = spent = 0
+        for _ in range(steps):
+            noise = self.random.uniform(1, 1.3) * (4 if self.random.random() < 0.03 else 1)
+            tokens = requests + sum(len(slot.drafting.chosen) for slot in slots)
+            made += sum(self.accept(slot.drafting, chance) for slot in slots)
+            self.planner.begin(tokens, self.cost(tokens) * noise, walks)
+            free = not self.drafting
+            depths = self.planner.depths(int, walks, [REACH] * requests, free=free)
+            drafting = self.drafting * max(depths) * self.cost(requests)
+            trees = [Tree.chain([1] * depth) if depth else None for depth in depths]
+            self.planner.take(int, walks, depths, trees, drafting * noise, free=free)
+            self.planner.choose()
+            spent += self.cost(tokens) + drafting
+        return made / spent / (requests / self.cost(requests))
+
+    def accept(self, drafting, chance):
+        node = ROOT
+        while drafting.tree is not None:
+            right = self.random.random() < chance
+            drafting.acceptance.observe(drafting.tree, node, int(right))
+            if not right or node + 1 not in drafting.chosen:
+                break
+            node += 1
+        return node + 2
+
+    def best(self, requests, chance):
+        """The speed-up of the best fixed depth, for one who knew it all."""
+        return max(
+            sum(chance**n for n in range(depth + 1))
+            / (self.cost(requests * (1 + depth)) / self.cost(requests) + depth * self.drafting)
+            for depth in range(REACH + 1)
+        )
+
+
+@pytest.mark.parametrize("cost", [cpu, gpu])
+@pytest.mark.parametrize("drafting", [0, 0.05, 0.6], ids=["lookup", "heads", "a second model"])
+@pytest.mark.parametrize(("requests", "chance"), [(1, 0.03), (1, 0.5), (1, 0.93), (8, 0.5)])
+def test_it_nears_the_best_depth_and_never_loses_a_twentieth(cost, drafting, requests, chance):
+    machine = Machine(cost, drafting)
+    speed_up = machine.speed_up(requests, chance)
+    assert speed_up > max(0.95, 0.9 * machine.best(requests, chance))
+
+
+def test_it_follows_changes_in_load_and_in_acceptance():
+    machine = Machine(cpu, 0.05)
+    for requests, chance in (1, 0.9), (8, 0.6), (1, 0.02), (1, 0.9):
+        speed_up = machine.speed_up(requests, chance)
+        assert speed_up > max(0.95, 0.9 * machine.best(requests, chance))
+
+
+class Joiner:
+    def __init__(self, policy, prompt, tree=None, new=20):
+        intake = GenerationIntake(SPEC, policy.cache.limits, Bytes())
+        slot = intake.make_slot(Call(prompt, greedy(new)), b"")
+        if tree is not None:
+            slot.drafting = Drafting(Speculation(), None, tree, range(len(tree)))
+        self.payload = Generation(slot, Progress(0, len(prompt)), streams=False)
+        self.number, self.level, self.queued_ns = len(policy), 1, 0
+        policy.add(self)
+
+    @property
+    def drafts(self):
+        return self.payload.work.drafts
+
+
+def test_drafts_get_only_the_budget_that_is_left_over():
+    policy = GenerationPolicy(limits(budget=12))
+    first, second = Joiner(policy, [1, 2], Tree.chain([5] * 9)), Joiner(policy, [3] * 7)
+    assert policy.decide(0, draining=False).rows == 12
+    assert (first.drafts, second.payload.work.stop) == (3, 7)
+
+
+def test_drafts_take_no_ones_blocks_and_give_back_those_that_were_rejected():
+    policy = GenerationPolicy(limits(blocks=6))
+    first, second = Joiner(policy, [1, 2], Tree.chain([5] * 18)), Joiner(policy, [3] * 7, new=9)
+    policy.take(policy.decide(0, draining=False))
+    (pool,) = policy.cache.pools
+    assert (first.drafts, second.payload.work.stop, pool.available, policy.preemptions) == (
+        14,
+        7,
+        0,
+        0,
+    )
+    for token in 5, 5, 5, 9:
+        first.payload.slot.beams[0].add(token, None, None)
+    policy.commit(first, None, accepted=3)
+    assert (first.payload.lease.computed, pool.available) == (5, 2)
+
+
+@pytest.mark.parametrize(("new", "windows", "drafts"), [(4, (), 3), (1, (), 0), (20, (6,), 5)])
+def test_no_draft_goes_past_the_length_limit_or_out_of_its_roots_window(new, windows, drafts):
+    policy = GenerationPolicy(limits(attention_windows=windows))
+    request = Joiner(policy, [1, 2], Tree.chain([5] * 9), new)
+    policy.decide(0, draining=False)
+    assert request.drafts == drafts
