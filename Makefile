@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test browser lint bench bench-generation soak gpu-check
+.PHONY: demo test browser lint bench soak gpu-check
 # Installs into one venv, and timings on shared cores, must not overlap.
 .NOTPARALLEL:
 
@@ -33,8 +33,9 @@ lint: .venv/.dev-installed
 bench: .venv-bench/.installed
 	set -e; for name in $(BENCHMARKS); do .venv-bench/bin/python benchmarks/$$name.py; done
 
-bench-generation: .venv/.dev-installed
-	.venv/bin/python benchmarks/generation.py
+# Any other benchmark, by its name: bench-generation runs benchmarks/generation.py.
+bench-%: benchmarks/%.py .venv/.dev-installed
+	.venv/bin/python $<
 
 soak: .venv/.dev-installed
 	.venv/bin/python tests/simulation/soak.py
