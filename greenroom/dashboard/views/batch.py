@@ -48,7 +48,7 @@ def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request 
     load, number, formed_ns = load_name(batch.queue), batch.number, batch.formed_ns
     memory = moment.memories.get(model_key(batch.queue), Memory())
     kept = [s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, Story)]
-    known = moment.all(Request) + [*memory.live, *memory.sample, *kept]
+    known = [*moment.all(Request), *memory.live, *memory.sample, *kept]
     queues = batch.queue, load
     around = [r for r in known if not 0 <= r.ended_ns < formed_ns and r.queue in queues]
     if len(around) > MAX_CONSIDERED:  # The back of a long queue has no bearing on the batch.

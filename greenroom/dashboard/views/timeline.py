@@ -60,7 +60,10 @@ def timeline(moment: Moment, before: int | None = None) -> Json:
         "ago": (moment.now_ns - end_ns) / 1e9,
         "earlier": first if start_ns > moment.start_ns else None,
         "models": [
-            {"name": label(moment, model.key), "lanes": list(window.lanes(model, waits[model.key], ran[model.key]))}
+            {
+                "name": label(moment, model.key),
+                "lanes": list(window.lanes(model, waits[model.key], ran[model.key])),
+            }
             for model in moment.models
         ],
         "left_because": {reason: left(reason) for reason in {batch.reason for batch in batches}},
