@@ -27,6 +27,7 @@ from greenroom.tuning.workload import poisson
 from load import CONFIG, one_row
 
 TOLERANCE = 15
+UNITS = {"throughput": 1, "p50": 1e3, "p99": 1e3}
 
 
 def accelerator(batch):
@@ -80,7 +81,11 @@ def record(model, config, send, load=1):
     return read_recording(uvloop.run(main()))
 
 
-def check(title, model, config, send, others, rounds=7):
+def agree(predicted, real):
+    return all(100 * abs(getattr(predicted, f) / getattr(real, f) - 1) <= TOLERANCE for f in UNITS)
+
+
+def check(title, model, config, send, others, rounds=5):
     """`others` has a config and a load for each name."""
     runs = {name: [] for name in others}
     for _ in range(int(os.environ.get("ROUNDS", rounds))):
@@ -93,14 +98,16 @@ def check(title, model, config, send, others, rounds=7):
     for name, pairs in runs.items():
         row = [name]
         guessed = median(predicted.guessed for predicted, _ in pairs)
-        for figure, unit in ("throughput", 1), ("p50", 1e3), ("p99", 1e3):
+        for figure, unit in UNITS.items():
             # Each run has stalls of its own, so a round's two runs are no pair.
             ours, real = (median(getattr(run, figure) for run in side) for side in zip(*pairs))
             error = 100 * (ours / real - 1)
             row += [real * unit, f"{error:+.1f}%"]
             errors += [abs(error)] if guessed <= MOST_GUESSED else []
-        rows.append([*row, f"{guessed:.0%}"])
-    header = ["", "real per s", "error", "real p50 ms", "error", "real p99 ms", "error", "guessed"]
+        close = sum(agree(*pair) for pair in pairs)
+        rows.append([*row, f"{guessed:.0%}", f"{close} of {len(pairs)}"])
+    header = ["", "real per s", "error", "real p50 ms", "error", "real p99 ms", "error"]
+    header += ["guessed", f"single runs within {TOLERANCE}%"]
     harness.print_table(f"{title} (medians of {len(pairs)} rounds)", header, rows)
     what = "\nThe largest error in %, of the rows that are not guesses"
     harness.print_target(what, [max(errors)], TOLERANCE, at_most=True)

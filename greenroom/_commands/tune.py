@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seek the most throughput within this p99 instead",
     )
     parser.add_argument("--instances", type=count, help="how many (default: as recorded)")
+    parser.add_argument(
+        "--traffic",
+        choices=["open", "closed"],
+        help="closed if each caller waited for its answer before it sent again (default: inferred)",
+    )
     parser.add_argument("--svg", metavar="FILE", help="also write the plot to this file")
 
 
@@ -40,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     from greenroom_actors.errors import ConfigError
 
     try:
-        recording = read_recording(tracefile.load(options.file), options.model)
+        recording = read_recording(tracefile.load(options.file), options.model, options.traffic)
         search = Search(recording, options.load, options.p99, options.instances)
         print(report.summary(search), end="\n\n", flush=True)
         chosen = search.run()

@@ -32,14 +32,14 @@ def fit_service(measured: list[Measured], *, stages: bool) -> tuple[Service, flo
         expected_ns = curve.time_ns(work)
         factors.append(min(took_ns / expected_ns, _MOST_FACTOR) if expected_ns else 1)
         stalls_ns.append(took_ns - factors[-1] * expected_ns)
-    usual: list[list[int]] = []
-    for hops in _hops(measured):
-        most_ns = round(3 * median(hops.values() or [0])) + _AT_ONCE_NS
-        usual.append([min(hop_ns, most_ns) for hop_ns in hops.values()])
-        for at, hop_ns in hops.items():
-            stalls_ns[at] += max(hop_ns - most_ns, 0)
+    usual, excesses = zip(*map(_usual_and_excess, _hops(measured)))
     idle, answer, staged, back = usual
-    noise = Noise(list(zip([each.batch.requests for each in measured], factors, stalls_ns)))
+    *late_starts, late_answers = excesses
+    for late in late_starts:
+        for at, late_ns in late.items():
+            stalls_ns[at] += late_ns
+    counts = [each.batch.requests for each in measured]
+    noise = Noise(list(zip(counts, factors, stalls_ns, _loop_stalls(measured, late_answers))))
     service = Service(
         curve,
         noise,
@@ -81,6 +81,22 @@ def _levelled(weighted: list[tuple[float, int]]) -> list[float]:
             weight, count = weight + its_weight, count + its_count
         pools.append((value, weight, count))
     return [value for value, _, count in pools for _ in range(count)]
+
+
+def _usual_and_excess(hops: dict[int, int]) -> tuple[list[int], dict[int, int]]:
+    most_ns = round(3 * median(hops.values() or [0])) + _AT_ONCE_NS
+    excess = {at: hop_ns - most_ns for at, hop_ns in hops.items() if hop_ns > most_ns}
+    return [min(hop_ns, most_ns) for hop_ns in hops.values()], excess
+
+
+def _loop_stalls(measured: list[Measured], late_answers: dict[int, int]) -> list[int]:
+    """One stall of the loop makes every batch that ends during it late, and counts only once."""
+    stalls_ns, until_ns = [0] * len(measured), 0
+    began = {at: measured[at].answered_ns - late_ns for at, late_ns in late_answers.items()}
+    for at in sorted(began, key=began.__getitem__):
+        stalls_ns[at] = max(measured[at].answered_ns - max(began[at], until_ns), 0)
+        until_ns = max(until_ns, measured[at].answered_ns)
+    return stalls_ns
 
 
 def _hops(measured: list[Measured]) -> list[dict[int, int]]:

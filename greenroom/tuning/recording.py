@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from math import inf
 from statistics import median
+from typing import Literal
 
 from msgspec import Struct
 
@@ -43,7 +44,9 @@ class Recording(Struct, frozen=True, kw_only=True):
     cache_hits: int  # They are left out.
 
 
-def read_recording(trace: SavedTrace, name: str | None = None) -> Recording:
+def read_recording(
+    trace: SavedTrace, name: str | None = None, traffic: Literal["open", "closed"] | None = None
+) -> Recording:
     """Of the model with that name or key, or else the busiest. Raises ConfigError."""
     model = _choose(trace, name)
     settings, prefix = model.settings, f"{model.settings.load}/"
@@ -72,11 +75,13 @@ def read_recording(trace: SavedTrace, name: str | None = None) -> Recording:
     measured = _measured(trace, whole, members)
     service, fit_error = fit_service(measured, stages=not settings.on_loop)
     arrivals = _arrivals(trace, requests, refusals)
+    callers, think_ns, seems_closed = _callers(requests)
+    closed = traffic == "closed" if traffic else seems_closed and not lost
     return Recording(
         name=model.name,
         settings=settings,
         config=_config(settings),
-        workload=Workload(arrivals) if lost else Workload(arrivals, *_callers(requests)),
+        workload=Workload(arrivals, callers, think_ns) if closed else Workload(arrivals),
         service=service,
         observed=summarize(served, len(served) + lost, sum(b.rows for b in whole) / len(whole)),
         fit_error=fit_error,
@@ -170,18 +175,16 @@ class _Looks:
         return (queued and not waiting) or at_ns - before_ns <= _SAME_TURN_NS
 
 
-def _callers(requests: list[RequestEntry]) -> tuple[int, int]:
-    """How many callers each waited for an answer and soon sent again, and how soon. Or zeros."""
+def _callers(requests: list[RequestEntry]) -> tuple[int, int, bool]:
+    """If callers each waited for an answer: how many, how soon they sent again, and if it fits."""
     ends = sorted(request.ended_ns for request in requests if request.ended_ns >= 0)
     arrivals = [request.arrived_ns for request in requests]
     live = [count - bisect_right(ends, at_ns) for count, at_ns in enumerate(arrivals, 1)]
-    if (callers := max(live)) * 4 > len(requests):
-        return 0, 0
+    callers = max(*live, 1)
     # Were that so, each request would follow the answer that lies `callers` places before it.
     gaps = [arrived - ended for arrived, ended in zip(arrivals[callers:], ends)]
     waited_ns = sum(ended - arrived for arrived, ended in zip(arrivals, ends))
-    if waited_ns < _CLOSED_SHARE * (waited_ns + sum(gaps)):
-        return 0, 0
+    fits = 4 * callers <= len(requests) and waited_ns >= _CLOSED_SHARE * (waited_ns + sum(gaps))
     # Of callers that are answered together, the later ones also wait for the earlier.
     first = [gap for at, gap in enumerate(gaps) if at == 0 or ends[at] != ends[at - 1]]
-    return callers, round(median(first))
+    return callers, round(median(first or [0])), fits

@@ -18,14 +18,14 @@ def summary(search: Search) -> str:
     recording = search.recording
     workload, curve = recording.workload, recording.service.curve
     traffic = (
-        f"from {workload.callers} callers that each waited for an answer"
+        f"from {workload.callers} callers that each waited for an answer (if not: --traffic open)"
         if workload.callers
         else f"at {workload.rate:,.0f} a second"
     )
     by_rows = all(arrival.form.cost == arrival.form.rows for arrival in workload.arrivals)
-    unit = "size" if by_rows else "cost"
+    unit, digits = ("size", 0) if by_rows else ("cost", 3)
     ends = dict.fromkeys(
-        f"{duration(curve.times_ns[at] / 1e9)} at {unit} {round(curve.works[at], 0 if by_rows else 3):g}"
+        f"{duration(curve.times_ns[at] / 1e9)} at {unit} {round(curve.works[at], digits):g}"
         for at in (0, -1)
     )
     rows = [

@@ -46,20 +46,22 @@ class Curve:
 class Noise:
     """How batches strayed from the curve, kept at the same place in the traffic for any settings.
 
-    It is made from each batch's requests, the factor on its time, and a stall in nanoseconds.
+    It is made from each batch's requests, the factor on its time, and how long its instance and
+    then the event loop stalled. Each stall falls on one batch only.
     """
 
-    def __init__(self, batches: Sequence[tuple[int, float, float]] = ((1, 1, 0),)) -> None:
-        counts, self._factors, stalls_ns = zip(*batches)
+    def __init__(self, batches: Sequence[tuple[int, float, float, int]] = ((1, 1, 0, 0),)) -> None:
+        counts, self._factors, stalls_ns, loop_stalls_ns = zip(*batches)
         self._firsts = [0, *accumulate(counts[:-1])]
         self._stalled_ns = [0, *accumulate(stalls_ns)]
+        self._loop_stalled_ns = [0, *accumulate(loop_stalls_ns)]
 
-    def applied(self, time_ns: float, first: int, requests: int) -> int:
-        """For a batch that comes after `first` requests. Each stall falls on one batch only."""
+    def applied(self, time_ns: float, first: int, requests: int) -> tuple[int, int]:
+        """The time of a batch that comes after `first` requests, and the loop's stall after it."""
         factor = self._factors[bisect_right(self._firsts, first) - 1]
         start, stop = bisect_left(self._firsts, first), bisect_left(self._firsts, first + requests)
-        took_ns: float = time_ns * factor + self._stalled_ns[stop] - self._stalled_ns[start]
-        return round(took_ns)
+        took_ns = time_ns * factor + self._stalled_ns[stop] - self._stalled_ns[start]
+        return round(took_ns), self._loop_stalled_ns[stop] - self._loop_stalled_ns[start]
 
 
 class Service(Struct, frozen=True):

@@ -62,7 +62,8 @@ class SimulatedExecutor:
         self._jobs.append(job)
         if not self._running:
             run = self._run
-            self._start(next(run.from_answer_ns if self._answering else run.from_idle_ns))
+            lead_ns = next(run.from_answer_ns if self._answering else run.from_idle_ns)
+            self._start(self._loop.now_ns(), lead_ns)
 
     def call(
         self, role: Role, culprit: str, hook: Callable[..., Any], *args: Any
@@ -83,34 +84,38 @@ class SimulatedExecutor:
     async def stopped(self) -> None:
         """It has nothing to wait for."""
 
-    def _start(self, lead_ns: int) -> None:
+    def _start(self, free_ns: int, lead_ns: int) -> None:
         run = self._run
         while self._jobs:
             if not (job := self._jobs.popleft()).take():  # An idle instance has recalled it.
                 continue
             record, curve = job.record, run.service.curve
             work = record.padded_cost or sum([request.form.cost for request in job.requests])
-            took_ns = run.service.noise.applied(curve.time_ns(work), run.requests, record.requests)
-            record.started_ns = record.collected_ns = self._loop.now_ns() + lead_ns
+            took_ns, stall_ns = run.service.noise.applied(
+                curve.time_ns(work), run.requests, record.requests
+            )
+            record.started_ns = record.collected_ns = max(free_ns, record.formed_ns) + lead_ns
             record.computed_ns = record.split_ns = record.started_ns + took_ns
             run.batches += 1
             run.rows += record.rows
             run.requests += record.requests
             run.guessed += 0 if curve.is_measured(work) else record.requests
             self._running = True
-            self._loop.call_at_ns(record.split_ns, self._finish, job)
+            self._loop.call_at_ns(record.split_ns, self._finish, job, stall_ns)
             return
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: Job, stall_ns: int) -> None:
+        """A stalled loop comes here late, but a thread went on to its staged batch on time."""
         self._running = False
         if self._jobs:
-            self._start(next(self._run.from_staged_ns))
+            self._start(job.record.split_ns, next(self._run.from_staged_ns))
         if way_back_ns := next(self._run.way_back_ns):
-            self._loop.call_at_ns(self._loop.now_ns() + way_back_ns, self._answer, job)
+            self._loop.call_at_ns(job.record.split_ns + way_back_ns, self._answer, job, stall_ns)
         else:
-            self._answer(job)
+            self._answer(job, stall_ns)
 
-    def _answer(self, job: Job) -> None:
+    def _answer(self, job: Job, stall_ns: int) -> None:
+        self._loop.busy_for(stall_ns)
         self._answering = True
         self._deliver(Done(job, [None] * len(job.requests), clean=True))
         self._answering = False

@@ -1,3 +1,4 @@
+import asyncio
 import re
 from xml.etree import ElementTree
 
@@ -7,7 +8,7 @@ import greenroom as gr
 from greenroom import tracefile
 from greenroom._cli import main
 from greenroom.tuning.recording import read_recording
-from support import batching, rows
+from support import at, batching, rows
 from tuning.traffic import at_random, from_callers, timed, traced
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -61,6 +62,18 @@ def test_a_size_that_was_never_run_is_only_a_hunch(tune):
     assert "from 24 callers that each waited" in printed
     assert "Keep the settings" in printed
     assert "Note: max_batch_size=32, max_queue_delay=0 may be better still" in printed
+
+
+def test_the_kind_of_traffic_can_be_given_where_the_trace_cannot_tell(tune):
+    async def evenly(call):
+        await asyncio.gather(*(at(n / 2, call, rows(1)) for n in range(120)))
+
+    paced = traced(batching(1, instances=10), evenly)
+    assert "9 callers that each waited for an answer (if not: --traffic open)" in tune(paced)
+    assert "At 4,000 requests a second" in tune(paced, "--traffic", "open", "--load", "2")
+    slow = traced(batching(1), from_callers(2, count=100, think_ms=20))
+    assert "callers" not in tune(slow)
+    assert "With 4 callers" in tune(slow, "--traffic", "closed", "--load", "2")
 
 
 def test_a_load_beyond_the_trace_and_more_instances_are_called_guesses(tune):

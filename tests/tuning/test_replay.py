@@ -1,11 +1,12 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 import greenroom as gr
-from greenroom.tuning.fitting import fit_curve
+from greenroom.tuning.fitting import Measured, fit_curve, fit_service
 from greenroom.tuning.recording import read_recording
 from greenroom.tuning.service import Curve, Noise, Service
 from greenroom.tuning.simulator import simulate
@@ -156,6 +157,29 @@ def test_the_curve_says_where_it_guesses():
 
 
 def test_a_stall_falls_on_one_batch_whatever_the_sizes():
-    noise = Noise([(4, 1, 0), (4, 1.5, 1000), (4, 1, 0)])
-    assert [noise.applied(10, first, 2) for first in range(0, 12, 2)] == [10, 10, 1015, 15, 10, 10]
-    assert noise.applied(100, 0, 12) == 1100
+    noise = Noise([(4, 1, 0, 0), (4, 1.5, 1000, 0), (4, 1, 0, 70)])
+    times, loop_stalls = zip(*(noise.applied(10, first, 2) for first in range(0, 12, 2)))
+    assert (times, loop_stalls) == ((10, 10, 1015, 15, 10, 10), (0, 0, 0, 0, 70, 0))
+    assert noise.applied(100, 0, 12) == (1100, 70)
+
+
+def test_a_stall_of_the_loop_counts_once_and_a_staged_batch_runs_through_it():
+    # A thread runs eight batches of 10 ms. The loop is held from 30 ms to 70 ms, so the third and
+    # the fourth are both answered late, and the fifth starts late.
+    formed = [0, 0, 10, 20, 70, 70, 80, 90]
+    started = [0, 10, 20, 30, 70, 80, 90, 100]
+    answered = [10, 20, 70, 70, 80, 90, 100, 110]
+    measured = []
+    for number, times in enumerate(zip(formed, started, answered)):
+        formed_ns, started_ns, answered_ns = (time * MS for time in times)
+        batch = SimpleNamespace(number=number, instance=0, requests=1, retry_of=None)
+        batch.formed_ns, batch.started_ns, batch.split_ns = (
+            formed_ns,
+            started_ns,
+            started_ns + 10 * MS,
+        )
+        measured.append(Measured(batch, 1, 0, answered_ns))
+    service, _ = fit_service(measured, stages=True)
+    workload = Workload([Arrival(0, same_turn=n > 0) for n in range(8)])
+    result = simulate(batching(1), workload, service)
+    assert (result.p50, result.p99) == pytest.approx((0.07, 0.11), abs=0.001)
