@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-REAL_GPU_ONLY = {"test_pytorch.py"}
+REAL_GPU_ONLY = {"test_pytorch.py", "test_ranks.py"}
 FILES = sorted({path.name for path in HERE.glob("suite/test_*.py")} - REAL_GPU_ONLY)
 
 

@@ -8,6 +8,7 @@ import gc
 import inspect
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +24,11 @@ from greenroom_runtime.gpu import crossing, transfer
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--real-gpu", action="store_true", help="use the real driver")
     parser.addoption("--seed", type=int, default=0, help="vary the data and the order of work")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """It imports PyTorch, which could load the real driver before the stand-in."""
+    return (collection_path.name == "test_ranks.py" and not config.getoption("--real-gpu")) or None
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from foreign import Foreign, increment, incremented, on_gpu
 from raw_memory import host_view
-from serving import GPU, config, outcomes, serve, together
 
 import greenroom as gr
 import greenroom_kernels as gk
 from greenroom_actors.collector import device as device_collector
 from greenroom_runtime.gpu import upload
+from serving import GPU, config, outcomes, serve, together
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 

@@ -5,10 +5,10 @@ import asyncio
 import numpy as np
 import pytest
 from foreign import increment, on_gpu
-from serving import config, outcomes, serve, together, until
 from standin import OUT_OF_MEMORY
 
 import greenroom as gr
+from serving import config, outcomes, serve, together, until
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from foreign import Foreign, increment, on_gpu
 from raw_memory import download, host_view
-from serving import outcomes, serve, together
 
 import greenroom as gr
 import greenroom_kernels as gk
 from greenroom_actors.collector import device as device_collector
 from greenroom_runtime.gpu import upload
+from serving import outcomes, serve, together
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 

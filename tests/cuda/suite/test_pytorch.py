@@ -5,9 +5,9 @@ import copy
 
 import numpy as np
 import pytest
-from serving import GPU, outcomes, serve, together
 
 import greenroom as gr
+from serving import GPU, outcomes, serve, together
 
 pytestmark = pytest.mark.real_gpu
 

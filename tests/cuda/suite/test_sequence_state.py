@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack
 import numpy as np
 import pytest
 from foreign import increment
-from serving import config, serve
 
 import greenroom as gr
 from greenroom_actors.collector import device as device_collector
 from greenroom_runtime.gpu import Transfer
+from serving import config, serve
 
 pytestmark = pytest.mark.usefixtures("foreign_models")
 

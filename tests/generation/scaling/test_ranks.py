@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass, field
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -28,6 +29,7 @@ from greenroom.backends.llm.parallel import groups, network, stage
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.speculation.proposer import Proposer
 from greenroom_actors.generation.speculation.options import Speculation
+from support import until
 
 CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block": 4}}
 
@@ -118,21 +120,30 @@ def test_micro_batches_are_even_runs_of_whole_sequences():
 
 
 async def test_drafts_are_checked_by_every_rank(uneven, ranks, tmp_path):
-    model = tiny.build(tf.LlamaConfig(**UNEVEN), tmp_path)
+    blur(tiny.build(tf.LlamaConfig(**UNEVEN), tmp_path), tmp_path)
     (prompt,), sampling = tiny.prompts(9), greedy(24, ignore_eos=True)
-    right = tiny.generate(model, prompt, 6)[0]
-    logits = model(torch.tensor([prompt + right])).logits[0, 8:-1]
-    blur(model, tmp_path)
     drafting = gr.DraftModel(tmp_path, adaptive=False)
     async with tiny.loaded(uneven, speculative=drafting, **split(2, 2)) as (engine, llm):
         expected = await llm.generate(prompt, sampling, speculative=False)
         assert_same([await llm.generate(prompt, sampling)], [expected])
-        assert 0 < (before := report(engine).accepted_tokens) < report(engine).draft_tokens
+        assert 0 < report(engine).accepted_tokens < report(engine).draft_tokens
 
+
+async def test_draft_logits_from_another_process_decide_for_every_rank(uneven, ranks):
+    model = tf.AutoModelForCausalLM.from_pretrained(uneven).requires_grad_(False)
+    (prompt,), tokens = tiny.prompts(9), [40, 41, 42, 43, 44, 45]
+    logits = model(torch.tensor([prompt + tokens])).logits[:, 8:-1].numpy()
+    in_worker = gr.ModelConfig(instance_group=[gr.InstanceGroup(placement=gr.WorkerProcess())])
+    async with tiny.loaded(uneven, **split(2, 2)) as (engine, llm):
+        drafter = await engine.load("drafter", lambda batch: {"logits": logits}, in_worker)
+        sent = (await drafter.infer({"prompt": np.array([prompt])}))["logits"][0]
         # Drawn from the target's own logits, every draft is taken, however unlikely it was.
-        unseeded = gr.Sampling(max_new_tokens=7)
-        result = await llm.generate(prompt, unseeded, speculative=gr.Draft(right, logits=logits))
-        assert result.token_ids[:6] == right and report(engine).accepted_tokens == before + 6
+        sampling = gr.Sampling(max_new_tokens=10, ignore_eos=True, logprobs=True)
+        result = await llm.generate(prompt, sampling, speculative=gr.Draft(tokens, logits=sent))
+        assert result.token_ids[:6] == tokens and report(engine).accepted_tokens == 6
+    # What follows is right only if every rank has kept the drafts in its cache.
+    chances = model(torch.tensor([prompt + result.token_ids])).logits[0, 8:-1].log_softmax(1)
+    assert result.logprobs == pytest.approx(chances[range(10), result.token_ids].tolist(), abs=2e-3)
 
 
 async def test_every_rank_keeps_the_accepted_branch_of_a_tree(small_vocabulary, ranks, monkeypatch):
@@ -223,15 +234,48 @@ async def test_an_error_in_one_rank_fails_the_step_and_all_ranks_start_again(
     def run_out(*_, **__):
         raise MemoryError("no room")
 
+    call = tiny.prompts(20)[0], greedy(4, logprobs=True)  # Its cached prefix is lost with them.
     async with tiny.loaded(uneven, **split(2, 2)) as (_, llm):
-        expected = await llm.generate([5, 6], greedy(4))
+        expected = await llm.generate(*call)
         next(rank for rank in ranks if rank._rank == failing)._stack[1].forward = run_out
         with pytest.raises(
             gr.ModelError, match=f"stopped: rank {failing} [^;]*raised MemoryError: no room.$"
         ):
-            await llm.generate([5, 6], greedy(4))
-        assert_same([await llm.generate([5, 6], greedy(4))], [expected])
+            await llm.generate(*call)
+        assert_same([await llm.generate(*call)], [expected])
         assert len(ranks) == 8
+
+
+async def test_a_request_outside_the_lost_step_goes_on_with_the_new_ranks(uneven, ranks):
+    call = tiny.prompts(20)[0], greedy(12, ignore_eos=True)
+    async with gr.Engine() as engine:
+        config = gr.ModelConfig(stream_window=2)
+        llm = await engine.load("m", gr.LLM(uneven, tensor_parallel=2), config)
+        expected, before = await llm.generate(*call), report(engine).generated_tokens
+        async with llm.stream(*call) as unread:
+            await until(lambda: report(engine).generated_tokens >= before + 2)
+            next(rank for rank in ranks if rank._rank == 1)._stack[0].forward = None
+            with pytest.raises(gr.ModelError, match="rank 1"):
+                await llm.generate([5, 6], greedy(4))
+            assert [t async for chunk in unread for t in chunk.token_ids] == expected.token_ids
+
+
+async def test_a_rank_lost_in_silence_gives_no_hand_over(uneven, ranks):
+    """As with NCCL, whose calls then return at once, with whatever their buffers held."""
+
+    def give_up():
+        raise TimeoutError
+
+    async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
+        leader = next(rank for rank in ranks if rank._rank == 0)
+
+        def receive_layer(*where, receive=leader._receive_layer):
+            leader._links.world.check = give_up
+            return receive(*where).zero_()
+
+        leader._receive_layer = receive_layer
+        with pytest.raises(gr.ModelError, match="ranks have stopped"):
+            await llm.prefill([5, 6], greedy(4))
 
 
 async def test_a_rank_that_cannot_load_fails_the_load(uneven, ranks, monkeypatch):

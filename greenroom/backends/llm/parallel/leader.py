@@ -52,6 +52,7 @@ class Crew:
         with self._guard():
             self.followers.tell((method, arguments, options))
             yield
+            self.links.check()
 
     def stop(self) -> None:
         self.followers.kill()

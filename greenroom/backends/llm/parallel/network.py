@@ -46,6 +46,10 @@ class Links:
         self.stage.limit_waits(seconds)
         self.world.limit_waits(seconds)
 
+    def check(self) -> None:
+        self.stage.check()
+        self.world.check()
+
     def abort(self) -> None:
         self.stage.abort()
         self.world.abort()
@@ -106,8 +110,6 @@ class RankNetwork(Network):
         self._taps.clear()
         logits = self._links.join_logits(super().logits(buffers, tensors))
         self._collect_taps(len(buffers.token_ids))
-        self._links.stage.check()
-        self._links.world.check()
         return logits
 
     def head(self, states: Tensor) -> Tensor:
