@@ -111,15 +111,22 @@ async def test_each_published_layout_drafts_by_its_formula(layout, deep, tmp_pat
         check(proposed, logits, expected, start=text)
 
 
-async def test_requests_in_one_batch_each_get_their_own_tree(deep, tmp_path, proposed):
-    logits = published.eagle3(deep[1], tmp_path)
-    asked = [
-        (None, partial(fixed_tree, DEFAULT_CHOICES)),
-        (gr.Eagle(adaptive=False, **FIXED[0]), FIXED[1]),
-        (gr.Eagle(adaptive=False, **DYNAMIC[0]), DYNAMIC[1]),
-    ]
+@pytest.mark.parametrize(
+    ("layout", "default", "others"),
+    [
+        ("medusa", partial(fixed_tree, DEFAULT_CHOICES), [FIXED]),
+        ("redrafter", partial(beam_tree, 4, lambda depth: 4 * depth), [BEAMS]),
+        ("eagle 3", partial(fixed_tree, DEFAULT_CHOICES), [FIXED, DYNAMIC]),
+    ],
+)
+async def test_requests_in_one_batch_each_get_their_own_tree(
+    layout, default, others, deep, tmp_path, proposed
+):
+    kind, write, _ = LAYOUTS[layout]
+    logits = write(deep[1], tmp_path)
+    asked = [(None, default), *((kind(adaptive=False, **own), tree) for own, tree in others)]
     texts = prompts(4, 5, 6)
-    speculative = gr.Eagle(tmp_path, adaptive=False)
+    speculative = kind(tmp_path, adaptive=False)
     async with loaded(deep[0], speculative=speculative, backend="torch") as (_, llm):
         calls = (llm.generate(t, SAMPLING, speculative=own) for t, (own, _) in zip(texts, asked))
         await asyncio.gather(*calls)

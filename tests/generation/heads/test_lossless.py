@@ -5,12 +5,26 @@ import pytest
 import greenroom as gr
 from generation import tiny
 from generation.speculation.proof import Proof
+from greenroom_actors.generation.draws import Guess
+from greenroom_actors.generation.speculation import walk
 
 
 class HeadsProof(Proof):
     @pytest.fixture
     def prompts(self):
         return [[token % 48 for token in prompt] for prompt in tiny.prompts(21, 3, 9, 14)]
+
+    async def test_the_statistical_test_fails_if_a_draft_that_is_merely_likely_is_taken(
+        self, folder, speculative, prompts, monkeypatch
+    ):
+        def first_draft(slot, node):
+            tree = slot.drafting and slot.drafting.tree
+            if tree and node in tree.children:
+                return Guess(tree.tokens[tree.children[node][0]], None, 0.2)
+
+        monkeypatch.setattr(walk, "_guess", first_draft)
+        async with tiny.loaded(folder, speculative=speculative) as (_, llm):
+            assert await self.sampled_surprise(llm, prompts[0], monkeypatch) > 4
 
 
 class TestMedusa(HeadsProof):
