@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import itertools
 import math
+import threading
 from collections import Counter
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import greenroom as gr
 from generation import tiny
 from generation.scripted import greedy, report
+from greenroom.backends.llm.speculation import speculator
 
 LENGTH = 24
 SAMPLING = {"temperature": 1.3, "top_k": 3, "ignore_eos": True}
@@ -132,17 +134,23 @@ class Proof:
             asked = await self.asked(llm, prompt, long())
             for end in range(start + 1, min(stop, start + 4)):
                 rules = [
-                    (long(stop=[output[:end]]), (output[:end], "stop")),
-                    (long(end), (output[:end], "length")),
-                    (long(bad_words=[output[: end + 1]]), None),
-                    (long(end_id=output[end - 1]), None),
-                    (long(end_id=output[end - 1], min_new_tokens=end + 1), None),
+                    long(stop=[output[:end]]),
+                    long(end),
+                    long(bad_words=[output[: end + 1]]),
+                    long(end_id=output[end - 1]),
+                    long(end_id=output[end - 1], min_new_tokens=end + 1),
                 ]
-                for sampling, expected in rules:
-                    result = await llm.generate(prompt, sampling, speculative=asked)
-                    plain = await llm.generate(prompt, sampling, speculative=False)
-                    assert said(result) == said(plain) == (expected or said(plain))
-                    assert result.token_ids != output
+                together = await asyncio.gather(
+                    *(
+                        llm.generate(prompt, rule, speculative=own)
+                        for rule in rules
+                        for own in (asked, False)
+                    )
+                )
+                quick, plain = [*map(said, together[::2])], [*map(said, together[1::2])]
+                assert quick == plain
+                assert quick[:2] == [(output[:end], "stop"), (output[:end], "length")]
+                assert output not in [tokens for tokens, _ in quick]
 
             async with llm.stream(prompt, long(), speculative=asked) as chunks:
                 read = []
@@ -152,6 +160,39 @@ class Proof:
             resumed = await llm.generate([*prompt, *read], long(LENGTH - stop), speculative=False)
             assert read + resumed.token_ids == output
             assert resumed.usage.cached_tokens >= len(prompt) + stop - 2
+            assert report(engine).slots_in_use == 0
+
+    async def test_cancelling_during_the_step_that_accepts_a_run_harms_no_neighbour(
+        self, folder, speculative, prompts, monkeypatch
+    ):
+        loop, plan_moves = asyncio.get_running_loop(), speculator.plan_moves
+        accepted, cancelled = loop.create_future(), threading.Event()
+
+        def hold(walks, limits):
+            runs = [walk.work.lease.slot.prompt for walk in walks if walk.path]
+            if runs and not cancelled.is_set():
+                loop.call_soon_threadsafe(accepted.set_result, prompts.index(runs[0]))
+                cancelled.wait(30)
+            return plan_moves(walks, limits)
+
+        options = {"speculative": speculative, "cache": {"tokens_per_block": 2}}
+        async with tiny.loaded(folder, **options) as (engine, llm):
+            plain = await asyncio.gather(
+                *(llm.generate(p, long(), speculative=False, cache_salt="x") for p in prompts)
+            )
+            asked = [await self.asked(llm, prompt, long()) for prompt in prompts]
+            monkeypatch.setattr(speculator, "plan_moves", hold)
+            calls = [
+                asyncio.create_task(llm.generate(prompt, long(), speculative=own))
+                for prompt, own in zip(prompts, asked)
+            ]
+            victim = await asyncio.wait_for(accepted, 60)
+            calls[victim].cancel()
+            await asyncio.wait([calls[victim]])
+            cancelled.set()
+            assert calls[victim].cancelled()
+            calls[victim] = self.generate(llm, prompts[victim], long())
+            assert [*map(said, await asyncio.gather(*calls))] == [*map(said, plain)]
             assert report(engine).slots_in_use == 0
 
     async def test_sampled_output_keeps_the_targets_distribution(

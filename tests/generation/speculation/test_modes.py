@@ -15,6 +15,7 @@ from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
 from greenroom.backends.llm.network import Network
 from greenroom.backends.llm.speculation import accept, lookahead
+from greenroom_actors.generation.speculation.tree import Tree
 
 
 class SmallProof(Proof):
@@ -31,6 +32,13 @@ class TestLookahead(SmallProof):
     @pytest.fixture
     def speculative(self):
         return gr.Lookahead(window=2, ngram=4, verification_set=3, adaptive=False)
+
+    async def test_the_statistical_test_fails_if_the_walk_follows_a_draft_that_was_not_drawn(
+        self, folder, speculative, prompts, monkeypatch
+    ):
+        monkeypatch.setattr(Tree, "child", lambda tree, node, _: tree.children.get(node, [None])[0])
+        async with tiny.loaded(folder, speculative=speculative) as (_, llm):
+            assert await self.sampled_surprise(llm, prompts[0], monkeypatch) > 4
 
     async def test_one_request_can_ask_for_its_own_sizes(self, folder, prompts):
         async with tiny.loaded(folder) as (engine, llm):

@@ -33,10 +33,11 @@ class Planner:
 
     def begin(self, tokens: int, seconds: float, going_on: Sequence[Walk]) -> None:
         """A step of so many tokens has run, and these of its requests have not ended."""
-        self._costs.observe(tokens, seconds)
+        changed = self._costs.observe(tokens, seconds)
         left = sum(w.work.lease.slot.known - w.work.stop - len(w.path) for w in going_on)
-        self._load = max(min(left, self._limits.max_num_tokens), 1)
-        self._least_worth = least_worth(self._costs, self._load)
+        load = max(min(left, self._limits.max_num_tokens), 1)
+        if changed or load != self._load:
+            self._load, self._least_worth = load, least_worth(self._costs, load)
         self._drafting_seconds = 0.0
 
     def outlook(self, options: Speculation) -> tuple[float, bool]:
