@@ -26,11 +26,13 @@ def fit_service(measured: list[Measured], *, stages: bool) -> tuple[Service, flo
     measured = sorted(measured, key=lambda each: each.batch.started_ns)
     timed = [(each.work, each.batch.split_ns - each.batch.started_ns) for each in measured]
     curve = fit_curve(timed)
-    factors, stalls_ns = [], []
+    factors, stalls_ns, errors = [], [], []
     for work, took_ns in timed:
         # A stall is as long whatever the batch, so it must not grow with a larger one.
         expected_ns = curve.time_ns(work)
-        factors.append(min(took_ns / expected_ns, _MOST_FACTOR) if expected_ns else 1)
+        factor = took_ns / expected_ns if expected_ns else 1
+        errors.append(abs(factor - 1))
+        factors.append(min(factor, _MOST_FACTOR))
         stalls_ns.append(took_ns - factors[-1] * expected_ns)
     usual, excesses = zip(*map(_usual_and_excess, _hops(measured)))
     idle, answer, staged, back = usual
@@ -49,7 +51,7 @@ def fit_service(measured: list[Measured], *, stages: bool) -> tuple[Service, flo
         staged or [0],
         back or [0],
     )
-    return service, median(abs(factor - 1) for factor in factors)
+    return service, median(errors)
 
 
 def fit_curve(batches: Iterable[tuple[float, int]]) -> Curve:

@@ -34,6 +34,9 @@ class _Axes:
         ticks = _round_numbers(least, most)
         low, high = max(t for t in ticks if t <= least), min(t for t in ticks if t > most)
         self.times = [tick for tick in ticks if low <= tick <= high]
+        self.time_labels = {tick: _time(tick) for tick in self.times}
+        if any(result.p99 > high for result in results):
+            self.time_labels[high] += "+"
 
     def x(self, rate: float) -> float:
         return rate / self.rates[-1]
@@ -42,6 +45,10 @@ class _Axes:
         """From 0 at the top, where a time that is off the scale is also put, to 1."""
         low, high = self.times[0], self.times[-1]
         return log(high / min(max(seconds, low), high)) / log(high / low)
+
+
+def letter(index: int) -> str:
+    return chr(ord("A") + index)
 
 
 def as_text(lines: Sequence[Line]) -> str:
@@ -59,13 +66,13 @@ def as_text(lines: Sequence[Line]) -> str:
                 put(x + (to_x - x) * step / steps, y + (to_y - y) * step / steps, ".")
     for index, line in reversed(list(enumerate(lines))):
         for result in _shown(line):
-            mark = chr(ord("A") + index)
+            mark = letter(index)
             put(
                 axes.x(result.throughput),
                 axes.y(result.p99),
                 mark if _sure(result) else mark.lower(),
             )
-    labels = {round(axes.y(time) * _ROWS): _time(time) for time in axes.times}
+    labels = {round(axes.y(time) * _ROWS): label for time, label in axes.time_labels.items()}
     rows = [f"{'p99':>8}"]
     rows += [f"{labels.get(at, ''):>8} |{''.join(row)}".rstrip() for at, row in enumerate(cells)]
     scale = ""
@@ -73,7 +80,7 @@ def as_text(lines: Sequence[Line]) -> str:
         scale = scale.ljust(10 + round(axes.x(rate) * _COLUMNS) - len(_rate(rate)) // 2)
         scale += _rate(rate)
     rows += [f"{'+':>10}{'-' * (_COLUMNS + 1)}", f"{scale} a second", ""]
-    rows += [f"  {chr(ord('A') + index)}  {line.label}" for index, line in enumerate(lines)]
+    rows += [f"  {letter(index)}  {line.label}" for index, line in enumerate(lines)]
     if not all(_sure(result) for line in lines for result in _shown(line)):
         rows.append("  Small letters rest on batches unlike those in the trace.")
     return "\n".join(rows)
@@ -103,10 +110,10 @@ def as_svg(title: str, lines: Sequence[Line]) -> str:
         x = _LEFT + axes.x(rate) * _WIDTH
         parts.append(f'<path class="grid" stroke="#ddd" d="M{x:.1f} {_TOP}V{bottom}"/>')
         parts.append(text(x, bottom + 20, _rate(rate), "middle"))
-    for time in axes.times:
+    for time, label in axes.time_labels.items():
         y = _TOP + axes.y(time) * _HEIGHT
         parts.append(f'<path class="grid" stroke="#ddd" d="M{_LEFT} {y:.1f}H{right}"/>')
-        parts.append(text(_LEFT - 10, y + 4, _time(time), "end"))
+        parts.append(text(_LEFT - 10, y + 4, label, "end"))
     for index, line in reversed(list(enumerate(lines))):
         colour, results, y = _COLOURS[index], _shown(line), bottom + 68 + 22 * index
         points = [
@@ -125,7 +132,8 @@ def as_svg(title: str, lines: Sequence[Line]) -> str:
             tip = f"p99 {duration(result.p99)}" if result.p99 < inf else f"{result.lost:.0%} lost"
             tip = f"{result.throughput:,.0f} a second, {tip}"
             parts.append(f'<circle cx="{cx}" cy="{cy}" r="4"{hollow}><title>{tip}</title></circle>')
-        parts += [f'<path d="M{_LEFT} {y - 4}h22"/></g>', text(_LEFT + 30, y, line.label)]
+        parts.append(f'<path d="M{_LEFT} {y - 4}h22"/></g>')
+        parts += [text(_LEFT - 10, y, letter(index), "end"), text(_LEFT + 30, y, line.label)]
     key = "Hollow points rest on batches unlike those in the trace."
     return "\n".join([*parts, text(_LEFT, height - 24, key), "</svg>\n"])
 

@@ -30,6 +30,7 @@ MOST_REQUESTS = 16_384  # The latest are replayed. More would only make the sear
 
 _SAME_TURN_NS = 50_000
 _CLOSED_SHARE = 0.85
+_LOSSES = "QueueTimeout", "QueueFull"  # What the policy does, which a replay does too.
 _KINDS = {"sequence": "stateful", "generation": "a language model", "ensemble": "an ensemble"}
 
 
@@ -42,6 +43,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     observed: Result
     fit_error: float  # How far a typical batch lies from the curve, as a share of its time.
     cache_hits: int  # They are left out.
+    failures: int  # Requests that failed or were cancelled, and succeed in a replay.
 
 
 def read_recording(
@@ -52,7 +54,10 @@ def read_recording(
     settings, prefix = model.settings, f"{model.settings.load}/"
     own = [request for request in trace.requests if request.queue.startswith(prefix)]
     requests = [r for r in own if r.batch is not None or r.failure or r.ended_ns < 0]
-    cache_hits, requests = len(own) - len(requests), requests[-MOST_REQUESTS:]
+    cache_hits, until_ns = len(own) - len(requests), inf
+    while requests and requests[-1].ended_ns < 0:  # Only the replay would know their latency.
+        until_ns = requests.pop().arrived_ns
+    requests = requests[-MOST_REQUESTS:]
     members: defaultdict[int | None, list[RequestEntry]] = defaultdict(list)
     for request in requests:
         members[request.batch].append(request)
@@ -69,9 +74,9 @@ def read_recording(
         for refusal in trace.refusals
         if (refusal.model, refusal.failure) == (model.key, "QueueFull")
         and refusal.form is not None
-        and refusal.at_ns >= requests[0].arrived_ns
+        and requests[0].arrived_ns <= refusal.at_ns < until_ns
     ]
-    lost = len(refusals) + sum(request.failure == "QueueTimeout" for request in requests)
+    lost = len(refusals) + sum(request.failure in _LOSSES for request in requests)
     measured = _measured(trace, whole, members)
     service, fit_error = fit_service(measured, stages=not settings.on_loop)
     arrivals = _arrivals(trace, requests, refusals)
@@ -86,6 +91,7 @@ def read_recording(
         observed=summarize(served, len(served) + lost, sum(b.rows for b in whole) / len(whole)),
         fit_error=fit_error,
         cache_hits=cache_hits,
+        failures=sum(request.failure not in (None, *_LOSSES) for request in requests),
     )
 
 

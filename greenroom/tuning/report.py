@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from greenroom._words import duration
-from greenroom.tuning.plot import Line
+from greenroom.tuning.plot import Line, letter
 from greenroom.tuning.search import Score, Search, Setting
 from greenroom.tuning.simulator import Result
 
@@ -72,7 +72,7 @@ def comparison(search: Search, scores: list[Score]) -> str:
     else:
         title = f"At {workload.rate * search.load:,.0f} requests a second:"
     rows = [
-        (chr(ord("A") + index) + ("" if score.load else ", never"), score.result)
+        (letter(index) + ("" if score.load else ", never"), score.result)
         for index, score in enumerate(scores)
     ]
     return f"{title}\n\n{_table(rows)}"
@@ -140,7 +140,10 @@ def caveats(search: Search, chosen: Score) -> Iterator[str]:
             "while the load rises and falls."
         )
     if chosen.setting.instances != settings.instances:
-        yield "Each instance is taken to be as quick as those recorded, which needs its own cores."
+        yield (
+            "Each instance is taken to be as quick as those recorded, which needs cores or a GPU "
+            "of its own. Change only the count, and keep your group's device and placement."
+        )
     if chosen.setting.size < settings.max_batch_size and not settings.function:
         yield f"A refuses requests of over {chosen.setting.size} rows. The trace has none."
     if not settings.max_batch_size:
@@ -151,6 +154,8 @@ def caveats(search: Search, chosen: Score) -> Iterator[str]:
         yield "The model is so quick that its callers' work, not replayed, may be the limit."
     if recording.cache_hits:
         yield f"{recording.cache_hits:,} requests that the cache answered are left out."
+    if recording.failures:
+        yield f"{recording.failures:,} requests that failed or were cancelled succeed in a replay."
     for present, what in [
         (settings.hooks, "Batching hooks are"),
         (settings.rate_limited, "The rate limiter is"),

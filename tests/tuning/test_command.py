@@ -7,8 +7,10 @@ import pytest
 import greenroom as gr
 from greenroom import tracefile
 from greenroom._cli import main
+from greenroom.tuning import plot
 from greenroom.tuning.recording import read_recording
-from support import at, batching, rows
+from greenroom.tuning.simulator import Result
+from support import Recorder, at, batching, rows
 from tuning.traffic import at_random, from_callers, timed, traced
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -114,6 +116,29 @@ def test_answers_from_the_cache_are_left_out(tune):
     printed = tune(traced(config, at_random(100, 150, inputs=lambda n: rows(n % 120))))
     assert "120 requests" in printed
     assert "30 requests that the cache answered are left out" in printed
+
+
+def test_failures_are_noted_and_requests_that_were_still_waiting_are_left_out(tune):
+    async def send(call):
+        await at_random(100, 120, inputs=lambda n: rows(9 if n < 3 else 1))(call)
+        send.waiting = [at(0, call, rows(1)) for _ in range(50)]
+        await asyncio.sleep(0.001)
+
+    printed = tune(traced(batching(1), send, Recorder(4, poison=[9])))
+    assert "120 requests" in printed
+    assert "3 requests that failed or were cancelled succeed in a replay" in printed
+
+
+def test_the_top_of_the_plot_says_when_it_also_holds_points_beyond_the_scale():
+    def plotted(*p99s):
+        results = [
+            Result(throughput=100 * n, p50=0, p90=0, p99=p99, lost=0, mean_rows=1)
+            for n, p99 in enumerate(p99s, 1)
+        ]
+        return plot.as_text([plot.Line("", results)]).splitlines()[1].strip()
+
+    assert re.fullmatch(r"100 ms\+ \| +A", plotted(0.01, 9))
+    assert plotted(0.01, 0.06) == "100 ms |"
 
 
 def test_the_svg_has_each_line_and_keeps_a_name_as_text(tune, tmp_path):
