@@ -1,18 +1,21 @@
 """Speculative decoding against plain decoding, and against transformers' own, in float32.
 
-Output is greedy, the time includes reading the prompt, and no prefix is reused. Each contender has
-a process of its own and every core. They take turns, and must give the same tokens.
+Output is greedy, the time includes reading the prompt, and no prefix is reused. Contenders take
+turns on each prompt, with every core, and must give the same tokens. The external draft is the
+plain output with a wrong token half-way.
 
     python benchmarks/speculation.py
-    python benchmarks/speculation.py --texts open load --medusa heads/ --no-peers
+    python benchmarks/speculation.py --texts open load --medusa heads/ --modes --no-peers
     python benchmarks/speculation.py --model HuggingFaceTB/SmolLM2-360M-Instruct \\
         --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
 import asyncio
+import dataclasses
 import multiprocessing
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -22,108 +25,166 @@ import harness
 from speculation_texts import TEXTS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODES = "lookahead", "external"
 HEADS = {
     "medusa": gr.Medusa,
     "redrafter": gr.ReDrafter,
     "eagle": gr.Eagle,
     "eagle-dynamic": partial(gr.Eagle, dynamic=True),
 }
-SETTLE_SECONDS = 0.2  # Idle threads spin for a moment after a run.
+FIXED = "draft model, not adaptive"
+PEERS = {"transformers, prompt lookup": "lookahead", "transformers, assisted": "draft model"}
+SETTLE_SECONDS = 0.05  # Idle threads spin for a moment after a run.
 
-_run = None  # In a contender's process: from (prompts, new tokens, together) to outputs and counts.
+_run = None  # In a contender's process: from (prompts, options, new tokens) to outputs and counts.
 
 
-def start_greenroom(model, speculative):
+def start_greenroom(model, speculative=None):
     global _run
     loop, engine = asyncio.new_event_loop(), gr.Engine()
     loop.run_until_complete(engine.start())
     source = gr.LLM(model, speculative=speculative, kv_cache=gr.KVCache(reuse_prefixes=False))
     llm = loop.run_until_complete(engine.load("m", source))
 
-    async def run(prompts, count, together):
+    async def run(prompts, options, count):
         sampling, before = gr.Sampling(max_new_tokens=count, temperature=0), counts()
-        calls = [llm.generate(prompt, sampling) for prompt in prompts]
-        results = await asyncio.gather(*calls) if together else [await call for call in calls]
-        return [r.token_ids for r in results], [a - b for a, b in zip(counts(), before)]
+        results = await asyncio.gather(
+            *(llm.generate(p, sampling, speculative=own) for p, own in zip(prompts, options))
+        )
+        added = {name: total - before[name] for name, total in counts().items()}
+        return [result.token_ids for result in results], added
 
     def counts():
         stats = engine.stats().models["m"].generation
-        return stats.draft_steps, stats.draft_tokens, stats.accepted_tokens
+        return {
+            "steps": stats.draft_steps,
+            "drafts": stats.draft_tokens,
+            "accepted": stats.accepted_tokens,
+        }
 
     _run = lambda *work: loop.run_until_complete(run(*work))  # noqa: E731
 
 
-def start_transformers(model, draft_model=None, **options):
+def start_transformers(model, draft_model):
     global _run
     import torch
     from transformers import AutoModelForCausalLM
 
     load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     target = load(model)
-    if draft_model:
-        options["assistant_model"] = load(draft_model)
+    ways = {
+        "lookup": {"prompt_lookup_num_tokens": 10},
+        "assisted": {"assistant_model": draft_model and load(draft_model)},
+    }
 
-    def generate(prompt, count):
+    @torch.inference_mode()
+    def run(prompts, options, count):
+        (prompt,), (way,) = prompts, options
         ids = torch.tensor([prompt])
-        with torch.inference_mode():
-            output = target.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=count,
-                do_sample=False,
-                **options,
-            )
-        return output[0, len(prompt) :][:count].tolist()
+        output = target.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            **ways[way],
+        )
+        return [output[0, len(prompt) :][:count].tolist()], {}
 
-    _run = lambda prompts, count, _: ([generate(p, count) for p in prompts], None)  # noqa: E731
+    _run = run
 
 
 def timed(*work):
     began = time.perf_counter()
     outputs, counts = _run(*work)
-    return outputs, counts, time.perf_counter() - began
-
-
-def measure(process, work, outputs):
-    outputs[:], counts, seconds = process.submit(timed, *work).result()
+    seconds = time.perf_counter() - began
     time.sleep(SETTLE_SECONDS)
-    tokens = sum(map(len, outputs))
-    if counts is None:
-        return {"tokens/s": tokens / seconds}
-    steps, drafts, accepted = counts
+    return outputs, counts | {"seconds": seconds, "tokens": sum(map(len, outputs))}
+
+
+def choose_contenders(arguments):
+    """By name: what starts its process, which several may share, and each request's option."""
+    plain = partial(start_greenroom, arguments.model)
+    chosen = {"plain": (plain, None)}
+    if "lookahead" in arguments.modes:
+        chosen["lookahead"] = plain, gr.Lookahead()
+    if "external" in arguments.modes:
+        chosen["external"] = plain, gr.Draft([])
+    for name, kind in HEADS.items():
+        if folder := vars(arguments)[name]:
+            chosen[name] = partial(plain, kind(folder)), None
+    if arguments.draft_model:
+        loaded = partial(plain, draft := gr.DraftModel(arguments.draft_model))
+        chosen["draft model"] = loaded, None
+        chosen[FIXED] = loaded, dataclasses.replace(draft, adaptive=False)
+    if arguments.peers:
+        theirs = partial(start_transformers, arguments.model, arguments.draft_model)
+        for (name, ours), way in zip(PEERS.items(), ["lookup", "assisted"]):
+            if ours in chosen:
+                chosen[name] = theirs, way
+    return chosen
+
+
+def half_right(output):
+    half = len(output) // 2
+    return gr.Draft([*output[:half], output[half] ^ 1, *output[half + 1 :]])
+
+
+def race(contenders, prompts, count):
+    """For prompts that arrive together: each contender's outputs and counts in each round."""
+
+    def run(name, options=None):
+        process, option = contenders[name]
+        return process.submit(timed, prompts, options or [option] * len(prompts), count).result()
+
+    runs = {name: partial(run, name) for name in contenders}
+    if "external" in runs:
+        runs["external"] = partial(run, "external", [*map(half_right, run("plain")[0])])
+    return harness.interleave(runs, rounds=3)
+
+
+def figures(runs):
+    """Of one contender's round."""
+    total = sum((Counter(counts) for _, counts in runs), Counter())
+    speed, steps = total["tokens"] / total["seconds"], total["tokens"] - total["accepted"]
+    if "steps" not in runs[0][1]:  # A peer.
+        return {"tokens/s": speed}
     return {
-        "tokens/s": tokens / seconds,
-        "tokens/step": tokens / (tokens - accepted),
-        "accepted length": 1 + accepted / max(steps, 1),
-        "drafts/step": drafts / (tokens - accepted),
+        "tokens/s": speed,
+        "tokens/step": total["tokens"] / steps,
+        "accepted length": 1 + total["accepted"] / max(total["steps"], 1),
+        "drafts/step": total["drafts"] / steps,
     }
 
 
-def contenders(arguments):
-    """(ours, the peers), each by name."""
-    modes = {"plain": None, "lookahead": gr.Lookahead()}
-    modes |= {name: kind(path) for name, kind in HEADS.items() if (path := vars(arguments)[name])}
-    peers = {"transformers, prompt lookup": {"prompt_lookup_num_tokens": 10}}
-    if arguments.draft_model:
-        modes["draft model"] = gr.DraftModel(arguments.draft_model)
-        peers["transformers, assisted"] = {"draft_model": arguments.draft_model}
-    ours = {name: partial(start_greenroom, arguments.model, mode) for name, mode in modes.items()}
-    theirs = {name: partial(start_transformers, arguments.model, **o) for name, o in peers.items()}
-    return ours, theirs if arguments.peers else {}
-
-
-def judge(text, samples, ours, peers):
+def judge(text, samples):
     speeds = partial(harness.ratios, samples, figure="tokens/s")
-    for name in ours:
-        if name != "plain":
-            harness.print_target(f"{name} over plain", speeds(name, "plain"), 0.95)
-    if text == "repeating":
-        harness.print_target("lookahead over plain", speeds("lookahead", "plain"), 2)
-    if text == "open" and (heads := [name for name in HEADS if name in ours]):
+    for name in samples:
+        if name not in ("plain", "external", FIXED, *PEERS):
+            target = 2 if (text, name) == ("repeating", "lookahead") else 0.95
+            harness.print_target(f"{name} over plain", speeds(name, "plain"), target)
+    if text == "open" and (heads := [name for name in HEADS if name in samples]):
         best = harness.best(samples, heads, "tokens/s")
         harness.print_target(f"{best} over plain", speeds(best, "plain"), 1.3)
-    for name, peer in zip(["lookahead", "draft model"], peers):
-        harness.print_target(f"{name} over {peer}", speeds(name, peer), 1)
+    for peer, name in PEERS.items():
+        if peer in samples:
+            harness.print_target(f"{name} over {peer}", speeds(name, peer), 1)
+
+
+def compare(title, text, contenders, prompts):
+    _, count, together = TEXTS[text]
+    if together:  # Transformers speculates for one request at a time.
+        contenders = {name: own for name, own in contenders.items() if name not in PEERS}
+    groups = [prompts] if together else [[prompt] for prompt in prompts]
+    races = [race(contenders, group, count) for group in groups]
+    samples = {name: [*map(figures, zip(*(r[name] for r in races)))] for name in contenders}
+    harness.report(title, samples, "tokens/s", ["plain"])
+    differing = [
+        name
+        for name in contenders
+        if any(outputs != r["plain"][0][0] for r in races for outputs, _ in r[name])
+    ]
+    print(f"\nGave other tokens than plain decoding: {', '.join(differing) or 'none'}")
+    judge(text, samples)
 
 
 def parse_arguments():
@@ -131,6 +192,9 @@ def parse_arguments():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", default=MODEL, help="one with a chat template")
+    parser.add_argument(
+        "--modes", nargs="*", choices=MODES, default=MODES, help="of those with no weights"
+    )
     parser.add_argument("--draft-model")
     for name in HEADS:
         parser.add_argument(
@@ -146,36 +210,27 @@ def main() -> None:
     from transformers import AutoTokenizer
 
     arguments = parse_arguments()
-    ours, peers = contenders(arguments)
-    template = partial(
-        AutoTokenizer.from_pretrained(arguments.model).apply_chat_template,
-        add_generation_prompt=True,
-        return_dict=False,
-    )
+    chosen, tokenizer = choose_contenders(arguments), AutoTokenizer.from_pretrained(arguments.model)
+
+    def encode(question):
+        chat = [{"role": "user", "content": question}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+
     print(harness.machine())
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         processes = {
-            name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in ours | peers
+            start: stack.enter_context(ProcessPoolExecutor(1, context))
+            for start in dict.fromkeys(start for start, _ in chosen.values())
         }
-        for started in [processes[name].submit(start) for name, start in (ours | peers).items()]:
+        for started in [process.submit(start) for start, process in processes.items()]:
             started.result()
-        for process in processes.values():
-            measure(process, ([template([{"role": "user", "content": "Hello!"}])], 8, False), [])
+        contenders = {name: (processes[start], own) for name, (start, own) in chosen.items()}
+        for process, option in contenders.values():
+            process.submit(timed, [encode("Hello!")], [option], 8).result()
         for text in arguments.texts:
-            questions, count, together = TEXTS[text]
-            questions = questions[: arguments.prompts]
-            work = [template([{"role": "user", "content": q}]) for q in questions], count, together
-            rivals = {} if together else peers  # Theirs takes one request at a time.
-            outputs = {name: [] for name in ours | rivals}
-            runs = {
-                name: partial(measure, processes[name], work, outputs[name]) for name in outputs
-            }
-            samples = harness.interleave(runs, rounds=3)
-            harness.report(f"{arguments.model}, {text}", samples, "tokens/s", ["plain"])
-            differing = [name for name in outputs if outputs[name] != outputs["plain"]]
-            print(f"\nGave other tokens than plain decoding: {', '.join(differing) or 'none'}")
-            judge(text, samples, ours, rivals)
+            prompts = [*map(encode, TEXTS[text][0][: arguments.prompts])]
+            compare(f"{arguments.model}, {text}", text, contenders, prompts)
 
 
 if __name__ == "__main__":
