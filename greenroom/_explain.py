@@ -176,6 +176,8 @@ def waits_of(moment: Moment, story: Story) -> list[Span]:
             (wait.reason, max(wait.since_ns, request.queued_ns), min(wait.until_ns, left_ns))
         )
     spans.append(("event_loop", max(request.arrived_ns, story.known_from_ns), left_ns))
+    if request.batch is not None and outcome_of(request) == "succeeded":
+        spans.append(("delivery", stopped_ns(request.batch, end_ns), end_ns))
     return _flatten(spans, request.arrived_ns, end_ns)
 
 

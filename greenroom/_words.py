@@ -8,6 +8,7 @@ WAIT_WORDS: dict[str, str] = {
     "slot_utilization": "for enough slots to be ready (minimum_slot_utilization)",
     "event_loop": "for the event loop to reach the scheduler",
     "handoff": "while the batch crossed to its instance",
+    "delivery": "for the event loop to take its result",
     "isolation": "while a failed batch was split to find the guilty request",
     "ordering": "for earlier requests to finish (preserve_ordering)",
     "identical_request": "for the answer to an identical request",

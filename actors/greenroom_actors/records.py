@@ -38,6 +38,7 @@ WaitReason = Literal[
     "slot_utilization",
     "event_loop",
     "handoff",
+    "delivery",
     "isolation",
     "ordering",
     "identical_request",

@@ -98,8 +98,13 @@ async def test_instances_starved_by_the_event_loop(provoked):
 
     async with serving(model, batching(4)) as (engine, handle):
         hogging = asyncio.create_task(hog())
-        await asyncio.gather(*(handle.infer(rows(1)) for _ in range(40)))
+        responses = await asyncio.gather(*(handle.infer(rows(1)) for _ in range(40)))
         hogging.cancel()
+        for response in responses:  # No moment of its life is without a reason.
+            told = engine.explain(response.id)
+            assert told.waits[-1].reason == "delivery"
+            parts = *told.waits, *told.batches
+            assert sum(part.seconds for part in parts) == pytest.approx(told.seconds)
         await check(engine, provoked, "starved_instances", "event loop is the bottleneck")
 
 
