@@ -2,7 +2,7 @@
 
 python benchmarks/workers.py [gil] [crossing] [ray]
 
-The last starts a private Ray cluster, so it needs Linux; see examples/local_ray.py.
+The last two start a private Ray cluster, so they need Linux; see examples/local_ray.py.
 """
 
 import multiprocessing
@@ -92,80 +92,87 @@ def gil():
 
 
 def round_trips(placement, nbytes):
+    """The median time of one, and this process's mean CPU time for one, in microseconds."""
+
     async def main():
-        inputs, times = {"x": np.ones((1, nbytes), np.uint8)}, []
+        inputs, marks = {"x": np.ones((1, nbytes), np.uint8)}, []
         async with served(nothing, 1, placement, gr.ModelConfig(max_batch_size=1)) as call:
-            for _ in range(30):
-                began = time.perf_counter()
+            for _ in range(40):
                 await call(inputs)
-                times.append(time.perf_counter() - began)
-        return 1e6 * np.median(times[5:])
+                marks.append((time.perf_counter(), time.process_time()))
+        wall, cpu = 1e6 * np.diff(marks[5:], axis=0).T
+        return np.median(wall), np.mean(cpu)
 
     return uvloop.run(main())
 
 
 def costs(placement):
-    alone = under_load(partial(served, nothing, 1, placement), 1, 0.3)
-    loaded = under_load(partial(served, nothing, 1, placement), 256)
+    contender = partial(served, nothing, 1, placement)
+    batched = under_load(contender, 256)
+    singly = under_load(partial(contender, replace(CONFIG, max_batch_size=1)), 16, 0.4)
+    large_us, large_cpu_us = round_trips(placement, 4 * 2**20)
     return {
-        "requests/s": loaded["requests/s"],
-        "CPU us": loaded["CPU us"],
-        "alone us": alone["p50 us"],
-        "alone CPU us": alone["CPU us"],
-        "4 MB us": round_trips(placement, 4 * 2**20),
+        "requests/s": batched["requests/s"],
+        "CPU us": batched["CPU us"],
+        "CPU us, 1 row a batch": singly["CPU us"],
+        "CPU us, 4 MiB": large_cpu_us,
+        "alone us": drive(contender, 1, 0.2)["p50 us"],
+        "alone us, 4 MiB": large_us,
     }
 
 
 def crossing():
-    samples = interleave({"thread": partial(costs, None), "process": partial(costs, PROCESS)})
+    placements = {"thread": None, "process": PROCESS, "Ray actor": gr.RayActor()}
+    samples = interleave({name: partial(costs, at) for name, at in placements.items()})
     report("A model that does nothing", samples, "requests/s", ["thread"])
 
 
 def ray():
-    # Serve's own switch for speed: no access log, no thread hops, and gRPC to its replicas.
-    os.environ.setdefault("RAY_SERVE_THROUGHPUT_OPTIMIZED", "1")
-    with local_ray.cluster(num_cpus=4):
-        from ray import serve
-        from ray.serve.handle import DeploymentHandle
+    from ray import serve
+    from ray.serve.handle import DeploymentHandle
 
-        @serve.deployment(max_ongoing_requests=1024)
-        class Nothing:
-            @serve.batch(max_batch_size=BATCH, batch_wait_timeout_s=0)
-            async def __call__(self, requests):
-                return requests
+    @serve.deployment(max_ongoing_requests=1024)
+    class Nothing:
+        @serve.batch(max_batch_size=BATCH, batch_wait_timeout_s=0)
+        async def __call__(self, requests):
+            return requests
 
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
-        serve.start(proxy_location="Disabled", logging_config=quiet)
-        serve.run(Nothing.bind(), route_prefix=None, logging_config=quiet)
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    serve.start(proxy_location="Disabled", logging_config=quiet)
+    serve.run(Nothing.bind(), route_prefix=None, logging_config=quiet)
 
-        @asynccontextmanager
-        async def through_serve():
-            handle = DeploymentHandle("Nothing", "default")  # A new one, for this loop.
-            yield handle.remote
-            await handle.shutdown_async()
+    @asynccontextmanager
+    async def through_serve():
+        handle = DeploymentHandle("Nothing", "default")  # A new one, for this loop.
+        yield handle.remote
+        await handle.shutdown_async()
 
-        def ours(depth):
-            return partial(served, nothing, 1, gr.RayActor(batches_in_flight=depth))
+    def ours(depth):
+        return partial(served, nothing, 1, gr.RayActor(batches_in_flight=depth))
 
-        samples = interleave(
-            {
-                "Ray Serve": partial(under_load, through_serve, 256, 2),
-                "RayActor": partial(under_load, ours(4), 256, 2),
-                "RayActor, 1 in flight": partial(under_load, ours(1), 256, 2),
-            }
-        )
-        report("A model that does nothing, 256 callers", samples, "requests/s", ["Ray Serve"])
-        print_target(
-            "RayActor over Serve", ratios(samples, "RayActor", "Ray Serve", "requests/s"), 5
-        )
-        report("The same model", interleave({"RayActor": partial(costs, gr.RayActor())}, 1))
+    samples = interleave(
+        {
+            "Ray Serve": partial(under_load, through_serve, 256, 2),
+            "RayActor": partial(under_load, ours(4), 256, 1),
+            "RayActor, 1 in flight": partial(under_load, ours(1), 256, 1),
+        }
+    )
+    report("A model that does nothing, 256 callers", samples, "requests/s", ["Ray Serve"])
+    print_target("RayActor over Serve", ratios(samples, "RayActor", "Ray Serve", "requests/s"), 5)
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (gil, crossing, ray)}
-    chosen = sys.argv[1:] or list(sections)
-    if "ray" in chosen:
+    chosen = sys.argv[1:] or ["gil", "crossing", "ray"]
+    if unknown := set(chosen) - {"gil", "crossing", "ray"}:
+        sys.exit(f"There is no section {min(unknown)!r}.\n\n{__doc__}")
+    if on_ray := [section for section in (crossing, ray) if section.__name__ in chosen]:
         local_ray.seal()
     print(machine())
-    for name in chosen:
-        sections[name]()
+    if "gil" in chosen:
+        gil()
+    if on_ray:
+        # Serve's own switch for speed: no access log, no thread hops, and gRPC to its replicas.
+        os.environ.setdefault("RAY_SERVE_THROUGHPUT_OPTIMIZED", "1")
+        with local_ray.cluster(num_cpus=4):
+            for section in on_ray:
+                section()

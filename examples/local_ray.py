@@ -1,11 +1,13 @@
 """A private Ray cluster on loopback, for the examples, tests and benchmarks. Needs Linux.
 
 Left alone, Ray reports usage, finds its own address by way of a public DNS server, and asks three
-clouds' metadata services where it runs. All of that is turned off here. Its agents cannot be, so
-the whole program runs in a network namespace of its own, with nothing in it but loopback.
+clouds' metadata services where it runs. Settings turn off the first two. The third has none, so the
+server that does it is patched out. A patch may not hold in another release, so the whole program
+also runs in a network namespace of its own, with nothing in it but loopback.
 """
 
 import fcntl
+import inspect
 import os
 import socket
 import struct
@@ -48,13 +50,16 @@ def cluster(**head):
     if not _is_sealed() or "ray" in sys.modules:
         raise RuntimeError("Call seal() first, and import ray only once the cluster has started.")
     with socket.socket() as any_socket:
+        # As `ip link set lo up`, where that program may be absent.
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # Socket paths are short.
         os.environ.update(SETTINGS, RAY_TMPDIR=folder, PYTHONPATH=os.pathsep.join(sys.path))
         import ray
         from ray.cluster_utils import Cluster
 
-        started = Cluster(enable_token_auth=False)
+        # Newer releases would leave a token in the home folder. No one else can reach this cluster.
+        has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters
+        started = Cluster(enable_token_auth=False) if has_tokens else Cluster()
         try:
             # That server asks for the metadata even with usage reports and the dashboard off.
             with patch("ray._private.node.Node.start_api_server"):
@@ -68,5 +73,7 @@ def cluster(**head):
 
 
 def _is_sealed():
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    return os.getpid() == 1 and not routes
+    """A container's first process has that id too, but it has routes that lead out."""
+    tables = [Path("/proc/net", name) for name in ("route", "ipv6_route")]
+    routes = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()]
+    return os.getpid() == 1 and all(route[0] == "Iface" or "lo" in route for route in routes)

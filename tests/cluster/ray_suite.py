@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import local_ray
 import numpy as np
+import psutil
 import pytest
 
 import greenroom as gr
@@ -27,6 +28,16 @@ def cluster():
 
 def states(engine, name):
     return [instance.state for instance in engine.stats().models[name].instances]
+
+
+def test_the_cluster_has_only_loopback_and_no_server_that_reports():
+    import ray
+
+    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+    commands = [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]
+    programs = [os.path.basename(word) for command in commands for word in command]
+    assert "raylet" in programs and "dashboard.py" not in programs
 
 
 class TestRay(Contract):
@@ -92,3 +103,14 @@ async def test_each_replica_of_the_serve_example_batches_its_own_requests(capsys
     await ray_serve.main()
     said = capsys.readouterr().out
     assert "200 answers from 2 replicas" in said and "had 1 rows" not in said
+
+
+async def test_leaving_the_cluster_fails_requests_and_starts_no_other(notes):  # It must be last.
+    import ray
+
+    async with serving(Doubler(notes), placed(NEAR)) as (_, model):
+        assert await results(send(model, 1)) == [2]
+        ray.shutdown()
+        with pytest.raises(gr.Unavailable, match="needs a cluster"):
+            await model.infer(rows(1))
+    assert not ray.is_initialized()

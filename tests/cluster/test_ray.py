@@ -69,3 +69,9 @@ print(sys.modules["ray"].is_initialized())
     no_extra, no_cluster, started = python("-c", script, prefix=unshare).stdout.splitlines()
     assert "'ray' extra" in no_extra and "ray.init(address=...)" in no_cluster
     assert started == "False"
+
+
+def test_the_private_cluster_does_not_start_unless_it_is_sealed(unshare):
+    only_the_network = ["unshare", "--map-root-user", "--net"]
+    script = "import local_ray\nwith local_ray.cluster(): pass"
+    assert "Call seal() first" in python("-c", script, prefix=only_the_network).stdout
