@@ -41,33 +41,41 @@ def gpu(tokens):
 class Machine:
     """Each draft is right by one chance. A step takes up to 30% too long, or now and then 4x."""
 
-    def __init__(self, cost, drafting):
+    def __init__(self, cost, drafting, guess=None):
         self.cost, self.drafting = cost, drafting
-        self.planner, self.random = Planner(limits()), random.Random(0)
+        self.planner, self.random = Planner(limits(), {int: guess}), random.Random(0)
 
-    def speed_up(self, requests, chance, steps=400):
+    def speed_up(self, requests, chance, steps=400, prompt=0):
+        """With a `prompt`, the proposer must read all that the target has before it drafts."""
         slots = [
-            SimpleNamespace(drafting=Drafting(Speculation()), known=1, max_length=99)
+            SimpleNamespace(drafting=Drafting(Speculation()), prompt=[0], known=1, max_length=999)
             for _ in range(requests)
         ]
         works = [
             SimpleNamespace(lease=SimpleNamespace(slot=s), stop=0, samples=True) for s in slots
         ]
         walks = [SimpleNamespace(work=work, path=[]) for work in works]
-        made = spent = 0
+        reading = self.cost(requests * prompt) if prompt else 0
+        made, spent, unread = 0, reading, [prompt] * requests
+        if prompt:
+            self.planner.begin(requests * prompt, reading, walks)
         for _ in range(steps):
             noise = self.random.uniform(1, 1.3) * (4 if self.random.random() < 0.03 else 1)
             tokens = requests + sum(len(slot.drafting.chosen) for slot in slots)
             made += sum(self.accept(slot.drafting, chance) for slot in slots)
             self.planner.begin(tokens, self.cost(tokens) * noise, walks)
             free = not self.drafting
-            depths = self.planner.depths(int, walks, [REACH] * requests, free=free)
-            drafting = self.drafting * max(depths) * self.cost(requests)
+            depths = self.planner.depths(int, walks, [REACH] * requests, unread, free=free)
+            rows = sum(map(bool, depths))
+            behind = sum(count for count, depth in zip(unread, depths) if depth)
+            first = self.cost(rows + behind) - self.cost(rows)
+            drafting = self.drafting * (first + max(depths) * self.cost(rows))
+            unread = [(count + 1) * bool(prompt and not d) for count, d in zip(unread, depths)]
             trees = [Tree.chain([1] * depth) if depth else None for depth in depths]
             self.planner.take(int, walks, depths, trees, drafting * noise, free=free)
             self.planner.choose()
             spent += self.cost(tokens) + drafting
-        return made / spent / (requests / self.cost(requests))
+        return (reading + made / requests * self.cost(requests)) / spent
 
     def accept(self, drafting, chance):
         node = ROOT
@@ -102,6 +110,24 @@ def test_it_follows_changes_in_load_and_in_acceptance():
     for requests, chance in (1, 0.9), (8, 0.6), (1, 0.02), (1, 0.9):
         speed_up = machine.speed_up(requests, chance)
         assert speed_up > max(0.95, 0.9 * machine.best(requests, chance))
+
+
+@pytest.mark.parametrize(
+    ("requests", "prompt", "steps"), [(1, 2000, 30), (32, 40, 30), (8, 99, 400)]
+)
+def test_a_draft_model_reads_no_prompt_that_its_drafts_would_not_repay(requests, prompt, steps):
+    assert Machine(cpu, 0.35, guess=0.3).speed_up(requests, 0.7, steps, prompt) > 0.97
+
+
+def test_a_draft_model_reads_a_prompt_only_where_outputs_are_long_enough():
+    speed_ups = []
+    for length, steps in (3, 3), (400, 200):
+        machine = Machine(cpu, 0.2, guess=0.3)
+        machine.speed_up(1, 0.85)
+        machine.planner.ended(length)
+        speed_ups.append(machine.speed_up(1, 0.85, steps, prompt=400))
+    assert speed_ups[0] == pytest.approx(1)
+    assert speed_ups[1] > 1.4
 
 
 class Joiner:

@@ -15,6 +15,7 @@ from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
 from greenroom.backends.llm.network import Network
 from greenroom.backends.llm.speculation import accept, lookahead
+from greenroom_actors.generation.speculation.planner import Planner
 from greenroom_actors.generation.speculation.tree import Tree
 
 
@@ -126,6 +127,24 @@ class TestDraftModel(SmallProof):
                 prompts[0], long(21), speculative=dataclasses.replace(own, num_draft_tokens=1)
             )
             assert (report(engine).draft_steps, report(engine).acceptance_rate) == (20, 1)
+
+    async def test_it_tells_the_planner_how_far_behind_it_is(
+        self, folder, speculative, prompts, monkeypatch
+    ):
+        told = []
+
+        def pause_for_three_steps(planner, kind, walks, reaches, unread, free):
+            told.extend(unread)
+            return [0 if 2 <= len(told) <= 4 else 1]
+
+        monkeypatch.setattr(Planner, "depths", pause_for_three_steps)
+        options = {"speculative": speculative, "cache": {"tokens_per_block": 4}}
+        async with tiny.loaded(folder, **options) as (_, llm):
+            await llm.generate(prompts[0], long(10))
+            assert told[:2] == [21, 0] and told[4] == told[3] + 1 > 1 and told[5] == 0
+            told.clear()
+            await llm.generate(prompts[0], long(2))
+            assert told == [1]  # The other 20 are a cached prefix.
 
     async def test_its_logits_reach_the_target_without_a_copy(
         self, folder, speculative, prompts, monkeypatch

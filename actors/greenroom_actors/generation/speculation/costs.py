@@ -16,6 +16,7 @@ _SIZES = np.log([1, 2, 3, *(size << shift for shift in range(14) for size in (4,
 _RECENT = 5  # Steps. Their median is the machine's present pace.
 _NOISE = 0.12
 _DECAY = 0.99  # As the evidence fades, sizes that seemed too dear are tried again.
+_IDLE_DECAY = 0.999  # A step of the same size as the last says little of the curve.
 _STEPS_AT_ONCE = 8  # A step leaves the CPU's caches cold, so learning from each alone costs 1%.
 
 
@@ -33,7 +34,7 @@ class StepCosts:
         self._pace = np.zeros(len(_KNEES))
         self._curve = self._candidates.mean(0)
         self._unread: list[tuple[int, float]] = []
-        self._steps = 0
+        self._steps = self._size = 0
 
     def seconds(self, tokens: NDArray[np.int64] | int) -> NDArray[np.float64]:
         return np.asarray(np.exp(np.interp(np.log(tokens), _SIZES, self._curve)))
@@ -54,6 +55,8 @@ class StepCosts:
     def _weigh(self, tokens: int, seconds: float) -> None:
         pace = math.log(max(seconds, 1e-9)) - _shapes(math.log(tokens))[:, 0]
         if self._paces:  # A fault grows slowly with the error, since any one step can be held up.
-            self._faults = _DECAY * self._faults + np.log1p(((pace - self._pace) / _NOISE) ** 2)
+            decay = _IDLE_DECAY if tokens == self._size else _DECAY
+            self._faults = decay * self._faults + np.log1p(((pace - self._pace) / _NOISE) ** 2)
+        self._size = tokens
         self._paces = [*self._paces[1 - _RECENT :], pace]
         self._pace = np.sort(self._paces, 0)[(len(self._paces) - 1) // 2]

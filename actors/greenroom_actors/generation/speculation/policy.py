@@ -12,6 +12,7 @@ from greenroom_actors.generation.speculation.tree import Tree
 
 _MARGIN = 1.02  # The figures are rough, so drafts must promise this much more than no drafts.
 _PROBING_SHARE = 0.015  # Of the time, for drafting deeper than seems to pay.
+_PAYBACK = 1.5  # Catching up is paid for at once, so it must promise to save this many times more.
 _NODES_PER_DEPTH = 8
 _MEMORY = 16  # In trees.
 
@@ -44,36 +45,46 @@ def choose_nodes(
 class DepthPolicy:
     """For one proposer, whose time is taken to grow in step with the depth that it is asked for."""
 
-    def __init__(self, costs: StepCosts) -> None:
+    def __init__(self, costs: StepCosts, level_cost: float | None = None) -> None:
         self._costs = costs
         self._worths = np.zeros((0, _NODES_PER_DEPTH))  # Of the best nodes at each depth, lately.
         self._trees = np.zeros((0, 1))  # How many that rests on.
-        self._level_cost: float | None = None  # Of one depth, as a share of a step with no drafts.
+        self._level_cost = level_cost  # Of one depth, as a share of the same requests' plain step.
         self._credit = 0.0  # In steps.
         self._probing = 0.0  # The share of the last depth that was a probe.
 
-    def depth(self, requests: int, load: int, reach: int) -> int:
-        """For this many requests, whose trees could be `reach` deep."""
+    def depths(
+        self, load: int, reach: int, unread: Sequence[int], ahead: Sequence[float]
+    ) -> list[int]:
+        """For requests whose trees could be `reach` deep.
+
+        For each: the tokens that the proposer must first read, and those likely still to come.
+        """
         reach = min(reach, len(self._worths) + 1)  # A new depth is tried only after the one before.
         self._extend(reach)
-        level_cost = self._level_cost or 0.0
-        seconds = self._costs.seconds(load + requests * np.arange(reach * _NODES_PER_DEPTH + 1))
-        # Row d has the nodes that a depth of d + 1 would give, best first.
-        worths = (np.tri(reach)[:, :, None] * self._worths[:reach]).reshape(reach, -1)
-        gains = load - requests * np.sort(-worths, 1).cumsum(1)
-        drafting = level_cost * seconds[0] * np.arange(1, reach + 1)[:, None]
-        speeds = (gains / (seconds[1:] + drafting)).max(1)
-        best = int(speeds.argmax()) + 1 if speeds.max() > _MARGIN * load / seconds[0] else 0
-        self._credit = min(self._credit + _PROBING_SHARE, level_cost + _PROBING_SHARE)
-        probes = best < reach and self._credit >= level_cost
+        best, speed_up, price = self._best(len(unread), load, reach)
+        drafts = [True] * len(unread)
+        if any(unread):
+            seconds = self._costs.seconds(load + np.array([0, *unread]))
+            dues = ((self._level_cost or 0) * (seconds[1:] / seconds[0] - 1)).tolist()  # In steps.
+            saving = (1 - 1 / speed_up) / load / _PAYBACK
+            drafts = [due <= saving * tokens for due, tokens in zip(dues, ahead)]
+            if not any(drafts):  # None would repay its reading, so only a probe can pay for one.
+                drafts[dues.index(min(dues))], price, best = True, price + min(dues), 0
+            elif not all(drafts):
+                best, _, price = self._best(sum(drafts), load, reach)
+        self._credit = min(self._credit + _PROBING_SHARE, price + _PROBING_SHARE)
+        probes = best < reach and self._credit >= price
         self._probing = probes / (best + 1)
-        return best + probes
+        return [(best + probes) * own for own in drafts]
 
-    def observe_time(self, depth: int, load: int, seconds: float, *, catching_up: bool) -> None:
+    def observe_time(
+        self, depth: int, requests: int, load: int, seconds: float, *, catching_up: bool
+    ) -> None:
         """With `catching_up`, the proposer also had to read tokens that it was not asked about."""
-        steps = seconds / float(self._costs.seconds(load))
-        self._credit -= steps * self._probing
-        known, found = self._level_cost, steps / depth
+        step, alone = self._costs.seconds(np.array([load, requests])).tolist()
+        self._credit -= seconds / step * self._probing
+        known, found = self._level_cost, seconds / alone / depth
         if known is None:
             self._level_cost = None if catching_up else found
         elif found < known:
@@ -91,6 +102,20 @@ class DepthPolicy:
         found = np.array([sorted(level, reverse=True)[:_NODES_PER_DEPTH] for level in levels])
         self._trees[:depth] = np.minimum(self._trees[:depth] + 1, _MEMORY)
         self._worths[:depth] += (found - self._worths[:depth]) / self._trees[:depth]
+
+    def _best(self, requests: int, load: int, reach: int) -> tuple[int, float, float]:
+        """The depth that promises most, its speed-up, and the share of a step that each takes."""
+        seconds = self._costs.seconds(load + requests * np.arange(reach * _NODES_PER_DEPTH + 1))
+        level = (self._level_cost or 0) * float(self._costs.seconds(requests) / seconds[0])
+        # Row d has the nodes that a depth of d + 1 would give, best first.
+        worths = (np.tri(reach)[:, :, None] * self._worths[:reach]).reshape(reach, -1)
+        gains = 1 - requests / load * np.sort(-worths, 1).cumsum(1)
+        steps = seconds[1:] / seconds[0] + level * np.arange(1, reach + 1)[:, None]
+        speed_ups = (gains / steps).max(1)
+        speed_up = float(speed_ups.max())
+        return (
+            (int(speed_ups.argmax()) + 1, speed_up, level) if speed_up > _MARGIN else (0, 1, level)
+        )
 
     def _extend(self, reach: int) -> None:
         """A depth that was never tried is taken to be worth trying."""

@@ -41,6 +41,7 @@ class DraftModelProposer(Proposer[DraftModel]):
                 f"{source!r} cannot draft for {target.source!r}: {problem}. Use a smaller model "
                 "of the same family."
             )
+        self.level_cost = _rough_size(draft) / _rough_size(target)
 
     def for_request(self, asked: DraftModel) -> DraftModel:
         if asked.source != self._checkpoint.source:
@@ -73,6 +74,13 @@ class DraftModelProposer(Proposer[DraftModel]):
 
     def reach(self, options: DraftModel) -> int:
         return options.num_draft_tokens
+
+    def unread(self, turn: Turn[DraftModel]) -> int:
+        # A prefix that the target found in its cache is shared, so reading it once serves many.
+        shared: int = turn.state.setdefault("shared", turn.start)
+        if (seat := self._seats.get(turn.slot)) is None:
+            return turn.stop - shared + turn.slot.source_length
+        return max(turn.start - seat.lease.computed, 0)
 
     def propose(self, turns: Sequence[Turn[DraftModel]]) -> list[Tree | None]:
         # A request that only missed a step finds its blocks again, as a cached prefix.
@@ -155,6 +163,12 @@ def _tree(seat: _Seat | None) -> Tree | None:
     # The logits are views of the draft model's own output.
     logits = seat.logits if len(seat.logits) == len(tokens) else None
     return Tree.chain(tokens, logits=logits) if tokens else None
+
+
+def _rough_size(checkpoint: Checkpoint) -> int:
+    """The weights that a step reads."""
+    width: int = checkpoint.config.hidden_size
+    return (12 * width * len(checkpoint.spec.windows) + checkpoint.spec.vocab_size) * width
 
 
 def _mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:

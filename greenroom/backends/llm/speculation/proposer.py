@@ -60,6 +60,7 @@ class Proposer(Generic[Options]):
     reads: Literal["nothing", "last", "all"] = "nothing"  # Of the target's hidden states.
     inner_layers: Sequence[int] = ()
     free: bool = False  # Its time does not grow with depth, so it is always asked for the most.
+    level_cost: float | None = None  # A first guess at one depth's time, as a share of a step.
 
     def for_request(self, asked: Options) -> Options:
         """The options that a request's own stand for. Runs on the loop. Raises InvalidRequest."""
@@ -71,6 +72,10 @@ class Proposer(Generic[Options]):
     def reach(self, options: Options) -> int:
         """The depth of the deepest tree that these options give."""
         raise NotImplementedError
+
+    def unread(self, turn: Turn[Options]) -> int:
+        """The tokens that it has to catch up on, at `level_cost`, before it can draft."""
+        return 0
 
     def propose(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree | None]:
         """A tree for each turn. Called after every step, with each request in it that goes on."""

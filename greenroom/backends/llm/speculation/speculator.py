@@ -58,7 +58,8 @@ class Speculator:
             proposer.load(target)
             if proposer.reads != "nothing":
                 network.watch(proposer.inner_layers, every_token=proposer.reads == "all")
-        self._planner = Planner(target.limits)
+        level_costs = {kind: proposer.level_cost for kind, proposer in self._proposers.items()}
+        self._planner = Planner(target.limits, level_costs)
 
     def finish(self, step: Step, logits: Tensor, began: float) -> list[Advance | Error]:
         """`began` is the `perf_counter` from before the target ran."""
@@ -68,6 +69,9 @@ class Speculator:
         going_on = [w for w in walks if w.error is None and not w.work.lease.slot.outputs]
         planner = self._planner
         planner.begin(len(step.buffers.token_ids), perf_counter() - began, going_on)
+        for walk in walks:
+            if outputs := walk.work.lease.slot.outputs:
+                planner.ended(len(outputs[0].tokens))
         states = self._network.states()
         by_kind: dict[type, list[Walk]] = {}
         for walk in going_on:
@@ -77,7 +81,8 @@ class Speculator:
             proposer = self._proposers[kind]
             turns = [self._turn(walk, logits) for walk in own]
             reaches = [proposer.reach(turn.options) for turn in turns]
-            depths = planner.depths(kind, own, reaches, free=proposer.free)
+            unread = [proposer.unread(turn) for turn in turns]
+            depths = planner.depths(kind, own, reaches, unread, free=proposer.free)
             for walk, turn, depth in zip(own, turns, depths):
                 turn.depth = depth
                 turn.least_chance, turn.scouts = planner.outlook(turn.options)
