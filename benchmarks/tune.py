@@ -85,7 +85,7 @@ def agree(predicted, real):
     return all(100 * abs(getattr(predicted, f) / getattr(real, f) - 1) <= TOLERANCE for f in UNITS)
 
 
-def check(title, model, config, send, others, rounds=5):
+def check(title, model, config, send, others, rounds=7):
     """`others` has a config and a load for each name."""
     runs = {name: [] for name in others}
     for _ in range(int(os.environ.get("ROUNDS", rounds))):

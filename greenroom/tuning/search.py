@@ -117,15 +117,12 @@ class Search:
         if base.padding is not None:
             leader = changed(self._ranked()[0].setting, recorded=False)
             self._try(changed(leader, padding=padding) for padding in _PADDINGS)
-        # A change must pay for itself, and of settings that are as good, the plainest is best.
-        ranked = self._ranked()
-        as_good = [score for score in ranked if not self._beats(ranked[0], score)]
-        return min(as_good, key=lambda score: _strangeness(score.setting, base))
+        return self._plainest_best(self._ranked())
 
     def hunch(self, chosen: Score) -> Score | None:
         """A setting that looks better, but only by batches unlike those in the trace."""
-        best = self._ranked(guesses=True)[0]
-        return best if self._beats(best, chosen) else None
+        better = [score for score in self._ranked(guesses=True) if self._beats(score, chosen)]
+        return self._plainest_best(better) if better else None
 
     def curve(self, setting: Setting, around: float) -> list[Result]:
         """From a light load up to one that it cannot keep up with."""
@@ -144,6 +141,11 @@ class Search:
         most = inf if guesses else self.scores[self._base].result.guessed + MOST_GUESSED
         scores = [s for s in self.scores.values() if s.setting.instances == self._base.instances]
         return sorted([s for s in scores if s.result.guessed <= most], key=lambda s: s.cost)
+
+    def _plainest_best(self, ranked: list[Score]) -> Score:
+        """A change must pay for itself, and of settings that are as good, the plainest is best."""
+        as_good = [score for score in ranked if not self._beats(ranked[0], score)]
+        return min(as_good, key=lambda score: _strangeness(score.setting, self._base))
 
     def _beats(self, one: Score, other: Score) -> bool:
         """By more than the error of a replay."""

@@ -35,8 +35,10 @@ class Curve:
         return times[high] + slope * (work - works[high])
 
     def is_measured(self, work: float) -> bool:
-        """Whether it lies among the points, and near one."""
+        """Whether it lies among the points and near one, or just below a wide spread of them."""
         works = self.works
+        if works[0] / 2 <= work <= works[0] <= works[-1] / 2:
+            return True  # Less work is never slower, so going down is safer than going up.
         if not works[0] / SAME_WORK <= work <= works[-1] * SAME_WORK:
             return False
         at = bisect_left(works, work / _NEAR)

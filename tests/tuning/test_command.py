@@ -50,6 +50,12 @@ def test_the_printed_config_does_what_was_promised(tune):
     assert row(printed, "A")[1] < 0.8 * row(printed, "B")[1]
 
 
+def test_a_delay_that_buys_nothing_is_dropped_though_the_trace_has_no_batches_as_small(tune):
+    printed = tune(traced(batching(32, max_queue_delay=0.00797), at_random(1000, 400)))
+    assert "at size 1 " not in printed
+    assert advised(printed).dynamic_batching == gr.DynamicBatching(max_queue_delay=0)
+
+
 def test_with_a_limit_on_p99_it_keeps_batches_below_where_the_model_slows_down(tune):
     model = timed(lambda size: 4.001 + (0.1 * size if size <= 4 else 3 * size))
     printed = tune(traced(batching(8), at_random(350, 250), model), "--p99", "0.03")

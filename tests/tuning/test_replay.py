@@ -152,7 +152,9 @@ def test_the_curve_ignores_outliers_and_never_falls():
 def test_the_curve_says_where_it_guesses():
     curve = Curve({4: 40, 5: 45, 32: 180})
     assert [curve.time_ns(work) for work in (1, 16, 64)] == [25, 100, 340]
-    assert [work for work in (1, 4, 7, 16, 24, 35, 64) if curve.is_measured(work)] == [4, 7, 24, 35]
+    works = 1, 2, 7, 16, 24, 35, 64
+    assert [work for work in works if curve.is_measured(work)] == [2, 7, 24, 35]
+    assert not Curve({4: 40, 5: 45}).is_measured(2)
     assert [Curve({4: 40}).time_ns(work) for work in (1, 8)] == [40, 80]
 
 
