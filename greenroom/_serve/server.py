@@ -12,7 +12,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from greenroom._check import print_safely
 from greenroom._commands.serve import KEY_VARIABLE
@@ -83,7 +84,7 @@ class _Server:
     async def _serve(self, load: Loader) -> None:
         from greenroom._serve.listeners import claim_port
 
-        options, app = self._options, self._app()
+        options, app = self._options, inference_app(self._engine, **self._shared)
         with claim_port(options.host, options.http_port, "--http-port") as claimed:
             if not options.no_grpc:
                 if options.grpc_port == options.http_port != 0:
@@ -93,8 +94,7 @@ class _Server:
                 await load(self._engine)
                 await self._listen(app, claimed)
 
-    def _app(self) -> Any:
-        app = inference_app(self._engine, **self._shared)
+    def _with_dashboard(self, app: Any) -> Any:
         if not self._options.dashboard:
             return app
         from greenroom._serve.listeners import with_dashboard
@@ -107,7 +107,7 @@ class _Server:
         import uvicorn
 
         from greenroom._serve.listeners import HttpServer, port_error
-        from greenroom.serving.uvicorn_protocol import OneWriteProtocol
+        from greenroom.serving.uvicorn_protocol import KnownHeads, QuickProtocol
 
         options, patience = self._options, self._options.grace + _LAST_REPLIES_SECONDS
         host, port = claimed.getsockname()[:2]
@@ -116,8 +116,8 @@ class _Server:
         except OSError as error:  # Another server took it while the models loaded.
             raise port_error(error, host, port, "--http-port") from None
         settings = uvicorn.Config(
-            app,
-            http=OneWriteProtocol,
+            self._with_dashboard(app),
+            http=cast(Any, partial(QuickProtocol, KnownHeads(app.shortcut))),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -1,5 +1,8 @@
 """The ASGI app: the key, the capacity and the errors that all its routes share."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -7,9 +10,9 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from greenroom.serving.bodies import CLAIM
-from greenroom.serving.failures import Failure, NotFound, failure_of
+from greenroom.serving.failures import Failure, NotFound, Unauthorized, failure_of
 from greenroom.serving.kserve import http_routes
-from greenroom.serving.kserve.http_routes import MODELS, HttpRoutes, json_response
+from greenroom.serving.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer, json_response
 from greenroom.serving.kserve.service import Service
 from greenroom.serving.limits import Claim
 from greenroom.serving.openai import routes as openai
@@ -18,6 +21,9 @@ from greenroom.telemetry.spans import joining
 
 _OPEN = "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
 _CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
+
+Shortcut = Callable[[bytes], Awaitable[tuple[int, Headers, bytes]]]
+"""From a request's whole body to its reply's status, headers and body."""
 
 
 class InferenceApp:
@@ -58,6 +64,39 @@ class InferenceApp:
             await response(scope, receive, send)
         except OSError:  # How a server with ASGI 2.4 says that the client has gone.
             pass
+
+    def shortcut(self, scope: Scope) -> Shortcut | None:
+        """What answers any request with this head, if it is a plain inference with a good key."""
+        service, path, given = self._service, _own_path(scope), dict(scope["headers"])
+        if (
+            scope["method"] != "POST"
+            or not path.startswith(MODELS)
+            or b"content-encoding" in given
+            or int(given.get(b"content-length", 0)) > service.limits.max_body_bytes
+        ):
+            return None
+        try:
+            if service.has_key:
+                service.check_key(given.get(b"authorization", b""))
+        except Unauthorized:
+            return None
+        infer = self._kserve.infer_for(path[len(MODELS) :], given)
+        return infer and partial(self._answer_whole, infer, path, scope["headers"].copy)
+
+    async def _answer_whole(
+        self, infer: Infer, path: str, headers: Callable[[], Headers], body: bytes
+    ) -> tuple[int, Headers, bytes]:
+        try:
+            claim = Claim(self._service.capacity)
+            try:
+                claim.add(len(body))
+                with joining(headers):
+                    return 200, *await infer(body)
+            finally:
+                claim.release()
+        except Exception as error:
+            response = _error_response(error, "POST", path)
+            return response.status_code, response.raw_headers, bytes(response.body)
 
     async def _metrics(self, request: Request) -> Response:
         try:

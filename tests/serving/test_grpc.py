@@ -94,8 +94,9 @@ async def test_cancelling_a_stream_cancels_its_requests_and_frees_the_server():
 
 async def test_a_stream_needs_the_key():
     async with serving(count_down) as (engine, _), connected("grpc", engine, api_key="k") as client:
-        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-            await replies(client, request(client, "m", 1))
+        # It sends nothing, since a client that is refused as it writes tells of that instead.
+        (error,) = await asyncio.to_thread(talk, client)
+        assert "The API key is missing" in error
         key = {"authorization": "Bearer k"}
         assert await replies(client, request(client, "m", 1), headers=key) == [("", 1, False)]
 

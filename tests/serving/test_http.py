@@ -14,7 +14,6 @@ from starlette.middleware.base import BaseHTTPMiddleware
 
 import greenroom as gr
 from generation import scripted
-from greenroom.serving.uvicorn_protocol import OneWriteProtocol
 from serving.live import direct, listening
 from serving.triton_clients import TENSORS, connected, count_down, counts, text
 from support import Gate, batching, serving, until
@@ -170,23 +169,6 @@ async def test_a_body_that_stalls_or_is_declared_too_large_is_not_waited_for():
             for length, status in (100, b"408"), (2**40, b"413"):
                 async with posting(address, INFER, b"{", length) as reader:
                     assert status in await reader.readline()
-
-
-async def test_a_head_that_is_held_for_its_body_is_sent_without_one():
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200})
-        if scope["path"] == "/late":
-            await head_seen.wait()
-        await send({"type": "http.response.body", "body": b"HTTP/1.1 200 "})
-
-    head_seen = asyncio.Event()
-    async with listening(app, http=OneWriteProtocol, lifespan="off") as address:
-        async with httpx.AsyncClient(base_url=f"http://{address}", trust_env=False) as client:
-            assert (await client.get("/")).text == "HTTP/1.1 200 "
-            assert (await client.head("/", headers={"connection": "close"})).status_code == 200
-            async with client.stream("GET", "/late") as response:
-                head_seen.set()
-                assert await response.aread() == b"HTTP/1.1 200 "
 
 
 async def test_errors_keep_their_shape_and_headers_inside_a_host_app():

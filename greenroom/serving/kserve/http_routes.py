@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -25,6 +26,9 @@ from greenroom.serving.kserve.service import Service
 from greenroom_actors.errors import InvalidRequest, Unavailable
 
 MODELS = "/v2/models/"
+
+Headers = list[tuple[bytes, bytes]]
+Infer = Callable[[bytes], Awaitable[tuple[Headers, bytes]]]
 
 _COMPRESS_FROM_BYTES = 1024
 _JSON = b"content-type", b"application/json"
@@ -82,6 +86,13 @@ class HttpRoutes:
             return self._infer(*_name_and_version(model), scope, receive, send)
         return self._serve_other(path, scope, receive, send)
 
+    def infer_for(self, path: str, given: dict[bytes, bytes]) -> Infer | None:
+        """If `path`, which follows MODELS, is an infer route: that route, given a whole body."""
+        model, _, action = path.rpartition("/")
+        if action == "infer" and model:
+            return partial(self._answer, *_name_and_version(model), given)
+        return None
+
     async def _serve_other(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
         model, _, action = path.rpartition("/")
         if action in self._actions and (model or action == "stats"):
@@ -97,22 +108,29 @@ class HttpRoutes:
     ) -> None:
         given = dict(scope["headers"])
         body = await read_body(given, scope, receive, self._limits)
+        with CancelOnDisconnect(receive):
+            answering = self._answer(name, version, given, body)
+            del body
+            headers, body = await answering
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(
+        self, name: str, version: str, given: dict[bytes, bytes], body: bytes
+    ) -> tuple[Headers, bytes]:
         model = self._service.model(name, version)
         call, binary = self._reader.read(body, given.get(JSON_LENGTH))
         del body
-        with CancelOnDisconnect(receive):
-            outputs = await model.infer(call)
-        pieces = write_reply(model.shell, call, outputs, binary)
+        pieces = write_reply(model.shell, call, await model.infer(call), binary)
         headers = [_BINARY, (JSON_LENGTH, b"%d" % len(pieces[0]))] if len(pieces) > 1 else [_JSON]
         body = b"".join(pieces)
-        del outputs, pieces  # A slow reader should hold one copy.
+        del pieces
         accepted = len(body) >= _COMPRESS_FROM_BYTES and given.get(b"accept-encoding")
         if accepted and (encoding := chosen_encoding(accepted)):
             body = await compress(body, encoding)
             headers.append((b"content-encoding", encoding))
         headers.append((b"content-length", b"%d" % len(body)))
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        return headers, body
 
     async def _generate(self, request: Request, name: str, version: str) -> Response:
         model, call = await self._read_generate(request, name, version, streamed=False)
