@@ -21,12 +21,14 @@ import serving_servers as servers
 
 CALLERS = [int(count) for count in os.environ.get("CALLERS", "1,32,256").split(",")]
 JSON = ["--input-tensor-format=json", "--output-tensor-format=json"]
-# Each section's title, protocol and perf_analyzer flags, and its peer with the ratio to reach.
+TRITON = {"Triton": servers.triton}
+LITSERVE = {"LitServe": servers.litserve, "LitServe, unbatched": partial(servers.litserve, rows=1)}
+# Each section's title, protocol and perf_analyzer flags, its peers, and the ratio to the best.
 SECTIONS = {
-    "http": ("HTTP, binary tensors", "http", [], "Triton", 1),
-    "grpc": ("gRPC", "grpc", [], "Triton", 1),
-    "stream": ("gRPC, streaming", "grpc", ["--streaming"], "Triton", 1),
-    "litserve": ("HTTP, JSON tensors", "http", JSON, "LitServe", 2),
+    "http": ("HTTP, binary tensors", "http", [], TRITON, 1),
+    "grpc": ("gRPC", "grpc", [], TRITON, 1),
+    "stream": ("gRPC, streaming", "grpc", ["--streaming"], TRITON, 1),
+    "litserve": ("HTTP, JSON tensors", "http", JSON, LITSERVE, 2),
 }
 
 
@@ -49,21 +51,23 @@ def analyze(server, protocol, callers, flags):
     }
 
 
-def compare(title, protocol, flags, peer, target):
+def compare(title, protocol, flags, peers, target):
+    others = peers | ({"bare grpc.aio": servers.bare_grpc} if protocol == "grpc" else {})
     with ExitStack() as stack:
-        servers.write_model(
-            repository := stack.enter_context(tempfile.TemporaryDirectory()), "noop"
-        )
-        theirs = servers.triton(repository) if peer == "Triton" else servers.litserve()
-        running = {"greenroom": stack.enter_context(servers.greenroom(repository))}
-        running[peer] = stack.enter_context(theirs)
+        repository = stack.enter_context(tempfile.TemporaryDirectory())
+        servers.write_model(repository, "noop")
+        running = {
+            name: stack.enter_context(start(repository))
+            for name, start in ({"greenroom": servers.greenroom} | others).items()
+        }
         for callers in CALLERS:
             contenders = {
                 name: partial(analyze, server, protocol, callers, flags)
                 for name, server in running.items()
             }
             samples = harness.interleave(contenders)
-            harness.report(f"{title}, {callers} callers", samples, "requests/s", [peer])
+            harness.report(f"{title}, {callers} callers", samples, "requests/s", list(others))
+            peer = harness.best(samples, peers, "requests/s")
             ratios = harness.ratios(samples, "greenroom", peer, "requests/s")
             harness.print_target(f"\nRate over {peer}'s", ratios, target)
 

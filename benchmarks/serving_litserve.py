@@ -1,4 +1,7 @@
-"""The no-op model on LitServe, with as much of KServe as perf_analyzer needs. Takes a port."""
+"""The no-op model on LitServe, with as much of KServe as perf_analyzer needs.
+
+python benchmarks/serving_litserve.py PORT MAX_BATCH_SIZE
+"""
 
 import sys
 
@@ -13,7 +16,7 @@ CONFIG = {"name": "x", "data_type": "TYPE_FP32", "dims": [16]}
 class NoOp(litserve.LitAPI):
     def decode_request(self, request):
         (tensor,) = request["inputs"]
-        return np.array(tensor["data"], np.float32).reshape(tensor["shape"])
+        return request.get("id", ""), np.array(tensor["data"], np.float32).reshape(tensor["shape"])
 
     def batch(self, inputs):
         return inputs
@@ -21,14 +24,16 @@ class NoOp(litserve.LitAPI):
     def predict(self, batch):
         return batch
 
-    def encode_response(self, y):
+    def encode_response(self, output):
+        request_id, y = output
         tensor = {"name": "y", "datatype": "FP32", "shape": y.shape, "data": y.ravel().tolist()}
-        return {"model_name": "noop", "model_version": "1", "outputs": [tensor]}
+        return {"id": request_id, "model_name": "noop", "model_version": "1", "outputs": [tensor]}
 
 
 if __name__ == "__main__":
     # With no timeout at all, LitServe does not batch.
-    api = NoOp(max_batch_size=32, batch_timeout=0.001, api_path=f"{PATH}/infer")
+    rows = int(sys.argv[2])
+    api = NoOp(max_batch_size=rows, batch_timeout=0.001 * (rows > 1), api_path=f"{PATH}/infer")
     server = litserve.LitServer(api, accelerator="cpu", healthcheck_path=f"{PATH}/ready")
     named = {"name": "noop", "platform": "litserve"}
     metadata = named | {"inputs": [METADATA], "outputs": [METADATA | {"name": "y"}]}

@@ -59,10 +59,14 @@ def peer_package(name):
     )
 
 
-def greenroom(repository, *flags):
+def greenroom(repository, program=("-m", "greenroom")):
     ports = {"http": _free_port(), "grpc": _free_port()}
-    command = [sys.executable, "-m", "greenroom", "serve", repository, *flags]
+    command = [sys.executable, *program, "serve", repository]
     return _running(command + [f"--{kind}-port={port}" for kind, port in ports.items()], ports)
+
+
+def bare_grpc(repository):
+    return greenroom(repository, [Path(__file__).with_name("serving_bare_grpc.py")])
 
 
 @contextmanager
@@ -91,10 +95,10 @@ def triton(repository):
             yield server
 
 
-def litserve():
+def litserve(repository, rows=32):
     peer_package("litserve")
     script, port = Path(__file__).with_name("serving_litserve.py"), _free_port()
-    return _running([PEERS / "bin/python", script, str(port)], {"http": port})
+    return _running([PEERS / "bin/python", script, str(port), str(rows)], {"http": port})
 
 
 @contextmanager
