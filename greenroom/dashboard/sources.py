@@ -49,7 +49,7 @@ class FileSource(Source):
 
 
 class LiveSource(Source):
-    """However many pages poll a view, it takes about a hundredth of the engine's loop."""
+    """Pages that ask the same share an answer, which takes about a hundredth of the loop."""
 
     def __init__(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):

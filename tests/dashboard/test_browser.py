@@ -110,6 +110,29 @@ async def test_clicks_lead_from_a_batch_to_the_request_it_left_out_and_on(page, 
     await shows(page, "It was refused on arrival (InvalidRequest)")
 
 
+async def test_the_pointer_reads_a_chart_moves_the_map_and_picks_a_hairline(page, saved):
+    await page.set_viewport_size({"width": 1280, "height": 600})
+    await page.goto(saved)
+    await page.locator("[data-readings]").first.hover(position={"x": 2, "y": 40})
+    await expect(page.locator("#reading")).to_have_text("2 s ago · ended 10 · failed or refused 2")
+    await page.keyboard.press("3")
+    await page.get_by_role("button", name="Show all").click()
+    await page.keyboard.press("w")
+    first = page.locator("[data-key]", has_text="g0")
+    await expect(first).to_have_count(0)
+    strip = await page.locator(".map .lane").bounding_box()
+    await page.mouse.click(strip["x"] + 5, strip["y"] + 5)
+    await expect(first).to_have_count(1)
+    hairline = page.locator("[data-batch]").last
+    await hairline.scroll_into_view_if_needed()
+    bar = await hairline.bounding_box()
+    assert bar["width"] < 2
+    await page.mouse.click(bar["x"] + bar["width"] + 5, bar["y"] + 5)
+    await expect(page.locator(".members a")).to_have_text([f"{MARKUP}24"])
+    bar, drawer = [await page.locator(part).bounding_box() for part in ("rect.chosen", ".drawer")]
+    assert bar["y"] + bar["height"] < drawer["y"] <= 601 - drawer["height"]
+
+
 async def test_the_keyboard_reaches_everything(page, saved):
     press = page.keyboard.press
     await page.goto(f"{saved}/")
@@ -134,7 +157,6 @@ async def test_the_keyboard_reaches_everything(page, saved):
     await shows(page, "Request guilty", "while a failed batch was split")
     for text, words in [(f"{MARKUP}3", f"Request {MARKUP}3"), ("nobody", "no request 'nobody'")]:
         await press("/")
-        await press("ControlOrMeta+a")
         await page.keyboard.insert_text(text)
         await press("Enter")
         await shows(page, words)
@@ -174,6 +196,17 @@ async def test_behind_a_proxy_that_strips_the_prefix_the_slash_is_added(page):
         await page.goto(f"http://{address}/dash#findings", wait_until="commit")
         await shows(page, "The delay buys nothing")
         assert page.url == f"http://{address}/dash/#findings"
+
+
+async def test_one_fault_in_two_models_is_one_finding(page):
+    async with serving(Recorder(0), batching(max_queue_delay=0.001)) as (engine, model):
+        other = await engine.load("other", Recorder(0), batching(max_queue_delay=0.001))
+        for each in [model, other] * 25:
+            await each.infer(rows(1))
+        async with listening(dashboard_app(engine)) as address:
+            await page.goto(f"http://{address}/#findings")
+            card = page.locator(".finding", has_text="The delay buys nothing")
+            await expect(card.locator(".pill")).to_have_text(["2 models", "m", "other"])
 
 
 @pytest.mark.crashes

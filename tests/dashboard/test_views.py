@@ -180,7 +180,7 @@ async def test_actors_form_a_tree_with_rates_since_the_last_look():
     (batcher,) = [actor for actor in actors if actor["kind"] == "Batcher"]
     assert (shell["depth"], instance["depth"], batcher["parent"]) == (0, 2, "a/load 7/1/load 1")
     assert batcher["message_rate"] == 5 and batcher["senders"] == {instance["name"]: 5}
-    assert instance["busy_share"] == approx(1 / 5)
+    assert instance["busy_share"] == approx(1 / 5) and shell["request_rate"] == 10 / 5
 
 
 @pytest.mark.crashes

@@ -9,7 +9,10 @@ export function render({ actors, left_out }) {
   return card("Supervision tree", about, table(HEADINGS, actors.map(row)));
 }
 
-const within = (name, parent) => (parent && name.startsWith(`${parent}/`) ? name.slice(parent.length + 1) : name);
+function within(name, parent) {
+  if (!parent || !name.startsWith(`${parent}/`)) return name;
+  return name.slice(parent.length + 1).replace(/^(instance \d+)\.\d+\/batcher$/, "batcher of $1");
+}
 
 function meter(part, hue) {
   return part != null && h("div.meter", null, stack([{ value: part, hue }], 1), h("span", null, percent(part)));
@@ -19,6 +22,7 @@ function row(actor) {
   const senders = Object.entries(actor.senders).map(([name, each]) => [within(name, actor.parent), each]);
   const outside = actor.message_rate - sum(senders.map(([, each]) => each));
   if (outside > 0.05 + 0.02 * actor.message_rate) senders.push([actor.state ? "its model" : "callers and timers", outside]);
+  if (actor.request_rate) senders.unshift(["requests, as direct calls", actor.request_rate]);
   const cells = h(
     "tr", { class: actor.depth === 0 && "root" },
     h("th.tree", { scope: "row", title: actor.name, style: `--depth:${actor.depth}` }, within(actor.name, actor.parent)),

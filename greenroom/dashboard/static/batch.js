@@ -32,7 +32,7 @@ export function batchCard(batch) {
         batch.padding_share != null && fact("Padding", percent(batch.padding_share)),
         fact("Left waiting", count(batch.left_waiting)), fact("Ran", time(batch.seconds)))],
     h("div.panels.two", null,
-      h("div.answers", null,
+      h("div.answers", { role: "status" },
         panel("Why it left then", h("p", null, batch.why, " ", batch.retry_of != null && h("a", { href: link("timeline", { batch: batch.retry_of }) }, "Open the batch that failed"))),
         panel("Why the next was left out", h("p", null, batch.why_not_next, " ", batch.next && open(batch.next, "Open it"))),
         panel("Its run",

@@ -12,7 +12,9 @@ export const sum = (values) => values.reduce((total, value) => total + value, 0)
 
 export function percent(share) {
   if (share == null) return NONE;
-  return `${(share * 100).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
+  if (share > 0 && share < 0.0005) return "<0.1%";
+  const nearAnEnd = share > 0 && share < 1 && (share < 0.0995 || share >= 0.995);
+  return `${nearAnEnd ? Math.min(share * 100, 99.9).toFixed(1) : Math.round(share * 100)}%`;
 }
 
 export function time(seconds) {
@@ -45,8 +47,8 @@ const HUE_OF = new Map(
 
 export const hue = (reason) => HUE_OF.get(reason) ?? "grey";
 
-/** 1, 2 or 5 times a power of ten, and no less than `value`. */
-export function roundUp(value) {
+/** One of `steps` times a power of ten, and no less than `value`. */
+export function roundUp(value, steps = [1, 2, 5, 10]) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return power * [1, 2, 5, 10].find((step) => step * power >= value * 0.999999);
+  return power * steps.find((step) => step * power >= value * 0.999999);
 }

@@ -6,6 +6,7 @@ import { patch } from "./dom.js";
 import * as findings from "./findings.js";
 import * as overview from "./overview.js";
 import { link } from "./parts.js";
+import { showReading } from "./reading.js";
 import * as requests from "./requests.js";
 import * as slots from "./slots.js";
 import * as timeline from "./timeline.js";
@@ -45,6 +46,17 @@ function draw() {
   if (data) patch($("main"), view().render(data, page));
   $("main").dataset.view = data ? name : "";
   showStatus();
+  showReading();
+}
+
+/** Scrolls to what has just been opened, which a header or a drawer may be covering. */
+function reveal() {
+  const opened = page.detail && $("rect.chosen, .detail");
+  if (!opened) return;
+  const { top, bottom } = opened.getBoundingClientRect();
+  const above = top - Math.max($("header").getBoundingClientRect().bottom, 0) - 8;
+  const below = bottom + 8 - ($(".drawer")?.getBoundingClientRect().top ?? Infinity);
+  scrollBy(0, above < 0 ? above : Math.max(below, 0));
 }
 
 function showStatus() {
@@ -60,7 +72,7 @@ function showStatus() {
 function showBadge(found) {
   if (found.error) return;
   $("#badge").hidden = !found.findings.length;
-  $("#badge").textContent = found.findings.length;
+  $("#badge").textContent = findings.faults(found.findings).length;
 }
 
 async function refresh({ moved = false } = {}) {
@@ -84,6 +96,7 @@ async function refresh({ moved = false } = {}) {
   }
   if (data || detail || moved) draw();
   else showStatus();
+  if (moved) reveal();
   timer = setTimeout(refresh, Math.max(began + POLL_MS - performance.now(), POLL_MS / 2));
   if (data && page.name === "findings") showBadge(data);
   else if (data && performance.now() - badgeAt > BADGE_MS) {
@@ -143,7 +156,10 @@ function moveInList(step) {
 }
 
 const KEYS = {
-  "/": () => $("#search").focus(),
+  "/": () => {
+    $("#search").focus();
+    $("#search").select();
+  },
   "?": () => $("#keys").showModal(),
   p: togglePause,
   t: toggleTheme,

@@ -43,8 +43,8 @@ function totals(model) {
 
 function throughput(model) {
   const { ended, failed } = model.history;
-  const series = [{ values: ended, hue: "green", filled: true }];
-  if (failed.some(Boolean)) series.push({ values: failed.map((value) => value || null), hue: "red" });
+  const series = [{ name: "ended", values: ended, hue: "green", filled: true }];
+  if (failed.some(Boolean)) series.push({ name: "failed or refused", values: failed.map((value) => value || null), hue: "red" });
   return panel("Throughput", figure(rate(model.rate), "requests/s"), history(series, count, "Requests in each second"));
 }
 
@@ -52,7 +52,7 @@ function latency({ latency, history: { p50, p99 } }) {
   return panel(
     "Latency",
     h("div.figures", null, figure(time(latency?.total.p50), key("blue", "p50")), figure(time(latency?.total.p99), key("amber", "p99"))),
-    history([{ values: p99, hue: "amber", bridged: true }, { values: p50, hue: "blue", bridged: true }], time, "Latency in each second"),
+    history([{ name: "p99", values: p99, hue: "amber", bridged: true }, { name: "p50", values: p50, hue: "blue", bridged: true }], time, "Latency in each second"),
   );
 }
 
@@ -79,7 +79,7 @@ function sizes({ batch_sizes: bars, mean_batch, scheduler }) {
       h("i.blue", { style: `height:${batches ? share(Math.max(batches / tallest, 0.03)) : 0}` }));
   return panel(
     scheduler === "generation" ? "Step size" : "Batch size",
-    figure(rate(mean_batch), `${unit} on average`),
+    figure(mean_batch?.toFixed(1) ?? rate(null), `${unit} on average`),
     h("div.chart", { role: "img", "aria-label": "Batches of each size" },
       h("div.bars", null, bars.map(bar)),
       h("div.axis", null, h("span", null, 1), h("span", null, count(bars.at(-1).to)))),

@@ -32,11 +32,11 @@ export function stack(parts, total = sum(parts.map((part) => part.value))) {
   return h("div.stack", null, drawn.map(({ value, hue, title }) => h(`i.${hue}`, { style: `width:${share(value / total)}`, title })));
 }
 
-/** The last minute. Each of `series` is { values, hue, filled, bridged }; unbridged, a null is a gap. */
+/** The last minute. Each of `series` is { name, values, hue, filled, bridged }; unbridged, a null is a gap. */
 export function history(series, format, label) {
   const values = series.flatMap((each) => each.values);
   if (!values.length) return h("div.chart.blank", null, "The first second is not over yet.");
-  const top = roundUp(Math.max(...values) || 1);
+  const top = roundUp(Math.max(...values) || 1, [1, 2, 3, 4, 6, 8, 10]);
   const steps = Math.max(series[0].values.length - 1, 1);
   const paths = series.map(({ values, hue, filled, bridged }) => {
     let line = "";
@@ -47,8 +47,12 @@ export function history(series, format, label) {
     });
     return [filled && svg("path", { class: `area ${hue}`, d: `${line}V100H0Z` }), svg("path", { class: `line ${hue}`, d: line })];
   });
+  const readings = series[0].values.map((_, index, all) => {
+    const known = series.filter(({ values }) => values[index] != null);
+    return [`${all.length - index} s ago`, ...known.map(({ name, values }) => `${name} ${format(values[index])}`)].join(" · ");
+  });
   return h(
-    "div.chart", { role: "img", "aria-label": label },
+    "div.chart", { role: "img", "aria-label": `${label}. ${readings.at(-1)}`, "data-readings": readings.join("\n") },
     svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, paths),
     h("span.top", null, format(top)),
     h("div.axis", null, h("span", null, `${series[0].values.length} s ago`), h("span", null, "now")),

@@ -53,7 +53,7 @@ function waterfall(request, filter) {
     const more = part.batch != null ? h("a", { href: link("timeline", { batch: part.batch }) }, "Open the batch")
       : part.key != null && h("a", { href: link("requests", { ...filter, key: part.key }) }, "Open the step");
     return h(
-      "li", null,
+      "li", { class: part.kind === "wait" && part.seconds < whole / 100 && "slight" },
       h("p", null, part.words, " ", more),
       h("div.track", null, h(`i.${colour}`, { style: `left:min(${share(part.start / whole)},100% - 3px);width:${share(part.seconds / whole)}` })),
     );

@@ -4,7 +4,10 @@ import { count, hue, plural, roundUp, time, words } from "./format.js";
 import { card, empty, key, link } from "./parts.js";
 
 const GUTTER = 168;
-const RULER = 26;
+const MAP = 34;
+const RULER = MAP + 32;
+const MAP_BARS = 200;
+const NEAR_PIXELS = 8;
 const TITLE = 28;
 const HEIGHTS = { queue: 14, batch: 24, request: 14 };
 
@@ -35,7 +38,7 @@ export function render(data, { parameters, detail }) {
       drawing(data, parameters),
       h("div.legends", null, legend("Batch left", data.left_because, "Left because"), legend("Queue waited", data.waited, "Waited")),
     ),
-    batchCard(detail),
+    h("div", { class: detail && "drawer" }, batchCard(detail)),
   ];
 }
 
@@ -79,14 +82,34 @@ function drawing(data, parameters) {
   const ticks = [];
   for (let at = Math.ceil((sight.back + data.ago) / step) * step; at <= sight.back + data.ago + span; at += step) {
     const left = x(sight.seconds + data.ago - at);
-    const [scale, unit] = step >= 1 || at >= 10 ? [1, "s"] : [1e3, "ms"];
+    const [scale, unit] = step >= 1 || sight.back + data.ago + span > 1.5 ? [1, "s"] : [1e3, "ms"];
     ticks.push(
       svg("line", { class: "tick", x1: left, x2: left, y1: RULER - 4, y2: y }),
-      svg("text", { x: left, y: 16, "text-anchor": left > width - 50 ? "end" : "middle" }, at ? `−${Number((at * scale).toPrecision(8))} ${unit}` : "now"),
+      svg("text", { x: left, y: RULER - 10, "text-anchor": left > width - 50 ? "end" : "middle" }, at ? `−${Number((at * scale).toPrecision(8))} ${unit}` : "now"),
     );
   }
   const label = "Timeline. The arrow keys choose a batch.";
-  return svg("svg", { class: "timeline", width, height: y, tabindex: 0, role: "application", "aria-label": label }, svg("g", null, ticks), shapes);
+  return svg("svg", { class: "timeline", width, height: y, tabindex: 0, role: "application", "aria-label": label }, map(data, right - span, right), svg("g", null, ticks), shapes);
+}
+
+/** Requests run over the whole of the data, and a frame round the part that is in sight. */
+function map(data, since, until) {
+  const x = (seconds) => GUTTER + (sight.pixels * seconds) / sight.seconds;
+  const counts = new Array(MAP_BARS).fill(0);
+  for (const span of batchLanes(data).flatMap((lane) => lane.spans)) {
+    counts[Math.min(Math.max(Math.floor((MAP_BARS * span.start) / sight.seconds), 0), MAP_BARS - 1)] += span.requests;
+  }
+  const [most, each, floor] = [Math.max(...counts, 1), sight.pixels / MAP_BARS, MAP - 2];
+  const bars = counts.map((requests, index) =>
+    requests ? `M${(GUTTER + index * each).toFixed(1)} ${floor}v${(-1 - (20 * requests) / most).toFixed(1)}h${(0.8 * each).toFixed(1)}V${floor}Z` : "");
+  return svg(
+    "g", { class: "map" },
+    svg("text", { x: 16, y: 24 }, "requests run"),
+    svg("rect", { class: "lane", x: GUTTER, y: 8, width: sight.pixels, height: floor - 8, rx: 3 }),
+    svg("path", { d: bars.join("") }),
+    svg("line", { x1: 0, x2: "100%", y1: MAP + 6.5, y2: MAP + 6.5 }),
+    svg("rect", { class: "frame", x: x(since).toFixed(1), y: 7, width: Math.max(x(until) - x(since), 2).toFixed(1), height: floor - 6, rx: 3 }),
+  );
 }
 
 function bar(data, kind, span, x, y, height, parameters) {
@@ -130,7 +153,7 @@ function neighbour(data, number, key) {
 }
 
 /** A key or a button. Says whether it meant anything here. */
-export function act(action, { data, parameters, go }) {
+export function act(action, { data, parameters }) {
   if (action === "w" || action === "s") {
     zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
     const chosen = batchLanes(data).flatMap((lane) => lane.spans).find((span) => String(span.number) === parameters.batch);
@@ -142,9 +165,20 @@ export function act(action, { data, parameters, go }) {
     if (!next) return true;
     const back = sight.seconds - middle(next);
     if (back < sight.back || back > sight.back + sight.drawn) sight.back = back - sight.drawn / 2;
-    go(link("timeline", { ...query(parameters), batch: next.number }));
+    location.replace(link("timeline", { ...query(parameters), batch: next.number })); // Back leaves the view.
   } else return false;
   return true;
+}
+
+/** A short batch is a hairline, so a click beside it counts. */
+function nearest(surface, { clientX: x, clientY: y }) {
+  let [best, least] = [{}, NEAR_PIXELS];
+  for (const bar of surface.querySelectorAll("[data-batch], [data-key]")) {
+    const { left, right, top, bottom } = bar.getBoundingClientRect();
+    const distance = Math.max(left - x, x - right, 0);
+    if (top <= y && y <= bottom && distance <= least) [best, least] = [{ ...bar.dataset }, distance];
+  }
+  return best;
 }
 
 /** Says whether the drawing has changed. */
@@ -156,10 +190,15 @@ export function point(event, { parameters, go }) {
     return true;
   }
   if (event.type === "pointerdown" && surface && event.button === 0) {
-    drag = { x: event.clientX, back: sight.back, moved: false, on: { ...event.target.dataset } };
+    const onMap = event.target.closest(".map") != null;
+    const along = (event.clientX - surface.getBoundingClientRect().left - GUTTER) / sight.pixels;
+    if (onMap) sight.back = (1 - along) * sight.seconds - sight.drawn / 2;
+    const scale = (onMap ? -sight.seconds : sight.drawn) / sight.pixels;
+    drag = { x: event.clientX, back: sight.back, scale, moved: false, on: nearest(surface, event) };
+    return onMap;
   } else if (event.type === "pointermove" && drag && (drag.moved || Math.abs(event.clientX - drag.x) > 4)) {
     drag.moved = true;
-    sight.back = drag.back + ((event.clientX - drag.x) * sight.drawn) / sight.pixels;
+    sight.back = drag.back + (event.clientX - drag.x) * drag.scale;
     return true;
   } else if (drag && (event.type === "pointerup" || event.type === "pointercancel")) {
     const { batch, key } = drag.moved || event.type === "pointercancel" ? {} : drag.on;

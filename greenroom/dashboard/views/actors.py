@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from greenroom._explain import stopped_ns
 from greenroom.dashboard.views import Json
+from greenroom.dashboard.views.overview import rates
 from greenroom.dashboard.views.timeline import latest_batches
 from greenroom.tracefile.format import ActorEntry, load_name, model_key
 from greenroom.tracefile.moment import Moment
@@ -27,12 +28,14 @@ def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
         for receiver, count in entry.sent.items():
             if count > 0:
                 senders[receiver][entry.name] = _rate(count, entry)
-    instances, rows = _instances(moment), []
+    # A request is a call to its shell, not a message.
+    shells = {model.key: {"request_rate": rates(moment, model)[0]} for model in moment.models}
+    more, rows = shells | _instances(moment), []
     stack: list[tuple[ActorEntry, str | None, int]]
     stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
     while stack:
         entry, parent, depth = stack.pop()
-        rows.append(_row(entry, parent, depth, senders[entry.name]) | instances.get(entry.name, {}))
+        rows.append(_row(entry, parent, depth, senders[entry.name]) | more.get(entry.name, {}))
         below = reversed(children.pop(entry.name, []))
         stack += [(child, entry.name, depth + 1) for child in below]
     return {"actors": rows, "left_out": len(moment.actors) - len(rows)}

@@ -17,12 +17,19 @@ def overview(moment: Moment) -> Json:
     return {"models": [_model(moment, model) for model in moment.models]}
 
 
+def rates(moment: Moment, model: ModelEntry) -> tuple[float | None, float | None]:
+    """Requests a second that have lately ended, and that have failed or been refused."""
+    since_ns = moment.now_ns - moment.now_ns % SECOND_NS - RATE_SECONDS * SECOND_NS
+    recent = [second for second in model.seconds if second.start_ns >= since_ns]
+    span = (moment.now_ns - max(since_ns, model.loaded_ns)) / 1e9
+    ended, failed = sum(each.ended for each in recent), sum(each.failed for each in recent)
+    return share(ended, span), share(failed, span)
+
+
 def _model(moment: Moment, model: ModelEntry) -> Json:
     totals, settings = model.totals, model.settings
     this_second_ns = moment.now_ns - moment.now_ns % SECOND_NS
-    since_ns = this_second_ns - RATE_SECONDS * SECOND_NS
-    recent = [second for second in model.seconds if second.start_ns >= since_ns]
-    span = (moment.now_ns - max(since_ns, model.loaded_ns)) / 1e9
+    rate, failure_rate = rates(moment, model)
     served = [request for request in latest(moment, model.key) if request.failure is None]
     lookups = totals.cache_hits + totals.cache_misses
     return {
@@ -34,8 +41,8 @@ def _model(moment: Moment, model: ModelEntry) -> Json:
         "max_batch_size": settings.max_batch_size,
         "pending": totals.pending,
         "running": totals.running,
-        "rate": share(sum(second.ended for second in recent), span),
-        "failure_rate": share(sum(second.failed for second in recent), span),
+        "rate": rate,
+        "failure_rate": failure_rate,
         "history": _history(model, this_second_ns),
         "samples": len(served),
         "latency": _latency(served) if served else None,
