@@ -12,12 +12,14 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from unittest.mock import patch
 
 import uvicorn
 import uvloop
 
 import greenroom as gr
 import harness
+from greenroom.dashboard import sources
 from greenroom.dashboard.server import listen
 
 RATE = 50_000
@@ -121,28 +123,32 @@ async def polls(rounds=8):
     harness.print_target("The dearest view, % of the loop", [max(shares.values())], 3, at_most=True)
 
 
-async def throughput(rounds=20):
-    """Seconds with and without a poll take turns on one engine, which is flat out."""
+async def throughput(rounds=100, seconds=0.1):
+    """Short turns with and without a poll, on one engine that is flat out.
 
-    async def second(service, view):
-        over = asyncio.ensure_future(asyncio.sleep(1))
-        if view:
-            await service.get(view)
+    A second's speed drifts by more than one poll costs, and that cost stands out in a short turn.
+    """
+
+    async def turn(service, polled):
+        over = asyncio.ensure_future(asyncio.sleep(seconds))
+        if polled:
+            await service.get("timeline")
             await service.get("findings")  # Five times as often as a page asks.
         await over
 
-    async with running(None) as service:
-        rates = {None: [], "timeline": []}
-        for index in range(rounds):
-            for view in sorted(rates, key=bool, reverse=index % 2):
-                rates[view].append((await service.rate_during(second(service, view)))[0])
+    rates = {False: [], True: []}
+    with patch.object(sources, "MAX_REUSE_NS", 0):  # Every answer is made afresh.
+        async with running(None) as service:
+            for index in range(rounds):
+                for polled in sorted(rates, reverse=index % 2):
+                    rates[polled].append((await service.rate_during(turn(service, polled)))[0])
     harness.print_table(
-        f"Flat out (medians of {rounds} seconds each)",
+        f"Flat out (medians of {rounds} turns of {seconds} s)",
         ["", "requests/s"],
-        [[f"{view} open" if view else "closed", median(each)] for view, each in rates.items()],
+        [["no poll", median(rates[False])], ["one poll in each turn", median(rates[True])]],
     )
-    lost = [100 * (1 - opened / closed) for closed, opened in zip(*rates.values())]
-    harness.print_target("Throughput lost, %", lost, 3, at_most=True)
+    lost = [100 * seconds * (1 - polled / alone) for alone, polled in zip(*rates.values())]
+    harness.print_target("Throughput lost at one poll a second, %", lost, 3, at_most=True)
 
 
 FRAMES = """seconds => new Promise(resolve => {

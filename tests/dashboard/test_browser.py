@@ -209,6 +209,15 @@ async def test_one_fault_in_two_models_is_one_finding(page):
             await expect(card.locator(".pill")).to_have_text(["2 models", "m", "other"])
 
 
+async def test_with_the_trace_off_the_page_says_what_it_cannot_know(page):
+    async with serving(Recorder(0), batching(), trace_capacity=0) as (engine, model):
+        await model.infer(rows(1))
+        async with listening(dashboard_app(engine)) as address:
+            await page.goto(f"http://{address}/")
+            await shows(page, "Succeeded1", "ThroughputNot measured")
+            await expect(page.get_by_text("The trace is off")).to_be_visible()
+
+
 @pytest.mark.crashes
 async def test_a_live_page_follows_the_engine_pauses_and_says_when_it_stops(page):
     async with serving(Recorder(0), batching()) as (engine, model):

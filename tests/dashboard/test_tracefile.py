@@ -157,6 +157,7 @@ def test_the_command_refuses_what_it_cannot_do(tmp_path, capsys):
         for arguments, words in [
             (["trace", trace, "--port", port], "Choose another with --port"),
             (["demo", "--dashboard", "--port", port], "Choose another with --port"),
+            (["trace", trace, "--host", ":::", "--port", "0"], "Choose another with --host"),
             (["trace", trace, "--perfetto", trace], "is the trace itself"),
             (["trace", trace, "--perfetto", tmp_path / "no" / "out"], "No such file"),
             (["trace", trace, "--perfetto", "out", "--port", "0"], "leave out --host and --port"),

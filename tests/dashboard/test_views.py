@@ -277,4 +277,6 @@ async def test_with_the_trace_off_or_no_requests_every_view_still_answers():
             views = [await ask(engine, view) for view in VIEWS]
             await model.infer(rows(1), request_id="r")
         assert "trace is off" in (await ask(engine, "request", 404, id="r"))["error"]
-    assert not any(view["tracing"] for view in views) and views[0]["models"][0]["succeeded"] == 1
+    (model,) = views[0]["models"]
+    assert not any(view["tracing"] for view in views)
+    assert (model["succeeded"], model["rate"], model["history"]) == (1, None, None)

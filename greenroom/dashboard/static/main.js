@@ -64,7 +64,8 @@ function showStatus() {
   $("#pause").className = hue;
   patch($("#pause span"), text);
   if (!page.data) return;
-  const { file, time } = page.data;
+  const { file, time, tracing } = page.data;
+  $("#untraced").hidden = tracing;
   $("#pause").hidden = file != null;
   patch($("#source"), `${file == null ? "Updated" : `${file}, saved`} ${new Date(time * 1000).toLocaleString()}`);
 }

@@ -42,13 +42,16 @@ function totals(model) {
 }
 
 function throughput(model) {
+  if (!model.history) return panel("Throughput", h("p.quiet", null, "Not measured."));
   const { ended, failed } = model.history;
   const series = [{ name: "ended", values: ended, hue: "green", filled: true }];
   if (failed.some(Boolean)) series.push({ name: "failed or refused", values: failed.map((value) => value || null), hue: "red" });
   return panel("Throughput", figure(rate(model.rate), "requests/s"), history(series, count, "Requests in each second"));
 }
 
-function latency({ latency, history: { p50, p99 } }) {
+function latency({ latency, history: past }) {
+  if (!past) return panel("Latency", h("p.quiet", null, "Not measured."));
+  const { p50, p99 } = past;
   return panel(
     "Latency",
     h("div.figures", null, figure(time(latency?.total.p50), key("blue", "p50")), figure(time(latency?.total.p99), key("amber", "p99"))),

@@ -19,6 +19,8 @@ def overview(moment: Moment) -> Json:
 
 def rates(moment: Moment, model: ModelEntry) -> tuple[float | None, float | None]:
     """Requests a second that have lately ended, and that have failed or been refused."""
+    if not moment.capacity:
+        return None, None
     since_ns = moment.now_ns - moment.now_ns % SECOND_NS - RATE_SECONDS * SECOND_NS
     recent = [second for second in model.seconds if second.start_ns >= since_ns]
     span = (moment.now_ns - max(since_ns, model.loaded_ns)) / 1e9
@@ -43,7 +45,7 @@ def _model(moment: Moment, model: ModelEntry) -> Json:
         "running": totals.running,
         "rate": rate,
         "failure_rate": failure_rate,
-        "history": _history(model, this_second_ns),
+        "history": _history(model, this_second_ns) if moment.capacity else None,
         "samples": len(served),
         "latency": _latency(served) if served else None,
         "succeeded": totals.succeeded,
