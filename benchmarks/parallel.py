@@ -81,7 +81,7 @@ async def handover(engine: gr.Engine):
     ]
     prompts = [random.Random(n).choices(range(100, 40_000), k=LONG_PROMPT) for n in range(3)]
 
-    async def apart(prompt: list[int], sampling: gr.Sampling) -> gr.Completion:
+    async def apart(prompt: list[int], sampling: gr.Sampling):
         return await decode.generate(await prefill.prefill(prompt, sampling))
 
     async def timed(call) -> float:
