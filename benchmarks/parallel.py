@@ -119,6 +119,7 @@ async def handover(engine: gr.Engine):
         packing = await timed(packed)
         return {
             "prompt, ms": whole,
+            "one step, ms": await timed(decode.generate([100], greedy(1))),
             "prefill(), ms": packing,
             "generate(handover), ms": await timed(decode.generate(packed.result())),
             "MB": len(packed.result().data) / 1e6,
@@ -135,22 +136,27 @@ async def handover(engine: gr.Engine):
     }, report
 
 
+def run(section) -> None:
+    with asyncio.Runner() as runner:
+        runner.run((engine := gr.Engine()).start())
+        contenders, report = runner.run(section(engine))
+        runs = {name: lambda run=run: runner.run(run()) for name, run in contenders.items()}
+        samples = harness.interleave(runs, rounds=5)
+        runner.run(engine.aclose())
+    report(samples)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     sections = {"ranks": ranks, "handover": handover}
-    parser.add_argument("section", choices=sections)
-    section = sections[parser.parse_args().section]
+    parser.add_argument("section", nargs="?", choices=sections, help="both, unless one is named")
+    chosen = parser.parse_args().section
     transformers.logging.disable_progress_bar()
-    with asyncio.Runner() as runner:
-        runner.run((engine := gr.Engine()).start())
-        contenders, report = runner.run(section(engine))
-        runs = {name: lambda run=run: runner.run(run()) for name, run in contenders.items()}
-        samples = harness.interleave(runs, rounds=3)
-        runner.run(engine.aclose())
     print(harness.machine())
-    report(samples)
+    for name in [chosen] if chosen else sections:
+        run(sections[name])
 
 
 if __name__ == "__main__":
