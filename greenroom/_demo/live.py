@@ -161,7 +161,7 @@ async def _chat(engine: gr.Engine, texts: list[str]) -> Load:
         sampling = gr.Sampling(max_new_tokens=random.randint(8, 32), temperature=0)
         await llm.generate(messages, sampling, request_id=f"chat-{number}")
 
-    return partial(_visitors, ask, per_second=1.2, at_most=6)
+    return partial(_visitors, ask, per_second=2, at_most=6)
 
 
 async def _count_words(engine: gr.Engine, texts: list[str]) -> Load:
