@@ -45,9 +45,13 @@ class Draft(Speculation):
             try:
                 logits = torch.as_tensor(self.logits).detach()
             except (TypeError, ValueError, RuntimeError) as error:
-                fields.refuse(f"logits must be an array of floats: {error}")
-            if not logits.is_floating_point():
-                fields.refuse(f"logits must be an array of floats, not of {logits.dtype}")
+                fields.refuse(f"logits must be one array of floats, so stack any rows ({error})")
+            if logits.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+                fields.refuse(
+                    f"logits must be an array of floats of 16 bits or more, not {logits.dtype}"
+                )
+            if logits.layout != torch.strided or logits.is_meta:
+                fields.refuse("logits must be a dense array that holds its values")
             fields.store("logits", logits)
 
     def _proposer(self, checkpoint: Any) -> NoReturn:

@@ -14,6 +14,7 @@ from greenroom_actors.generation.spec import ModelSpec
 from greenroom_actors.generation.speculation.drafting import Drafting
 from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.generation.speculation.planner import Planner
+from greenroom_actors.generation.speculation.policy import choose_nodes
 from greenroom_actors.generation.speculation.tree import ROOT, Tree
 from greenroom_actors.generation.work import Generation
 from greenroom_actors.records import Progress
@@ -128,6 +129,14 @@ def test_a_draft_model_reads_a_prompt_only_where_outputs_are_long_enough():
         speed_ups.append(machine.speed_up(1, 0.85, steps, prompt=400))
     assert speed_ups[0] == pytest.approx(1)
     assert speed_ups[1] > 1.4
+
+
+def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_none():
+    costs = SimpleNamespace(seconds=lambda tokens: 18 + tokens)
+    chain = [0.9**depth for depth in range(1, 18)]
+    (alone,), (beside_three,) = (choose_nodes([chain], costs, load, 0) for load in (1, 4))
+    assert (alone, beside_three) == ([*range(13)], [0, 1, 2, 3])
+    assert choose_nodes([[0.5, 0.1, 0.5, 0]], costs, 1, 0) == [[0, 2, 1]]
 
 
 class Joiner:

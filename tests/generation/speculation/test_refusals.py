@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers as tf
 
 import greenroom as gr
@@ -26,6 +27,8 @@ from generation.speculation.proof import long
         (lambda: gr.Draft([1] * 1025), gr.InvalidRequest, "1024 tokens, and it has 1025"),
         (lambda: gr.Draft([1], logits=[[1]]), gr.InvalidRequest, "array of floats"),
         (lambda: gr.Draft([1], logits="x"), gr.InvalidRequest, "array of floats"),
+        (lambda: gr.Draft([1], logits=[torch.ones(9)]), gr.InvalidRequest, "stack any rows"),
+        (lambda: gr.Draft([1], logits=torch.ones(1, 9).to_sparse()), gr.InvalidRequest, "dense"),
         (lambda: gr.Draft([1], acceptance_threshold=0), gr.InvalidRequest, "share above 0"),
         (lambda: gr.Draft([1], acceptance_threshold=1.5), gr.InvalidRequest, "from 0 to 1"),
     ],

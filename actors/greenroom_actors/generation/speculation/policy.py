@@ -3,7 +3,9 @@
 Measurements go in and choices come out. `load` is always the tokens that the next step has anyway.
 """
 
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -27,18 +29,26 @@ def least_worth(costs: StepCosts, load: int) -> float:
 def choose_nodes(
     worths: Sequence[Sequence[float]], costs: StepCosts, load: int, drafting_seconds: float
 ) -> list[list[int]]:
-    """For each tree, the nodes to check, best first. `worths` are from `Acceptance.worth`."""
-    chosen: list[list[int]] = [[] for _ in worths]
-    # Ties go to the earlier node, so a parent always comes before its children.
-    ranked = sorted(
-        (-worth, node, tree) for tree, own in enumerate(worths) for node, worth in enumerate(own)
-    )
-    gains = load - np.cumsum([0, *(loss for loss, _, _ in ranked)])
+    """For each tree, the nodes to check, best first. `worths` are from `Acceptance.worth`.
+
+    It seeks the best geometric mean of the requests' speeds. The plain mean would let one
+    request's long shot hold up all the others.
+    """
+    ranked: list[tuple[float, int, int]] = []
+    for tree, own in enumerate(worths):
+        tokens = 1.0
+        # Ties go to the earlier node, so a parent always comes before its children.
+        for node in sorted(range(len(own)), key=own.__getitem__, reverse=True):
+            if own[node] > 0:
+                ranked.append((math.log1p(own[node] / tokens) / load, tree, node))
+                tokens += own[node]
+    ranked.sort(key=itemgetter(0), reverse=True)
+    gains = np.exp(np.cumsum([0, *(gain for gain, _, _ in ranked)]))
     speeds = gains / (costs.seconds(load + np.arange(len(gains))) + drafting_seconds)
     speeds[0] *= _MARGIN
-    for _, node, tree in ranked[: speeds.argmax()]:
-        if worths[tree][node] > 0:
-            chosen[tree].append(node)
+    chosen: list[list[int]] = [[] for _ in worths]
+    for _, tree, node in ranked[: speeds.argmax()]:
+        chosen[tree].append(node)
     return chosen
 
 
