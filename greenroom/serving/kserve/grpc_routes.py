@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from greenroom.serving.failures import failure_of
+from greenroom.serving.kserve.grpc_bursts import Bursts
 from greenroom.serving.kserve.grpc_schema import SERVICE, message, parse
 from greenroom.serving.kserve.grpc_stream import InferStream
 from greenroom.serving.kserve.grpc_tensors import read_call, read_parameters, write_reply
@@ -37,6 +38,7 @@ class GrpcRoutes:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._bursts = Bursts(service.capacity)
         self._infer_reply = message("ModelInferResponse")
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -72,6 +74,7 @@ class GrpcRoutes:
             claim = Claim(service.capacity)
             try:
                 claim.add(len(data))
+                await self._bursts.join()
                 request = parse("ModelInferRequest", data)
                 model = service.model(request.model_name, request.model_version)
                 call, _ = read_call(request, service.limits)
@@ -89,7 +92,7 @@ class GrpcRoutes:
         try:
             self._check_key(context)
             with joining(context.invocation_metadata):
-                await InferStream(self._service, context, self._stopping).run()
+                await InferStream(self._service, self._bursts, context, self._stopping).run()
         except Exception as error:
             _fail(context, error)
 

@@ -5,7 +5,8 @@ from contextlib import aclosing
 from typing import Any
 
 from greenroom.serving.failures import failure_of
-from greenroom.serving.kserve.calls import Call
+from greenroom.serving.kserve.calls import Call, Outputs
+from greenroom.serving.kserve.grpc_bursts import Bursts
 from greenroom.serving.kserve.grpc_schema import message, parse
 from greenroom.serving.kserve.grpc_tensors import read_call, write_reply
 from greenroom.serving.kserve.models import Served
@@ -19,13 +20,16 @@ _STOPPING = "The server is stopping."
 class InferStream:
     """Requests are admitted as they come. Replies keep that order, but for decoupled models'."""
 
-    def __init__(self, service: Service, context: Any, stopping: asyncio.Future[None]) -> None:
+    def __init__(
+        self, service: Service, bursts: Bursts, context: Any, stopping: asyncio.Future[None]
+    ) -> None:
+        self._bursts = bursts
         self._service = service
         self._stopping = stopping
         self._context = context
         self._reply = message("ModelStreamInferResponse")
         self._writing = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Claim] = {}
         self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
 
     async def run(self) -> None:
@@ -63,33 +67,41 @@ class InferStream:
             # Not in a task: a client that is refused and does not read cannot pile up errors.
             await self._write(self._failed(request_id, error), self._last)
             return
-        ordered = not model.decoupled
-        task = asyncio.create_task(
-            self._answer(model, call, marks_end, self._last if ordered else None)
-        )
-        if ordered:
-            self._last = task
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: claim.release())
+        if model.decoupled:
+            task = asyncio.create_task(self._relay(model, call, marks_end))
+        else:
+            task = self._last = asyncio.create_task(self._answer(model, call, self._last))
+        self._tasks[task] = claim
+        task.add_done_callback(self._release)
 
-    async def _answer(
-        self, model: Served, call: Call, marks_end: bool, after: asyncio.Task[None] | None
-    ) -> None:
-        last = False
+    def _release(self, task: asyncio.Task[None]) -> None:
+        self._tasks.pop(task).release()
+
+    async def _answer(self, model: Served, call: Call, after: asyncio.Task[None] | None) -> None:
         try:
-            async with aclosing(model.stream(call)) as responses:
-                async for outputs, last in responses:
-                    reply = self._marked(last)
-                    write_reply(reply.infer_response, model.shell, call.id, outputs)
-                    await self._write(reply, after)
-            if last or not marks_end:
-                return
-            reply = self._marked(True)
-            write_reply(reply.infer_response, model.shell, call.id, {})
+            await self._bursts.join()
+            reply = self._holding(await model.infer(call), model, call, last=True)
         except Exception as error:
             reply = self._failed(call.id, error)
         await self._write(reply, after)
+
+    async def _relay(self, model: Served, call: Call, marks_end: bool) -> None:
+        last = False
+        try:
+            await self._bursts.join()
+            async with aclosing(model.stream(call)) as responses:
+                async for outputs, last in responses:
+                    await self._write(self._holding(outputs, model, call, last))
+            if last or not marks_end:
+                return
+            reply = self._holding({}, model, call, last=True)
+        except Exception as error:
+            reply = self._failed(call.id, error)
+        await self._write(reply)
+
+    def _holding(self, outputs: Outputs, model: Served, call: Call, last: bool) -> Any:
+        write_reply((reply := self._marked(last)).infer_response, model.shell, call.id, outputs)
+        return reply
 
     def _marked(self, last: bool) -> Any:
         reply = self._reply()
@@ -102,9 +114,9 @@ class InferStream:
         reply.error_message = failure_of(error).message or type(error).__name__
         return reply
 
-    async def _write(self, reply: Any, after: asyncio.Task[None] | None) -> None:
+    async def _write(self, reply: Any, after: asyncio.Task[None] | None = None) -> None:
         if after is not None and not after.done():
-            await asyncio.wait([after])
+            await after
         data = reply.SerializeToString()
         async with self._writing:
             try:
