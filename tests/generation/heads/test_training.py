@@ -18,6 +18,7 @@ from generation.tiny import CONFIGS, build, loaded
 from greenroom._cli import main
 from greenroom.backends.llm.heads.corpus import Writing, write_texts
 from greenroom.backends.llm.heads.eagle_network import Eagle3Heads, EagleHeads
+from greenroom.backends.llm.heads.files import write_heads
 from greenroom.backends.llm.heads.prompts import read_prompts
 
 OPTIONS = {"medusa": gr.Medusa, "redrafter": gr.ReDrafter, "eagle": gr.Eagle, "eagle3": gr.Eagle}
@@ -132,7 +133,7 @@ def test_prompts_are_read_however_they_were_saved(encoding, newline, tmp_path):
         ("a.txt", "Café".encode("cp1252"), "is not UTF-8"),
         ("a.txt", b"Hello", "Prompt 1 was refused: The model's folder has no tokenizer"),
         ("a.json", b'["Hello"]', "in a .txt or a .jsonl file"),
-        ("a.jsonl", b"[3]\nHello", "line 2 is not JSON"),
+        ("a.ndjson", b"[3]\nHello", "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "Hello"}', "line 1 must be a string, a list"),
         ("a.jsonl", b"[3]\n[4800]", "Prompt 2 was refused"),
     ],
@@ -143,6 +144,19 @@ def test_bad_prompts_end_the_command_with_the_cause(name, content, cause, folder
     arguments = [str(folder), str(tmp_path / "heads"), f"--prompts={tmp_path / name}", *BRIEF]
     assert main(["train-draft", *arguments]) == 1
     assert cause in capsys.readouterr().err
+
+
+async def test_a_bad_prompt_is_found_before_any_answer_is_written(folder):
+    written = []
+    writing = Writing(samples=200, max_new_tokens=4, prompts=[[3]] * 199 + [[3] * 300])
+    with pytest.raises(gr.InvalidRequest, match=r"Prompt 200 was refused.*300"):
+        await write_texts(str(folder), EagleHeads, writing, lambda: written.append(1))
+    assert not written
+
+
+def test_heads_that_cannot_be_saved_give_the_cause(tmp_path):
+    with pytest.raises(gr.ConfigError, match=r"could not be saved in .*gone"):
+        write_heads(tmp_path / "gone" / "model.safetensors", {}, {"x": torch.ones(1)})
 
 
 def test_the_command_overwrites_nothing_and_needs_enough_text(folder, tmp_path, capsys):

@@ -26,6 +26,7 @@ _MOST_ROWS = 512  # Of one text. Training's attention takes memory for the squar
 _TEMPERATURES = 0.0, 0.6
 _QUESTION_TOKENS = 24
 _RANDOM_PROMPT_TOKENS = 4
+_UNRECORDED = "unrecorded"  # A cache salt: an answer that found these tokens would get no states.
 _OPENERS = (
     *("What", "How", "Why", "Who", "Which", "When", "Can", "I", "Explain", "Write", "Describe"),
     *("Give", "List", "Tell", "Suggest", "Compare", "Summarize", "Create"),
@@ -109,6 +110,7 @@ async def write_texts(
     async with Engine() as engine:
         llm: Any = await engine.load("teacher", LLM(source, speculative=recording, **llm_options))
         writer = _Writer(llm, recording.checkpoints[0], kind, writing)
+        await writer.check_prompts()
         async with anyio.create_task_group() as workers:
             for _ in range(_AT_ONCE):
                 workers.start_soon(work)
@@ -126,6 +128,19 @@ class _Writer:
         self._reads_text = _works(lambda: codec.encode("a", special_tokens=False))
         self._chats = _works(lambda: codec.encode_chat(_chat("a")))
 
+    async def check_prompts(self) -> None:
+        """Each is admitted and cancelled, so that a bad one is found before any work is done."""
+        writing = self._writing
+        sampling = Sampling(max_new_tokens=writing.max_new_tokens)
+        for number, prompt in enumerate(writing.prompts[: writing.samples], 1):
+            try:
+                async with self._llm.stream(
+                    self._as_asked(prompt), sampling, speculative=False, cache_salt=_UNRECORDED
+                ):
+                    pass
+            except InvalidRequest as error:
+                raise InvalidRequest(f"Prompt {number} was refused: {error}") from None
+
     async def write(self, index: int) -> Text | None:
         writing, recording = self._writing, _Recording(self._kind)
         rng = random.Random(f"{writing.seed} {index}")
@@ -136,12 +151,8 @@ class _Writer:
             temperature=_TEMPERATURES[again or index % 2],
             seed=rng.getrandbits(31),
         )
-        prompt = await self._prompt(index, rng)
-        try:
-            result = await self._llm.generate(prompt, sampling, speculative=recording)
-        except InvalidRequest as error:
-            number = index % len(writing.prompts) if writing.prompts else index
-            raise InvalidRequest(f"Prompt {number + 1} was refused: {error}") from None
+        prompt = self._as_asked(await self._prompt(index, rng))
+        result = await self._llm.generate(prompt, sampling, speculative=recording)
         if len(result.token_ids) < SHORTEST_ANSWER:
             return None
         positions = sorted(recording.rows)[-_MOST_ROWS:]
@@ -156,11 +167,12 @@ class _Writer:
 
     async def _prompt(self, index: int, rng: random.Random) -> Any:
         if prompts := self._writing.prompts:
-            prompt = prompts[index % len(prompts)]
-        elif self._reads_text:
-            prompt = await self._invent(rng)
-        else:
-            prompt = rng.choices(range(self._checkpoint.spec.vocab_size), k=_RANDOM_PROMPT_TOKENS)
+            return prompts[index % len(prompts)]
+        if self._reads_text:
+            return await self._invent(rng)
+        return rng.choices(range(self._checkpoint.spec.vocab_size), k=_RANDOM_PROMPT_TOKENS)
+
+    def _as_asked(self, prompt: Any) -> Any:
         return _chat(prompt) if self._chats and isinstance(prompt, str) else prompt
 
     async def _invent(self, rng: random.Random) -> str:
@@ -178,8 +190,9 @@ class _Writer:
             stop=["?", ".", "\n"],
             seed=rng.getrandbits(31),
         )
-        # The salt keeps the answer from finding these tokens cached, with no states to record.
-        result = await self._llm.generate(start, sampling, speculative=False, cache_salt="invent")
+        result = await self._llm.generate(
+            start, sampling, speculative=False, cache_salt=_UNRECORDED
+        )
         return opener + self._checkpoint.codec.decode(list(result.token_ids))
 
 

@@ -112,14 +112,17 @@ def read_heads(option: str, source: str) -> HeadsFile:
 
 
 def write_heads(weights: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """In bfloat16, which halves what a draft has to read from memory."""
+    """In bfloat16, which halves what a draft has to read from memory. Raises ConfigError."""
     stored = {
         name: (tensor.bfloat16() if tensor.is_floating_point() else tensor).cpu().clone()
         for name, tensor in tensors.items()
     }
-    safetensors.torch.save_file(stored, weights, metadata={"format": "pt"})
     text = json.dumps({FORMAT_KEY: FORMAT_VERSION, **config}, indent=2)
-    (weights.parent / "config.json").write_text(text + "\n", encoding="utf-8")
+    try:
+        safetensors.torch.save_file(stored, weights, metadata={"format": "pt"})
+        (weights.parent / "config.json").write_text(text + "\n", encoding="utf-8")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"The heads could not be saved in {weights.parent}: {error}") from error
 
 
 def _find_weights(source: str) -> Path:

@@ -15,8 +15,9 @@ def read_prompts(path: Path) -> list[Any]:
         raise ConfigError(f"{path}: give a prompt on each line, in a .txt or a .jsonl file.")
     # Not splitlines, which also splits at separators that a prompt may hold.
     lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    is_json = suffix in (".jsonl", ".ndjson")
     prompts = [
-        _parse(line, f"{path}, line {number}") if suffix == ".jsonl" else line.strip()
+        _parse(line, f"{path}, line {number}") if is_json else line.strip()
         for number, line in enumerate(lines, 1)
         if line.strip()
     ]
