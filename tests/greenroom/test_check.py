@@ -1,4 +1,6 @@
 import io
+import os
+import subprocess
 import sys
 import warnings
 
@@ -185,3 +187,13 @@ def test_a_missing_extra_is_named(run, monkeypatch):
     status, _, err = run("max_batch_size: 1")
     assert status == 1
     assert "'triton' extra" in err
+
+
+def test_a_reader_that_has_gone_causes_no_traceback(tmp_path):
+    (tmp_path / "config.pbtxt").write_text("max_batch_size: 1")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "greenroom", "check", tmp_path]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
