@@ -56,7 +56,7 @@ async def main():
     answers = await asyncio.gather(*(handle.remote([0, 3 * n, 0, 4 * n]) for n in range(1, 201)))
     vectors, sizes, replicas = zip(*answers)
     assert np.allclose(vectors, [0, 0.6, 0, 0.8])
-    print(f"{len(answers)} answers from {len(set(replicas))} replicas")
+    print(f"{len(answers)} answers from {len(set(replicas))} of the 2 replicas")
     print(f"The largest batch had {max(sizes)} rows")
 
 

@@ -99,10 +99,16 @@ async def test_when_a_node_dies_its_work_moves_and_a_new_node_takes_its_instance
 
 async def test_each_replica_of_the_serve_example_batches_its_own_requests(capsys):
     import ray_serve
+    from ray import serve
 
     await ray_serve.main()
-    said = capsys.readouterr().out
-    assert "200 answers from 2 replicas" in said and "had 1 rows" not in said
+    assert "200 answers from" in capsys.readouterr().out
+    handle, batching = serve.get_app_handle("default"), set()
+    async with asyncio.timeout(150):
+        while len(batching) < 2:  # On a busy machine, Serve may send a whole burst to one replica.
+            answers = await asyncio.gather(*(handle.remote([0, 0, 2, 0]) for _ in range(50)))
+            assert [vector for vector, _, _ in answers] == [[0, 0, 1, 0]] * 50
+            batching |= {pid for _, size, pid in answers if size > 1}
 
 
 async def test_leaving_the_cluster_fails_requests_and_starts_no_other(notes):  # It must be last.
