@@ -102,6 +102,13 @@ async def test_clicks_lead_from_a_batch_to_the_request_it_left_out_and_on(page, 
     assert (run["x"] - wait["x"], run["width"]) == pytest.approx((wait["width"],) * 2, abs=1)
     await page.get_by_text("Open the batch").click()
     await expect(page.locator(".members a")).to_have_text(["e4"])
+    await page.keyboard.press("w")
+    await page.keyboard.press("Escape")
+    for _ in range(4):
+        await page.keyboard.press("d")
+    await expect(page.locator("[data-key]")).to_have_count(0)
+    await page.go_back()  # What a link chooses is brought into sight.
+    await expect(page.locator("rect.chosen")).to_be_visible()
     await page.locator("[data-key]").first.click()
     await shows(page, "Request g0", "Made 6 tokens in 6 steps")
     await page.get_by_role("cell", name="QueueTimeout").click()

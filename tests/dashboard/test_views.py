@@ -12,6 +12,7 @@ from dashboard.scene import VIEWS, ask, batch_of, named, saved_app, scene, wide
 from generation.scripted import Script, greedy, scripted
 from greenroom.dashboard import dashboard_app
 from greenroom.dashboard.views import timeline
+from greenroom.tracefile.moment import look
 from greenroom_actors import recent
 from support import Recorder, at, batching, rows, serving
 
@@ -118,6 +119,14 @@ async def test_a_long_timeline_comes_in_pages_with_no_batch_lost(monkeypatch):
             pages.append([span["number"] for span in page["models"][0]["lanes"][-1]["spans"]])
             parameters = {"before": page["earlier"]}
     assert pages == [[14, 16, 18, 20], [6, 8, 10, 12], [2, 4]]
+
+
+async def test_the_timeline_leaves_out_a_batch_that_starts_while_it_is_read():
+    async with serving(Recorder(1), batching()) as (engine, model):
+        moment = look(engine._registry)  # Its parts are read later.
+        await asyncio.gather(at(0, model.infer, rows(1)), at(5, model.infer, rows(1)))
+        spans = timeline.timeline(moment)["models"][0]["lanes"][-1]["spans"]
+    assert [span["start"] for span in spans] == [0]
 
 
 async def test_a_waterfall_is_what_explain_says():

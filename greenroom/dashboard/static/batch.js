@@ -13,12 +13,13 @@ export function batchCard(batch) {
   if (batch.error) return empty("It cannot be opened", batch.error);
   const stages = Object.entries(batch.stages).filter(([, seconds]) => seconds != null);
   const sequences = batch.members.some((member) => member.sequence != null);
+  const shaped = batch.members.some((member) => member.shapes);
   const member = (each) => h(
     "tr.opens", null,
     h("td.name", null, open(each, each.id)),
     sequences && h("td.name.quiet", { title: each.sequence }, each.sequence),
     h("td.number", null, count(each.rows)),
-    h("td.name.long.quiet", { title: each.shapes }, each.shapes),
+    shaped && h("td.name.long.quiet", { title: each.shapes }, each.shapes),
     h("td.number", null, time(each.age)),
     h("td", null, outcome(each.outcome)),
   );
@@ -39,7 +40,7 @@ export function batchCard(batch) {
           stack(stages.map(([stage, value]) => ({ value, hue: STAGES[stage] }))),
           h("p.keys", null, stages.map(([stage, seconds]) => key(STAGES[stage], `${stage} ${time(seconds)}`))))),
       h("div.members", null,
-        table(["Who was in it", ...(sequences ? ["Sequence"] : []), "Rows#", "Inputs", "Age on leaving#", "Outcome"], batch.members.map(member)),
+        table(["Who was in it", ...(sequences ? ["Sequence"] : []), "Rows#", ...(shaped ? ["Inputs"] : []), "Age on leaving#", "Outcome"], batch.members.map(member)),
         unlisted > 0 && h("p.quiet.padded", null, `${plural(unlisted, "more request is", "more requests are")} not listed, or no longer in the trace.`))),
   );
 }

@@ -17,7 +17,7 @@ const BADGE_MS = 5000;
 const PATIENCE_MS = 15000;
 
 const $ = (selector) => document.querySelector(selector);
-const page = { name: "", parameters: {}, address: "", data: null, detail: null, go: (hash) => (location.hash = hash) };
+const page = { name: "", parameters: {}, address: "", data: null, detail: null, hash: null, go };
 let paused = false;
 let turn = 0; // An answer from an earlier turn is dropped.
 let timer = 0;
@@ -106,18 +106,26 @@ async function refresh({ moved = false } = {}) {
   }
 }
 
+/** Routes at once: a poll that ended before `hashchange` would move what has just been chosen. */
+function go(hash, { replace = false } = {}) {
+  if (replace) location.replace(hash);
+  else location.hash = hash;
+  route();
+}
+
 function route() {
   const [, asked, query] = location.hash.match(/^#?([^?]*)\??(.*)$/);
   const name = Object.hasOwn(VIEWS, asked) ? asked : "overview";
   const parameters = Object.fromEntries(new URLSearchParams(query));
   const url = address(name, VIEWS[name].query?.(parameters));
   if (name !== page.name) {
+    VIEWS[name].resume?.();
     $("main").replaceChildren();
     page.detail = null;
   }
   if (url !== page.address) page.data = null;
   if (!VIEWS[name].detail?.(parameters)) page.detail = null;
-  Object.assign(page, { name, parameters, address: url });
+  Object.assign(page, { name, parameters, address: url, hash: location.hash });
   for (const tab of document.querySelectorAll("nav a")) {
     tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
     if (tab.ariaCurrent) document.title = `${tab.firstChild.data} · greenroom`;
@@ -132,7 +140,7 @@ function togglePause() {
     view().resume?.();
     getSelection().removeAllRanges();
     $("main tr a:focus-visible")?.blur();
-    if (view().holds?.(page.parameters)) return page.go(`#${page.name}`);
+    if (view().holds?.(page.parameters)) return go(`#${page.name}`);
   }
   refresh();
 }
@@ -166,8 +174,8 @@ const KEYS = {
   t: toggleTheme,
   j: () => moveInList(1),
   k: () => moveInList(-1),
-  Escape: () => page.go(link(page.name, view().query?.(page.parameters) ?? {})),
-  ...Object.fromEntries(Object.keys(VIEWS).map((name, index) => [index + 1, () => page.go(`#${name}`)])),
+  Escape: () => go(link(page.name, view().query?.(page.parameters) ?? {})),
+  ...Object.fromEntries(Object.keys(VIEWS).map((name, index) => [index + 1, () => go(`#${name}`)])),
 };
 
 function act(action) {
@@ -180,11 +188,7 @@ addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || $("#keys").open) return;
   const search = $("#search");
   if (event.target === search) {
-    if (event.key === "Enter" && search.value.trim()) {
-      const hash = link("requests", { id: search.value.trim() });
-      if (location.hash === hash) route();
-      else page.go(hash);
-    }
+    if (event.key === "Enter" && search.value.trim()) go(link("requests", { id: search.value.trim() }));
     if (event.key === "Enter" || event.key === "Escape") search.blur();
   } else if (Object.hasOwn(KEYS, event.key)) {
     event.preventDefault();
@@ -205,7 +209,7 @@ $("#pause").addEventListener("click", togglePause);
 $("#theme").addEventListener("click", toggleTheme);
 $("#help").addEventListener("click", KEYS["?"]);
 $("#keys").addEventListener("click", () => $("#keys").close());
-addEventListener("hashchange", route);
+addEventListener("hashchange", () => location.hash !== page.hash && route());
 addEventListener("resize", draw);
 
 if (remembered()) document.documentElement.dataset.theme = remembered();

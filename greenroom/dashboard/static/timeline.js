@@ -1,18 +1,19 @@
 import { batchCard } from "./batch.js";
 import { h, svg } from "./dom.js";
 import { count, hue, plural, roundUp, time, words } from "./format.js";
-import { card, empty, key, link } from "./parts.js";
+import { card, empty, key, link, pill } from "./parts.js";
 
 const GUTTER = 168;
 const MAP = 34;
 const RULER = MAP + 32;
 const MAP_BARS = 200;
 const NEAR_PIXELS = 8;
+const FEWEST = 12;
 const TITLE = 28;
 const HEIGHTS = { queue: 14, batch: 24, request: 14 };
 
 // What is in sight: `span` seconds that end `back` before the data do. Null fits the batches.
-const sight = { span: null, back: 0, drawn: 1, pixels: 1, seconds: 1 };
+const sight = { span: null, back: 0, drawn: 1, pixels: 1, seconds: 1, chosen: null };
 let drag = null;
 
 export const query = ({ before }) => (before ? { before } : {});
@@ -21,6 +22,8 @@ export const holds = ({ batch, before }) => batch != null || before != null || s
 export const resume = () => void (sight.back = 0);
 
 const batchLanes = (data) => data.models.flatMap((model) => model.lanes).filter((lane) => lane.kind === "batch" && lane.spans.length);
+const spanOf = (data, number) => batchLanes(data).flatMap((lane) => lane.spans).find((span) => String(span.number) === number);
+const middle = (span) => (span.start + span.end) / 2;
 
 export function render(data, { parameters, detail }) {
   if (!data.tracing) return empty("The trace is off", "Make the engine with a trace_capacity above 0.");
@@ -31,6 +34,7 @@ export function render(data, { parameters, detail }) {
     card(
       "Timeline",
       [h("span.quiet", null, `${time(data.seconds)} of the trace`),
+        detail?.number != null && !spanOf(data, String(detail.number)) && pill(`Batch ${detail.number} is outside this part`, "amber"),
         h("div.tools", null,
           parameters.before && h("a", { href: "#timeline" }, "Latest"),
           data.earlier != null && h("a", { href: link("timeline", { before: data.earlier }) }, "Earlier"),
@@ -47,9 +51,10 @@ const median = (values) => values.sort((a, b) => a - b)[values.length >> 1];
 function fittingSpan(data) {
   const lanes = batchLanes(data);
   const usual = median(lanes.map((lane) => median(lane.spans.map((span) => span.end - span.start))));
-  const idle = data.seconds - Math.max(0, ...lanes.map((lane) => lane.spans.at(-1).end));
-  // The usual batch has room for its size, and the latest one stays in sight.
-  return roundUp(Math.max((usual * sight.pixels) / 32 || data.seconds, 2 * idle, 1e-4));
+  const starts = lanes.flatMap((lane) => lane.spans.slice(-FEWEST).map((span) => span.start));
+  const latest = data.seconds - (starts.sort((a, b) => a - b).slice(-FEWEST)[0] ?? 0);
+  // The usual batch has room for its size, and the latest few stay in sight.
+  return roundUp(Math.max((usual * sight.pixels) / 32 || data.seconds, latest, 1e-4));
 }
 
 function drawing(data, parameters) {
@@ -57,6 +62,12 @@ function drawing(data, parameters) {
   sight.pixels = width - GUTTER - 16;
   sight.seconds = Math.max(data.seconds, 1e-6);
   const span = (sight.drawn = Math.min(sight.span ?? fittingSpan(data), sight.seconds));
+  const chosen = spanOf(data, parameters.batch);
+  if (chosen && chosen !== sight.chosen) {
+    const edge = sight.seconds - sight.back;
+    if (chosen.start > edge || chosen.end < edge - span) sight.back = sight.seconds - middle(chosen) - span / 2;
+  }
+  sight.chosen = chosen;
   sight.back = Math.min(Math.max(sight.back, 0), sight.seconds - span);
   const right = sight.seconds - sight.back;
   const x = (seconds) => GUTTER + sight.pixels * Math.min(Math.max(1 - (right - seconds) / span, 0), 1);
@@ -139,8 +150,6 @@ function zoom(factor, at) {
   sight.span = span;
 }
 
-const middle = (span) => (span.start + span.end) / 2;
-
 function neighbour(data, number, key) {
   const lanes = batchLanes(data);
   const row = lanes.findIndex((lane) => lane.spans.some((span) => String(span.number) === number));
@@ -153,19 +162,16 @@ function neighbour(data, number, key) {
 }
 
 /** A key or a button. Says whether it meant anything here. */
-export function act(action, { data, parameters }) {
+export function act(action, { data, parameters, go }) {
   if (action === "w" || action === "s") {
     zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
-    const chosen = batchLanes(data).flatMap((lane) => lane.spans).find((span) => String(span.number) === parameters.batch);
+    const chosen = spanOf(data, parameters.batch);
     if (chosen) sight.back = sight.seconds - middle(chosen) - sight.span / 2;
   } else if (action === "a" || action === "d") sight.back += ((action === "a" ? 1 : -1) * sight.drawn) / 4;
   else if (action === "all") sight.span = Infinity;
   else if (action.startsWith("Arrow") && document.activeElement.matches("body, .timeline, nav a")) {
     const next = neighbour(data, parameters.batch, action);
-    if (!next) return true;
-    const back = sight.seconds - middle(next);
-    if (back < sight.back || back > sight.back + sight.drawn) sight.back = back - sight.drawn / 2;
-    location.replace(link("timeline", { ...query(parameters), batch: next.number })); // Back leaves the view.
+    if (next) go(link("timeline", { ...query(parameters), batch: next.number }), { replace: true });
   } else return false;
   return true;
 }

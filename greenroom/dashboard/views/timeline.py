@@ -41,7 +41,8 @@ def latest_batches(moment: Moment, before: int | None = None) -> tuple[list[Batc
         for batch in sorted(older, key=attrgetter("number"))
         if 0 < batch.number < first and stopped_ns(batch, moment.now_ns) > start_ns
     ]
-    return [batch for batch in page if batch.started_ns >= 0], start_ns
+    # An instance's thread may start another while this is read.
+    return [batch for batch in page if 0 <= batch.started_ns <= moment.now_ns], start_ns
 
 
 def timeline(moment: Moment, before: int | None = None) -> Json:
@@ -130,7 +131,7 @@ class _Window:
             "rows": batch.rows,
             "failure": batch.failure,
             "start": (batch.started_ns - start_ns) / 1e9,
-            "end": (stopped_ns(batch, max(self._moment.now_ns, batch.started_ns)) - start_ns) / 1e9,
+            "end": (stopped_ns(batch, self._moment.now_ns) - start_ns) / 1e9,
         }
 
     def _stream(self, request: Request) -> Json | None:
