@@ -1,5 +1,8 @@
 import asyncio
 import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -191,6 +194,19 @@ async def test_spans_are_recorded_only_while_asked_for():
         await model.infer(rows(1))
     assert [s.attributes["greenroom.outcome"] for s in first.named("infer m")] == ["unfinished"]
     assert [s.attributes["greenroom.outcome"] for s in second.named("infer m")] == ["succeeded"]
+
+
+async def test_opentelemetry_instrument_finds_an_entry_point_that_turns_spans_on():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"][group := "opentelemetry_instrumentor"]["greenroom"]
+    instrumentor, spans = EntryPoint("greenroom", target, group).load(), Spans()
+    try:
+        instrumentor().instrument(tracer_provider=spans.provider, skip_dep_check=True)
+        async with serving(Recorder(0), batching()) as (_, model):
+            await model.infer(rows(1))
+    finally:
+        gr.record_spans().close()
+    assert len(spans.named("infer m")) == 1
 
 
 async def test_a_broken_sampler_fails_no_request(caplog):
