@@ -7,7 +7,7 @@ import transformers as tf
 from generation import tiny
 from generation.scaling.calls import UNEVEN, save_tokenizer
 from greenroom.backends.llm.paging import KVMemory
-from greenroom.backends.llm.parallel import follower, followers, network
+from greenroom.backends.llm.parallel import follower, followers, network, sums
 
 
 @pytest.fixture(scope="session")
@@ -66,5 +66,6 @@ def ranks(monkeypatch):
             self._thread.join(seconds)
 
     monkeypatch.setattr(followers, "Child", Thread)
+    monkeypatch.setattr(sums, "_SPIN_SECONDS", 0)  # These ranks share one GIL.
     monkeypatch.setattr(network.RankNetwork, "__init__", load)
     return loaded

@@ -14,6 +14,7 @@ import transformers as tf
 
 import greenroom as gr
 from generation import tiny
+from generation.heads import published
 from generation.scaling.calls import (
     SCHEMA,
     UNEVEN,
@@ -199,6 +200,26 @@ async def test_a_drafter_sees_the_states_of_every_stage(backend, uneven, ranks):
             await generate_all(llm, [(prompt, greedy(3)) for prompt in tiny.prompts(9, 7)])
     assert len(whole.seen) == 24
     torch.testing.assert_close(parted.seen, whole.seen, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "write"),
+    [
+        (gr.Medusa, published.medusa),
+        (gr.ReDrafter, published.redrafter),
+        (gr.Eagle, published.eagle3),
+    ],
+)
+async def test_trained_heads_draft_for_a_split_model(kind, write, ranks, tmp_path_factory):
+    target, heads = tmp_path_factory.mktemp("target"), tmp_path_factory.mktemp("heads")
+    model, (prompt,) = tiny.build(tf.LlamaConfig(**published.TARGET), target), tiny.prompts(9)
+    write(model, heads)
+    drafting = kind(heads, adaptive=False)
+    async with tiny.loaded(target, speculative=drafting, **split(2, 1)) as (engine, llm):
+        assert [(await llm.generate(prompt, greedy(6))).token_ids] == tiny.generate(
+            model, prompt, 6
+        )
+        assert report(engine).draft_tokens
 
 
 async def test_a_hand_over_crosses_between_any_two_layouts(uneven, ranks):
