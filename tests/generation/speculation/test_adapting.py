@@ -137,6 +137,7 @@ def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_no
     (alone,), (beside_three,) = (choose_nodes([chain], costs, load, 0) for load in (1, 4))
     assert (alone, beside_three) == ([*range(13)], [0, 1, 2, 3])
     assert choose_nodes([[0.5, 0.1, 0.5, 0]], costs, 1, 0) == [[0, 2, 1]]
+    assert [choose_nodes([[0.2]] * load, costs, load, 0)[0] for load in (1, 4)] == [[0], []]
 
 
 class Joiner:

@@ -13,6 +13,7 @@ from greenroom_actors.generation.speculation.costs import StepCosts
 from greenroom_actors.generation.speculation.tree import Tree
 
 _MARGIN = 1.02  # The figures are rough, so drafts must promise this much more than no drafts.
+_SHARED_MARGIN = 1.07  # In a shared step all pay for a draft, and only one may gain.
 _PROBING_SHARE = 0.015  # Of the time, for drafting deeper than seems to pay.
 _PAYBACK = 1.5  # Catching up is paid for at once, so it must promise to save this many times more.
 _NODES_PER_DEPTH = 8
@@ -45,11 +46,15 @@ def choose_nodes(
     ranked.sort(key=itemgetter(0), reverse=True)
     gains = np.exp(np.cumsum([0, *(gain for gain, _, _ in ranked)]))
     speeds = gains / (costs.seconds(load + np.arange(len(gains))) + drafting_seconds)
-    speeds[0] *= _MARGIN
+    speeds[0] *= _margin(load)
     chosen: list[list[int]] = [[] for _ in worths]
     for _, tree, node in ranked[: speeds.argmax()]:
         chosen[tree].append(node)
     return chosen
+
+
+def _margin(load: int) -> float:
+    return _MARGIN if load == 1 else _SHARED_MARGIN
 
 
 class DepthPolicy:
@@ -124,7 +129,9 @@ class DepthPolicy:
         speed_ups = (gains / steps).max(1)
         speed_up = float(speed_ups.max())
         return (
-            (int(speed_ups.argmax()) + 1, speed_up, level) if speed_up > _MARGIN else (0, 1, level)
+            (int(speed_ups.argmax()) + 1, speed_up, level)
+            if speed_up > _margin(load)
+            else (0, 1, level)
         )
 
     def _extend(self, reach: int) -> None:
