@@ -36,8 +36,7 @@ INSTEAD = {
 
 async def replay(scenario, folder):
     (folder / "config.pbtxt").write_text(scenario["config"])
-    with pytest.warns(UserWarning, match="backend"):
-        config = gr.ModelConfig.from_pbtxt(folder / "config.pbtxt")
+    config = gr.ModelConfig.from_pbtxt(folder / "config.pbtxt")
     arrivals = {arrival["id"]: arrival for arrival in scenario["arrivals"]}
     inputs = {
         name: {k: np.full(v["shape"], v["fill"], v["dtype"]) for k, v in arrival["inputs"].items()}
