@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole
+from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole, plain_str
 from greenroom_actors.errors import InvalidRequest
 from greenroom_runtime.clock import to_ns
 from greenroom_runtime.tensors import Home
@@ -50,6 +51,7 @@ class Options(Struct, frozen=True, gc=False):
     stream: bool = False
     parent: int | None = None  # On a model's call to another: the outer request's number, or 0.
     parameters: str = ""  # A protocol's own request parameters, as JSON, for a model.py.
+    caller_id: RequestId | None = None  # For a model.py too: an id that need not be unique.
 
 
 class Reply(Protocol):
@@ -151,7 +153,7 @@ def make_options(
             raise InvalidRequest(
                 f"outputs must be a list of one or more names, or None for all, not {outputs!r}."
             )
-        outputs = tuple(dict.fromkeys(names))
+        outputs = tuple(dict.fromkeys(map(plain_str, names)))
     if not isinstance(cache_salt, str | bytes):
         raise InvalidRequest(f"cache_salt must be str or bytes, not {type(cache_salt).__name__}.")
     if isinstance(request_id, str) and request_id[:1] == "#" and request_id[1:].isdigit():
@@ -161,7 +163,7 @@ def make_options(
         int(priority or 0),
         max(to_ns(queue_timeout), 1) if queue_timeout else 0,
         outputs,
-        cache_salt.encode(errors="surrogatepass") if isinstance(cache_salt, str) else cache_salt,
+        _digest(cache_salt) if cache_salt else b"",
         None if sequence_id is None else checked_id("sequence_id", sequence_id),
         bool(start),
         bool(end),
@@ -169,10 +171,15 @@ def make_options(
     )
 
 
+def _digest(salt: str | bytes) -> bytes:
+    """Options stay in the trace, which must not keep a caller's text, however long it is."""
+    return sha256(salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt).digest()
+
+
 def checked_id(what: str, value: object) -> str | int:
     if isinstance(value, str):
         if len(value) <= MAX_ID_LENGTH:
-            return value
+            return plain_str(value)
         raise InvalidRequest(f"{what} has {len(value)} characters; the limit is {MAX_ID_LENGTH}.")
     if (type(value) is int or is_whole(value, 0)) and 0 <= int(value) < 2**64:  # type: ignore[call-overload]
         return int(value)  # type: ignore[call-overload, no-any-return]

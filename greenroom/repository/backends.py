@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,9 @@ SUFFIXES = {
 }
 
 _LFS_POINTER = b"version https://git-lfs"
+_THREADS = "intra_op_thread_count"
+
+log = logging.getLogger("greenroom")
 
 
 def find_file(folder: Path, config: ModelConfig) -> tuple[Path, ModelConfig]:
@@ -65,7 +69,10 @@ def file_blueprint(
         from greenroom.repository.python.model import PythonModel, python_blueprint
 
         python = PythonModel(engine, name, version, file)
-        return python_blueprint(python, python.configure(config))
+        return python_blueprint(python, _with_warmup_rows(config, python.configure(config)))
+    read = {_THREADS} if config.backend == "onnxruntime" else set()
+    if unread := [key for key in config.parameters if key not in read]:
+        log.warning("Model %r: these parameters have no effect in greenroom: %s.", name, unread)
     if config.backend == "pytorch":
         module = read_torch_file(file)
         # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
@@ -75,8 +82,22 @@ def file_blueprint(
     if not (config.inputs and config.outputs) and config.dynamic_batching is False:
         # Triton turns batching on for a config that it has to complete.
         config = replace(config, dynamic_batching=DEFAULT_BATCHING)
-    made = graph.configure(config)
+    made = _with_warmup_rows(config, graph.configure(config))
     return tensor_blueprint(graph, made if made.max_batch_size else _unbatched(made))
+
+
+def _with_warmup_rows(given: ModelConfig, completed: ModelConfig) -> ModelConfig:
+    """Warm-up data was read with no rows, if it is the model that turned out to batch."""
+    if given.max_batch_size or not completed.max_batch_size:
+        return completed
+    rowless = {spec.name for spec in completed.inputs if spec.is_shape_tensor}
+    warmups = [
+        replace(
+            warmup, inputs={n: a if n in rowless else a[None] for n, a in warmup.inputs.items()}
+        )
+        for warmup in completed.model_warmup
+    ]
+    return replace(completed, model_warmup=warmups)
 
 
 def _unbatched(config: ModelConfig) -> ModelConfig:
@@ -97,7 +118,7 @@ def _check_contents(file: Path) -> None:
 
 
 def _threads(config: ModelConfig) -> int | None:
-    text = config.parameters.get("intra_op_thread_count", "0").strip()
+    text = config.parameters.get(_THREADS, "0").strip()
     if not (text.isascii() and text.isdecimal()):
-        raise ConfigError(f"intra_op_thread_count must be a whole number, not {text!r}.")
+        raise ConfigError(f"{_THREADS} must be a whole number, not {text!r}.")
     return int(text) or None

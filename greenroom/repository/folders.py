@@ -19,7 +19,11 @@ def checked_root(path: str | os.PathLike[str]) -> Path:
     if not os.path.isdir(root):
         problem = "is not a folder" if os.path.exists(root) else "does not exist"
         raise ConfigError(f"{root} {problem}. {layout}")
-    if os.path.exists(root / CONFIG_FILE):
+    if os.path.exists(root / CONFIG_FILE) and not any(
+        os.path.exists(root / name / CONFIG_FILE) or os.path.isdir(root / name / "1")
+        for name in model_names(root)
+        if not _VERSION.fullmatch(name)
+    ):
         raise ConfigError(f"{root} is one model's folder; give the folder above it. {layout}")
     return root
 

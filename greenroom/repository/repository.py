@@ -47,12 +47,13 @@ class Repository:
         self._engine = engine
         self._registry = engine._running()
         self._loading: set[str] = set()
+        self._served: set[str] = set()  # Which stay in service if their folders are deleted.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def index(self) -> list[IndexEntry]:
-        """Every model folder as it is now, and the state of its versions."""
+        """Every model that has a folder now or is still serving, and the state of its versions."""
         entries = []
-        for name in await self._names():
+        for name in sorted({*await self._names(), *filter(self._serves, self._served)}):
             reason = str(self.errors.get(name, ""))
             if loaded := loaded_entries(self._engine, name, reason):
                 entries += loaded
@@ -72,13 +73,18 @@ class Repository:
 
     async def unload(self, name: str, *, dependents: bool = False, grace: float = 30) -> None:
         """Unload every version, and with `dependents` the models of an ensemble's steps too."""
-        await self._read(name, folders.model_folder, self.path, name)
+        if not self._serves(name):
+            await self._read(name, folders.model_folder, self.path, name)
         async with self._lock(name):
             self.errors.pop(name, None)
+            self._served.discard(name)
             await unload_loaded(self._engine, name, dependents, grace)
 
     def __repr__(self) -> str:
         return f"<greenroom repository {str(self.path)!r}>"
+
+    def _serves(self, name: str) -> bool:
+        return name in self._served and name in self._engine
 
     async def _names(self) -> list[str]:
         return await self._read("repository", folders.model_names, self.path)
@@ -130,13 +136,16 @@ class Repository:
         except Error as error:
             if type(error) is Unavailable:
                 raise
+            if name in self._engine:  # Another of its versions did load.
+                return
             raise ConfigError(f"Ensemble {above[-1]!r} needs the model {name!r}. {error}") from None
 
     async def _load_versions(self, folder: Path, config: ModelConfig, versions: list[int]) -> None:
         engine, name, failures = self._engine, folder.name, list[Error]()
         self._loading.add(name)
+        self._served.add(name)
         try:
-            for version in versions:
+            for version in reversed(versions):  # Or an old one would pass for the latest a while.
                 try:
                     if config.ensemble_scheduling:
                         await engine.load(name, config, version=version)

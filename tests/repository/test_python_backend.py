@@ -92,6 +92,24 @@ async def test_the_life_cycle_and_its_arguments(engine, serve, shared, tmp_path,
     assert not list(tmp_path.rglob("__pycache__"))
 
 
+async def test_instances_start_in_turn_and_each_has_an_event_loop(engine, serve, shared):
+    source = """
+    loop = asyncio.get_event_loop()
+    def initialize(self, args):
+        seen.append(self.loop)
+        self.loop.run_until_complete(asyncio.sleep(0.02))
+        seen.append(self.loop)
+    def execute(self, requests):
+        return [answer(asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, [[7]])))]
+    """
+    model = await serve(python(source), BATCHED + "instance_group { kind: KIND_CPU count: 2 }")
+    assert await y_of(model, 0) == [7]
+    loops = shared[0]
+    assert loops[0] is loops[1] is not loops[2] is loops[3]
+    await engine.unload("m")
+    assert all(loop.is_closed() for loop in loops)
+
+
 async def test_a_batch_is_a_list_of_requests_and_an_error_fails_only_its_own(serve):
     source = """
     def execute(self, requests):
@@ -206,6 +224,9 @@ async def test_the_type_and_string_helpers(serve):
     assert utils.triton_string_to_numpy("TYPE_STRING") is np.object_
     assert (utils.numpy_to_triton_type(np.float32), utils.triton_to_numpy_type(9)) == (11, np.int64)
     assert utils.Tensor("t", np.ones(1, np.uint8)).triton_dtype() == 2
+    assert utils.Tensor.from_dlpack(
+        "t", utils.Tensor("t", np.frombuffer(b"\7", np.uint8)).to_dlpack()
+    ).as_numpy().tolist() == [7]
     assert utils.get_output_config_by_name({"output": [{"name": "y"}]}, "y") == {"name": "y"}
 
 
@@ -264,6 +285,7 @@ async def test_models_keep_their_own_modules_and_a_reload_sees_an_edit(engine, l
             f"{name}/1/kit/deep.py": "from . import leaf\nONE = leaf.ONE",
             f"{name}/1/kit/leaf.py": "ONE = 1",
             f"{name}/1/numpy.py": "raise SystemExit",
+            f"{name}/1/triton_python_backend_utils.py": "raise SystemExit",
             f"{name}/numbers_.py": f"N = {factor}",
         }
     repository = await load(files)
@@ -407,16 +429,38 @@ async def execute(self, requests):
 
 
 @pytest.mark.parametrize(
-    ("target", "kind", "cause"),
-    [("absent", gr.Unavailable, "No model named"), ("m", gr.InvalidRequest, "called itself")],
+    ("define", "call", "kind", "cause"),
+    [
+        ("def", "self.call('absent', request).exec()", gr.Unavailable, "No model named"),
+        ("def", "self.call('many', request).exec()", gr.InvalidRequest, "with decoupled=True"),
+        ("def", "self.call('m', request).exec()", gr.InvalidRequest, "called itself"),
+        ("async def", "await self.call('m', request).async_exec()", gr.InvalidRequest, "itself"),
+    ],
 )
-async def test_a_failed_call_is_a_response_with_an_error(serve, target, kind, cause):
+async def test_a_failed_call_is_a_response_with_an_error(serve, define, call, kind, cause):
     source = f"""
-def execute(self, requests):
-    return [self.relay(self.call({target!r}, requests[0]).exec())]
+{define} execute(self, requests):
+    (request,) = requests
+    return [self.relay({call})]
 """
+    model = await serve(python(CALL + source), many=(each("x"), BATCHED + DECOUPLED))
     with pytest.raises(kind, match=cause):
-        await (await serve(python(CALL + source))).infer(x(1))
+        await model.infer(x(1))
+
+
+async def test_a_request_id_reaches_an_ensembles_steps_and_a_called_model(
+    engine, serve, load, shared
+):
+    source = """
+def execute(self, requests):
+    seen.append(requests[0].request_id())
+    return [self.relay(self.call("inner", requests[0]).exec())]
+"""
+    inner = each("seen.append(request.request_id()) or x")
+    await serve(python(CALL + source), inner=(inner, BATCHED))
+    await load({"e/config.pbtxt": chain("m"), "f/config.pbtxt": chain("e")}, models=["f"])
+    await engine["f"].infer(x(1), request_id="outer")
+    assert shared[0] == ["outer", "same"]
 
 
 async def test_a_model_reads_a_decoupled_one_and_an_ensemble_relays_it(engine, serve, load, shared):

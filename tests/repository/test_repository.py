@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import io
+import shutil
 import warnings
 from pathlib import Path
 
@@ -79,6 +80,44 @@ async def test_an_onnx_config_is_completed_only_where_triton_would(
     assert await asyncio.gather(*(y_of(engine["m"], n) for n in range(3))) == [[0], [2], [4]]
     assert engine["m"].config.max_batch_size == max_batch_size
     assert engine.stats().models["m"].batch_sizes == batches
+
+
+async def test_a_warm_up_gains_rows_where_the_model_completes_its_batch_size(load):
+    warm = """model_warmup { batch_size: 1
+    inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 zero_data: true } } }"""
+    source = python("""
+    def auto_complete_config(config):
+        config.set_max_batch_size(4)
+        return config
+    def execute(self, requests):
+        assert x_of(requests[0]).shape == (1, 3)
+        return [answer([[0]])]
+    """)
+    files = {"a/1/model.onnx": scaling_onnx(2), "b/1/model.py": source}
+    assert not (await load(files | {"a/config.pbtxt": warm, "b/config.pbtxt": warm})).errors
+
+
+async def test_a_parameter_that_is_not_read_is_named(load, caplog):
+    keys = "intra_op_thread_count", "execution_mode"
+    config = "".join(f'parameters {{ key: "{k}" value {{ string_value: "1" }} }}' for k in keys)
+    await load({"m/1/model.onnx": scaling_onnx(2), "m/config.pbtxt": config})
+    assert "no effect in greenroom: ['execution_mode']" in caplog.text
+
+
+async def test_a_model_whose_folder_is_deleted_is_listed_until_it_is_unloaded(
+    engine, load, tmp_path
+):
+    repository = await load({"m/1/model.onnx": scaling_onnx(2)})
+    shutil.rmtree(tmp_path / "m")
+    assert [entry.state for entry in await repository.index()] == ["READY"]
+    await repository.unload("m")
+    assert ("m" in engine, await repository.index()) == (False, [])
+
+
+async def test_an_ensemble_runs_the_versions_that_did_load(engine, load):
+    files = VERSIONS | {"m/10/model.onnx": "", "m/config.pbtxt": "version_policy { all {} }"}
+    repository = await load(files | {"e/config.pbtxt": chain("m")})
+    assert (list(repository.errors), await y_of(engine["e"], 1)) == (["m"], [2])
 
 
 async def test_the_file_may_be_renamed_or_be_a_folder(engine, load):
@@ -172,7 +211,7 @@ BROKEN = {
 
 async def test_each_broken_model_is_reported_once_and_the_rest_serve(engine, load, caplog):
     files = {f"{m}/{path}": text for m, (own, _) in BROKEN.items() for path, text in own.items()}
-    litter = {".git/HEAD": "", "__MACOSX/a": "", "README.md": ""}
+    litter = {".git/HEAD": "", "__MACOSX/a": "", "README.md": "", "config.pbtxt": "a template"}
     repository = await load(files | litter | {"good/1/model.py": each("x + 1")})
     assert await y_of(engine["good"], 1) == [2]
     index = {entry.name: entry for entry in await repository.index()}

@@ -97,7 +97,14 @@ class EnsembleScheduler(Scheduler):
             shell.refused(error, options, form.rows if form else 0, form)
             raise
         request.level = asked.priority
-        inner = replace(asked, request_id=None, outputs=None, stream=False, parent=request.number)
+        inner = replace(
+            asked,
+            request_id=None,
+            caller_id=asked.request_id if asked.caller_id is None else asked.caller_id,
+            outputs=None,
+            stream=False,
+            parent=request.number,
+        )
         run = self._runs[request] = Run(request, self._plan(form.outputs), inner)
         if asked.sequence_id:
             (turns := self._turns.setdefault(asked.sequence_id, deque())).append(run)

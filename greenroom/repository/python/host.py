@@ -31,7 +31,7 @@ class Host:
         self.name = name
         self.version = version
         self.folder = folder
-        self.thread = threading.get_ident()
+        self.blocking_threads = {threading.get_ident()}  # While these wait, so does the instance.
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         try:

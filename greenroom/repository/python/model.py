@@ -7,9 +7,9 @@ import inspect
 import json
 import logging
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,8 @@ class PythonModel(Model):
         self._name = name
         self._version = version
         self._file = file
+        # Written for a process of its own, a model may not start safely on two threads at once.
+        self._starting = threading.Lock()
 
     def configure(self, config: ModelConfig | None) -> ModelConfig:
         config = config or ModelConfig()
@@ -53,8 +55,8 @@ class PythonModel(Model):
             )
         if "EXECUTION_ENV_PATH" in config.parameters:
             log.warning("Model %r runs in this Python, not in its EXECUTION_ENV_PATH.", self._name)
-        with closing(modules := ModelModules(self._make_host())):
-            complete = getattr(self._read_class(modules), "auto_complete_config", None)
+        with self._imported(self._make_host()) as model_class:
+            complete = getattr(model_class, "auto_complete_config", None)
             if complete is None:
                 return config
             completed = complete(completion.ModelConfig(config, self._name))
@@ -81,9 +83,9 @@ class PythonModel(Model):
         }
         self._decoupled = instance.config.decoupled
         self._loop: asyncio.AbstractEventLoop | None = None
-        with ExitStack() as opened:
-            modules = opened.enter_context(closing(ModelModules(self._make_host())))
-            self._model = self._read_class(modules)()
+        self._host = self._make_host()
+        with self._starting, ExitStack() as opened:
+            self._model = opened.enter_context(self._imported(self._host))()
             if hasattr(self._model, "initialize"):
                 self._model.initialize(arguments)
             self._opened = opened.pop_all()
@@ -110,20 +112,28 @@ class PythonModel(Model):
                 self._model.finalize()
         del self._model
 
-    def _read_class(self, modules: ModelModules) -> Any:
-        found = getattr(modules.open(self._file), "TritonPythonModel", None)
-        if not hasattr(found, "execute"):
-            raise ConfigError(
-                f"{self._file} must define a class TritonPythonModel with execute(self, requests)."
-            )
-        return found
+    @contextmanager
+    def _imported(self, host: Host) -> Iterator[Any]:
+        with _current_loop(), closing(ModelModules(host)) as modules:
+            found = getattr(modules.open(self._file), "TritonPythonModel", None)
+            if not hasattr(found, "execute"):
+                raise ConfigError(
+                    f"{self._file} must define a class TritonPythonModel with "
+                    "execute(self, requests)."
+                )
+            yield found
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         """An `async def execute` may block, so it gets a loop of its own."""
         if self._loop is None:
             self._loop = loop = asyncio.new_event_loop()
             name = f"greenroom {self._name} loop"
-            threading.Thread(target=_run_until_stopped, args=[loop], name=name, daemon=True).start()
+            thread = threading.Thread(
+                target=_run_until_stopped, args=[loop], name=name, daemon=True
+            )
+            thread.start()
+            if thread.ident and not self._decoupled:
+                self._host.blocking_threads.add(thread.ident)
             self._opened.callback(loop.call_soon_threadsafe, loop.stop)
         return asyncio.run_coroutine_threadsafe(_contained(work), self._loop)
 
@@ -152,6 +162,18 @@ def python_blueprint(model: PythonModel, config: ModelConfig) -> Blueprint:
         lambda *_: RequestCollector(layout, schedulers[-1]),
         make_scheduler=make_scheduler,
     )
+
+
+@contextmanager
+def _current_loop() -> Iterator[None]:
+    """Triton calls a model on a main thread, where `asyncio.get_event_loop` gives a loop."""
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(None)
+        if not loop.is_running():  # On a thread of the model's own.
+            loop.close()
 
 
 async def _contained(work: Coroutine[Any, Any, Any]) -> Any:

@@ -18,6 +18,8 @@ from typing import Any
 from greenroom.repository.python import utils
 from greenroom.repository.python.host import HOST_KEY, Host
 
+_UTILS = "triton_python_backend_utils"
+
 _numbers = count(1)
 
 
@@ -29,7 +31,7 @@ class ModelModules:
         self._local: dict[str, bool] = {}
 
     def open(self, file: Path) -> ModuleType:
-        sys.modules.setdefault("triton_python_backend_utils", utils)
+        sys.modules.setdefault(_UTILS, utils)
         package = ModuleSpec(self._package, None, is_package=True)
         package.submodule_search_locations = self._folders
         sys.modules[self._package] = module_from_spec(package)
@@ -54,6 +56,8 @@ class ModelModules:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
+        if name == _UTILS:  # Many repositories hold a copy, which only Triton can complete.
+            return utils
         top = name.partition(".")[0]
         if level or not self._is_local(top):
             return builtins.__import__(name, globals, locals, fromlist, level)

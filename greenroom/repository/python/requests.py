@@ -99,28 +99,32 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> Answer:
         """A failure comes back as a response that has an error."""
-        blocks_instance = threading.get_ident() == self._host.thread
         try:
-            return self._host.run(self._call(decoupled, blocks_instance))
+            return self._host.run(self._call(decoupled, threading.get_ident()))
         except Error as error:
             return self._failed(error, decoupled)
 
     async def async_exec(self, decoupled: bool = False) -> Answer:
         try:
-            return await asyncio.wrap_future(self._host.start(self._call(decoupled, False)))
+            call = self._call(decoupled, threading.get_ident())
+            return await asyncio.wrap_future(self._host.start(call))
         except Error as error:
             return self._failed(error, decoupled)
 
-    async def _call(self, streams: bool, blocks_instance: bool) -> Answer:
+    async def _call(self, streams: bool, thread: int) -> Answer:
         host = self._host
         shell = host.registry.find(*self._target)
         if not isinstance(shell.scheduler.blueprint.intake, TensorIntake):
             raise InvalidRequest(f"Model {shell.model_name!r} does not take and give tensors.")
         itself = (shell.model_name, shell.version) == (host.name, host.version)
-        if itself and blocks_instance and len(shell.scheduler.instances) == 1:
+        if itself and thread in host.blocking_threads and len(shell.scheduler.instances) == 1:
             raise InvalidRequest(
                 f"Model {host.name!r} called itself, and its only instance would wait for ever. "
                 "Give it more instances."
+            )
+        if shell.scheduler.streams and not streams:
+            raise InvalidRequest(
+                f"Model {shell.model_name!r} answers many times. Call it with decoupled=True."
             )
         options = self._options(shell, streams)
         inputs = {tensor.name(): tensor.as_numpy() for tensor in self._inputs}
@@ -135,7 +139,7 @@ class InferenceRequest:
             raise
 
     def _options(self, shell: Shell, streams: bool) -> Options:
-        """Without the id, since models reuse theirs, and a live id cannot be used twice."""
+        """The id is not the `request_id`: models reuse theirs, and a live one must be unique."""
         scheduler = shell.scheduler
         stateful = scheduler.config.sequence_batching or (
             isinstance(scheduler, EnsembleScheduler) and scheduler.stateful
@@ -150,7 +154,7 @@ class InferenceRequest:
             end=bool(flags & SEQUENCE_END),
             stream=streams,
         )
-        return replace(options, parent=0, parameters=self._parameters)
+        return replace(options, parent=0, parameters=self._parameters, caller_id=self._id)
 
     def _failed(self, error: Error, decoupled: bool) -> Answer:
         response = InferenceResponse(error=to_triton(error))
@@ -207,12 +211,14 @@ class ReceivedRequest(InferenceRequest):
     ) -> None:
         self._collector = collector
         self._request = request
+        self._parameters = (request.options or _NO_OPTIONS).parameters  # Its end drops them.
         self._step = step
         self._inputs = inputs
         self._flags = step.start * SEQUENCE_START + step.end * SEQUENCE_END if step else 0
 
     def request_id(self) -> str:
-        request_id = (self._request.options or _NO_OPTIONS).request_id
+        options = self._request.options or _NO_OPTIONS
+        request_id = options.request_id if options.caller_id is None else options.caller_id
         return "" if request_id is None else str(request_id)
 
     def correlation_id(self) -> SequenceId:
@@ -220,9 +226,6 @@ class ReceivedRequest(InferenceRequest):
 
     def timeout(self) -> int:
         return (self._request.options or _NO_OPTIONS).timeout_ns // 1000
-
-    def parameters(self) -> str:
-        return (self._request.options or _NO_OPTIONS).parameters or "{}"
 
     def requested_output_names(self) -> list[str]:
         return list(self._request.form.outputs or self._collector.layout.outputs)

@@ -109,7 +109,8 @@ class Tensor:
         return True
 
     def to_dlpack(self) -> Any:
-        return self._array.__dlpack__()
+        # A capsule cannot say that it is read-only, so NumPy will not make one of such an array.
+        return (self._array if self._array.flags.writeable else self._array.copy()).__dlpack__()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._array.__dlpack__(**options)
