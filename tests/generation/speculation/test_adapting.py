@@ -46,7 +46,7 @@ class Machine:
         self.cost, self.drafting = cost, drafting
         self.planner, self.random = Planner(limits(), {int: guess}), random.Random(0)
 
-    def speed_up(self, requests, chance, steps=400, prompt=0):
+    def speed_up(self, requests, chance, steps=400, prompt=0, gives_drafts=True):
         """With a `prompt`, the proposer must read all that the target has before it drafts."""
         slots = [
             SimpleNamespace(drafting=Drafting(Speculation()), prompt=[0], known=1, max_length=999)
@@ -70,9 +70,9 @@ class Machine:
             rows = sum(map(bool, depths))
             behind = sum(count for count, depth in zip(unread, depths) if depth)
             first = self.cost(rows + behind) - self.cost(rows)
-            drafting = self.drafting * (first + max(depths) * self.cost(rows))
+            drafting = gives_drafts * self.drafting * (first + max(depths) * self.cost(rows))
             unread = [(count + 1) * bool(prompt and not d) for count, d in zip(unread, depths)]
-            trees = [Tree.chain([1] * depth) if depth else None for depth in depths]
+            trees = [Tree.chain([1] * d) if d and gives_drafts else None for d in depths]
             self.planner.take(int, walks, depths, trees, drafting * noise, free=free)
             self.planner.choose()
             spent += self.cost(tokens) + drafting
@@ -125,10 +125,23 @@ def test_a_draft_model_reads_a_prompt_only_where_outputs_are_long_enough():
     for length, steps in (3, 3), (400, 200):
         machine = Machine(cpu, 0.2, guess=0.3)
         machine.speed_up(1, 0.85)
-        machine.planner.ended(length)
+        machine.planner.ended(length, cut_short=False)
         speed_ups.append(machine.speed_up(1, 0.85, steps, prompt=400))
     assert speed_ups[0] == pytest.approx(1)
     assert speed_ups[1] > 1.4
+
+
+def test_a_warm_up_or_a_prefill_does_not_make_outputs_seem_short():
+    fresh, warmed = Machine(cpu, 0.2, guess=0.2), Machine(cpu, 0.2, guess=0.2)
+    warmed.planner.ended(1, cut_short=True)
+    assert warmed.speed_up(1, 0.85, 20, prompt=40) == fresh.speed_up(1, 0.85, 20, prompt=40) > 1.2
+
+
+def test_a_request_too_long_for_a_draft_model_does_not_make_it_seem_cheap():
+    machine = Machine(cpu, 0.6, guess=0.6)
+    machine.speed_up(1, 0.3, 100)
+    machine.speed_up(1, 0.3, 100, gives_drafts=False)
+    assert machine.speed_up(1, 0.3, 100) > 0.95
 
 
 def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_none():

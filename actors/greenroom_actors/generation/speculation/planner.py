@@ -47,8 +47,10 @@ class Planner:
             self._load, self._least_worth = load, least_worth(self._costs, load)
         self._drafting_seconds = 0.0
 
-    def ended(self, length: int) -> None:
-        """An output of this length is complete."""
+    def ended(self, length: int, *, cut_short: bool) -> None:
+        """An output is complete. One that its limit cut says only that outputs can be so long."""
+        if cut_short and length < self._usual_length:
+            return
         self._outputs = min(self._outputs + 1, _LENGTH_MEMORY)
         self._usual_length += (length - self._usual_length) / self._outputs
 
@@ -97,6 +99,8 @@ class Planner:
         """The trees that a proposer gave for these depths, and how long it took."""
         self._drafting_seconds += seconds
         adapted = catching_up = False
+        # A request that a proposer has no room for says nothing of its cost, or of its worth.
+        depths = [0 if tree is None else depth for depth, tree in zip(depths, trees, strict=True)]
         for walk, depth, tree in zip(walks, depths, trees, strict=True):
             if not walk.work.samples:
                 continue  # Still in its prompt, so any tree that it came with must stay.
@@ -110,7 +114,7 @@ class Planner:
             drafting.acceptance = drafting.acceptance or Acceptance(self._acceptance[kind])
             if worths := drafting.acceptance.worth(tree) if tree else []:
                 self._offers.append((drafting, worths))
-            if depth and not free:
+            if tree and depth and not free:
                 self._depth[kind].observe_tree(tree, worths, depth)
         if adapted and not free:
             self._depth[kind].observe_time(

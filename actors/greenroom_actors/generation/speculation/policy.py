@@ -64,6 +64,7 @@ class DepthPolicy:
         self._costs = costs
         self._worths = np.zeros((0, _NODES_PER_DEPTH))  # Of the best nodes at each depth, lately.
         self._trees = np.zeros((0, 1))  # How many that rests on.
+        self._deepest = 0  # That has been tried.
         self._level_cost = level_cost  # Of one depth, as a share of the same requests' plain step.
         self._credit = 0.0  # In steps.
         self._probing = 0.0  # The share of the last depth that was a probe.
@@ -75,7 +76,7 @@ class DepthPolicy:
 
         For each: the tokens that the proposer must first read, and those likely still to come.
         """
-        reach = min(reach, len(self._worths) + 1)  # A new depth is tried only after the one before.
+        reach = min(reach, self._deepest + 1)  # A new depth is tried only after the one before.
         self._extend(reach)
         best, speed_up, price = self._best(len(unread), load, reach)
         drafts = [True] * len(unread)
@@ -107,11 +108,12 @@ class DepthPolicy:
         elif not catching_up:
             self._level_cost = known + 0.2 * min(found - known, known / 2)
 
-    def observe_tree(self, tree: Tree | None, worths: Sequence[float], depth: int) -> None:
+    def observe_tree(self, tree: Tree, worths: Sequence[float], depth: int) -> None:
         """What the proposer gave when it was asked for this depth."""
         self._extend(depth)
+        self._deepest = max(self._deepest, depth)
         levels: list[list[float]] = [[0.0] * _NODES_PER_DEPTH for _ in range(depth)]
-        for level, worth in zip(tree.depths if tree else (), worths):
+        for level, worth in zip(tree.depths, worths):
             if level <= depth:
                 levels[level - 1].append(worth)
         found = np.array([sorted(level, reverse=True)[:_NODES_PER_DEPTH] for level in levels])

@@ -71,7 +71,9 @@ class Speculator:
         planner.begin(len(step.buffers.token_ids), perf_counter() - began, going_on)
         for walk in walks:
             if outputs := walk.work.lease.slot.outputs:
-                planner.ended(len(outputs[0].tokens))
+                planner.ended(
+                    len(outputs[0].tokens), cut_short=outputs[0].finish_reason == "length"
+                )
         states = self._network.states()
         by_kind: dict[type, list[Walk]] = {}
         for walk in going_on:
