@@ -17,12 +17,13 @@ class Bias(Struct, frozen=True):
 class Guess(Struct, frozen=True, gc=False):
     """A draft token, which is taken if its chance is at least `bar` times that by its own logits.
 
-    A bar drawn at random keeps the target's distribution. A fixed one is lossy.
+    A bar drawn at random keeps the target's distribution. A fixed one is `lossy`.
     """
 
     token: int
     logits: Any  # None if the token was certain.
     bar: float
+    lossy: bool = False
 
 
 class Draw(Struct, frozen=True, gc=False):

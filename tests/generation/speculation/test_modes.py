@@ -145,6 +145,9 @@ class TestDraftModel(SmallProof):
             told.clear()
             await llm.generate(prompts[0], long(2))
             assert told == [1]  # The other 20 are a cached prefix.
+            told.clear()
+            await llm.generate(await llm.prefill(prompts[0], long(3)))
+            assert told == [22]
 
     async def test_its_logits_reach_the_target_without_a_copy(
         self, folder, speculative, prompts, monkeypatch
@@ -233,12 +236,18 @@ class TestExternalDraft(SmallProof):
             assert await first(acceptance_threshold=chance * 0.99) == second
             assert await first(acceptance_threshold=chance * 1.01) == plain.token_ids[0]
             assert await first() == plain.token_ids[0]
-            assert await first(long(4, bad_words=[[second]]), acceptance_threshold=1e-9) != second
+            assert await first(long(4, bad_words=[[second]]), acceptance_threshold=1e-99) != second
             unsure = np.zeros((1, FEW_TOKENS), np.float32)  # So the ratio is nine times the chance.
             assert await first(logits=unsure, acceptance_threshold=min(chance * 8.9, 1)) == second
             for seed in range(8):
                 sampling = gr.Sampling(max_new_tokens=1, seed=seed)
                 assert await first(sampling, acceptance_threshold=chance * 0.99) == second
+                # A draft that falls short has no say, so the model may still draw that token.
+                own = (await llm.generate(prompts[0], sampling)).token_ids
+                strict = gr.Draft(own, acceptance_threshold=1)
+                assert (
+                    await llm.generate(prompts[0], sampling, speculative=strict)
+                ).token_ids == own
 
     async def test_a_seed_fixes_the_output_however_the_draft_is_cut(self, folder, prompts):
         outputs = []

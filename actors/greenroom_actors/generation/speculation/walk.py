@@ -106,6 +106,6 @@ def _guess(slot: Slot, node: int) -> Guess | None:
     child = tree.children[node][0]
     logits = None if tree.logits is None else tree.logits[child]
     if drafting.threshold is not None:
-        return Guess(tree.tokens[child], logits, drafting.threshold)
+        return Guess(tree.tokens[child], logits, drafting.threshold, lossy=True)
     assert slot.random is not None
     return Guess(tree.tokens[child], logits, 1 - slot.random.random())

@@ -9,8 +9,8 @@ from greenroom_actors.generation.draws import Guess
 def weigh_guess(weights: Tensor, guess: Guess) -> Tensor | None:
     """None if the guess is accepted, or else the weights to draw another token by.
 
-    With the target's chances p and the draft's q, a draft passes if p / q reaches its bar, and
-    what p has beyond q replaces it if not. For a bar drawn at random, the token then follows p.
+    With the target's chances p and the draft's q, a draft passes if p / q reaches its bar. For a
+    bar drawn at random, what p has beyond q replaces it if not, so that the token follows p.
     """
     target = weights / weights.sum()
     if guess.logits is None:
@@ -18,7 +18,10 @@ def weigh_guess(weights: Tensor, guess: Guess) -> Tensor | None:
         draft[guess.token] = 1
     else:
         draft = torch.as_tensor(guess.logits).to(target).softmax(0)
-    if target[guess.token] / draft[guess.token] >= guess.bar:
+    # As a Python float, since in float32 a tiny bar is 0, which even a banned token reaches.
+    if float(target[guess.token] / draft[guess.token]) >= guess.bar:
         return None
+    if guess.lossy:
+        return weights
     rest = (target - draft).clamp_(min=0)
     return rest if rest.sum() > 0 else weights

@@ -77,7 +77,8 @@ class DraftModelProposer(Proposer[DraftModel]):
 
     def unread(self, turn: Turn[DraftModel]) -> int:
         # A prefix that the target found in its cache is shared, so reading it once serves many.
-        shared: int = turn.state.setdefault("shared", turn.start)
+        # A prompt that was handed over is not.
+        shared: int = turn.state.setdefault("shared", 0 if turn.slot.keys is None else turn.start)
         if (seat := self._seats.get(turn.slot)) is None:
             return turn.stop - shared + turn.slot.source_length
         return max(turn.start - seat.lease.computed, 0)
