@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
+
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.errors import ConfigError, InvalidRequest
 from greenroom_actors.generation.speculation.options import Speculation
@@ -42,6 +44,8 @@ class Draft(Speculation):
             fields.share("acceptance_threshold")
         if self.logits is not None:
             torch = require("torch", extra="llm", needed_for="gr.Draft")
+            if isinstance(self.logits, np.ndarray):  # PyTorch takes none read-only or reversed.
+                fields.store("logits", np.require(self.logits, requirements="WC"))
             try:
                 logits = torch.as_tensor(self.logits).detach()
             except (TypeError, ValueError, RuntimeError) as error:

@@ -38,6 +38,14 @@ def test_bad_options(make, error, cause):
         make()
 
 
+def test_logits_are_borrowed_unless_pytorch_cannot_take_them_as_they_are():
+    rows = np.arange(6, dtype=np.float32).reshape(2, 3)
+    received = np.frombuffer(rows.tobytes(), np.float32).reshape(2, 3)
+    for given in rows, received, rows[::-1]:
+        logits = gr.Draft([1, 2], logits=given).logits.numpy()
+        assert (logits == given).all() and np.shares_memory(logits, given) == (given is rows)
+
+
 async def test_a_bad_request_fails_alone(small_pair):
     row, first = np.zeros((1, FEW_TOKENS), np.float32), np.arange(FEW_TOKENS) == 0
     refused = {

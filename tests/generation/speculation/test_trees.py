@@ -17,7 +17,17 @@ from generation.test_families import poisoned_cache  # noqa: F401
 from greenroom.backends.llm.speculation.proposer import Proposer
 from greenroom_actors.generation.speculation.drafting import Checked
 from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.generation.speculation.tree import ROOT, Tree
+
+
+def from_paths(paths):
+    """Paths that start alike share nodes."""
+    nodes = {}
+    for path in paths:
+        node = ROOT
+        for token in path:
+            node = nodes.setdefault((node, token), len(nodes))
+    return Tree([token for _, token in nodes], [parent for parent, _ in nodes])
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Oracle(Speculation, Proposer):
             [*right[:at], pick.randrange(9), pick.randrange(9)] for at in range(len(right) + 1)
         ]
         paths.insert(pick.randint(0, len(paths)), right)
-        return Tree.from_paths(paths) if turn.depth else None
+        return from_paths(paths) if turn.depth else None
 
 
 async def check(engine, llm, prompts, **options):
@@ -118,7 +128,7 @@ async def test_a_proposer_is_shown_the_states_of_the_tokens_that_were_kept(tmp_p
 
 
 def test_the_mask_shows_each_node_its_ancestors_and_all_before_the_root():
-    tree = Tree.from_paths([[7, 8], [9], [7, 5, 6]])
+    tree = from_paths([[7, 8], [9], [7, 5, 6]])
     assert (tree.tokens, tree.parents) == ([7, 8, 9, 5, 6], [-1, 0, -1, 0, 3])
     checked = Checked(tree, [0, 2, 3, 4])
     assert (checked.tokens, checked.depths) == ([7, 9, 5, 6], [1, 1, 2, 3])

@@ -1,6 +1,6 @@
 """A tree of draft tokens, which hangs from a request's last known token. A chain is a tree."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 ROOT = -1
@@ -52,22 +52,6 @@ class Tree:
     @classmethod
     def chain(cls, tokens: Sequence[int], *, logits: Any = None) -> Self:
         return cls(tokens, range(ROOT, len(tokens) - 1), logits=logits)
-
-    @classmethod
-    def from_paths(
-        cls, paths: Iterable[Sequence[int]], chances: Sequence[Sequence[float]] | None = None
-    ) -> Self:
-        """Paths that start alike share nodes. `chances` has one for each token of each path."""
-        nodes: dict[tuple[int, int], int] = {}
-        best: list[float] = []
-        for index, path in enumerate(paths):
-            node = ROOT
-            for depth, token in enumerate(path):
-                node = nodes.setdefault((node, token), len(nodes))
-                if chances is not None and node == len(best):
-                    best.append(chances[index][depth])
-        tokens, parents = [token for _, token in nodes], [parent for parent, _ in nodes]
-        return cls(tokens, parents, chances=None if chances is None else best)
 
     def __len__(self) -> int:
         return len(self.tokens)
