@@ -56,6 +56,7 @@ class Fields:
     def share(self, field: str) -> None:
         if not is_seconds(value := getattr(self._config, field)) or value > 1:
             self._expected(field, "a share from 0 to 1")
+        self.store(field, float(value))
 
     def choice(self, field: str, choices: Iterable[str], prefix: str = "") -> None:
         name = str(getattr(self._config, field)).upper().removeprefix(prefix)
@@ -106,6 +107,11 @@ class Fields:
 
 def is_whole(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def plain_str(text: str) -> str:
+    """Without its subclass, such as an enum's or NumPy's, which another process may not know."""
+    return str.__str__(text)
 
 
 def is_seconds(value: object) -> bool:
