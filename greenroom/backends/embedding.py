@@ -1,6 +1,7 @@
 """A Sentence Transformers checkpoint as a `@batched` function from text to its vector."""
 
 import json
+import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _POOLINGS = {
     "max_tokens": "max",
     "lasttoken": "lasttoken",
 }
+_REMEDY = "Wrap it in a @gr.batched function of your own."
 
 
 def sentence_embedder(
@@ -39,23 +41,31 @@ class _Encoder:
         ):
             raise ConfigError(
                 f"{source} is made of the modules {list(paths)}, and greenroom serve runs "
-                "Transformer, Pooling and Normalize. Wrap it in a @gr.batched function of your own."
+                f"Transformer, Pooling and Normalize. {_REMEDY}"
             )
         self._normalize = "Normalize" in paths
-        self._pooling = _pooling(
-            source, _read_json(source, f"{paths['Pooling']}/config.json") or {}
-        )
-        settings = _read_json(source, "sentence_bert_config.json") or {}
+        folder = paths["Transformer"]
+        pooling = _read_json(source, posixpath.join(paths["Pooling"], "config.json")) or {}
+        self._pooling = _pooling(source, pooling)
+        settings = _read_json(source, posixpath.join(folder, "sentence_bert_config.json")) or {}
         prompts = _read_json(source, "config_sentence_transformers.json") or {}
         self._prompt = prompts.get("prompts", {}).get(prompts.get("default_prompt_name"), "")
+        if self._prompt and not pooling.get("include_prompt", True):
+            raise ConfigError(f"{source} leaves its prompt out of the pooling. {_REMEDY}")
         self._lower = settings.get("do_lower_case", False)
         self._torch = torch = _library("torch")
-        auto, folder = _library("transformers"), paths["Transformer"]
-        self._tokenizer = auto.AutoTokenizer.from_pretrained(source, subfolder=folder)
+        auto, options = _library("transformers"), {"subfolder": folder, "trust_remote_code": False}
+        self._tokenizer = auto.AutoTokenizer.from_pretrained(source, **options)
         self._tokenizer.padding_side = "right"  # Or padding would shift a text's positions.
-        model = auto.AutoModel.from_pretrained(
-            source, subfolder=folder, dtype=getattr(torch, dtype)
+        model, report = auto.AutoModel.from_pretrained(
+            source, dtype=getattr(torch, dtype), output_loading_info=True, **options
         )
+        # Transformers fills these at random, as for a checkpoint that needs code of its own.
+        if missing := sorted(key for key in report["missing_keys"] if "pooler." not in key):
+            raise ConfigError(
+                f"{source} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
+                f"{missing[0]}. {_REMEDY}"
+            )
         self._model = model.to(device).eval()
         self._max_tokens = settings.get("max_seq_length") or min(
             self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
@@ -95,7 +105,7 @@ def _pooling(source: str, settings: dict[str, Any]) -> str:
     if len(modes) != 1 or modes[0] not in _POOLINGS.values():
         raise ConfigError(
             f"{source} pools its tokens by {modes}, and greenroom serve runs one of "
-            f"{list(_POOLINGS.values())}. Wrap it in a @gr.batched function of your own."
+            f"{list(_POOLINGS.values())}. {_REMEDY}"
         )
     return str(modes[0])
 
