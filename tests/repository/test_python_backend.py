@@ -492,6 +492,19 @@ async def test_a_model_loads_and_unloads_another(engine, load, shared):
     assert "other" not in engine
 
 
+async def test_a_model_that_unloads_itself_still_answers(engine, serve):
+    assert await y_of(await serve(each("pb_utils.unload_model('m') or x")), 1) == [1]
+    await until(lambda: "m" not in engine)
+
+
+async def test_an_ensemble_asks_to_be_reloaded_once_a_step_is_decoupled(engine, serve, load):
+    await serve(each("x"))
+    await load({"e/config.pbtxt": chain("m")}, models=["e"])
+    await load({"m/config.pbtxt": BATCHED + DECOUPLED}, models=["m"])
+    with pytest.raises(gr.Unavailable, match=r"In step 'm' .* Load the ensemble again"):
+        await engine["e"].infer(x(1))
+
+
 async def test_a_sequence_brings_its_controls_flags_id_and_state(serve):
     source = """
     def execute(self, requests):

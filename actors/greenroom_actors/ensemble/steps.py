@@ -85,6 +85,8 @@ class StepModels:
         self, step: EnsembleStep, tensors: Mapping[str, Any], options: Options
     ) -> tuple[Shell, Request]:
         shell = self.shell(step)
+        if shell.scheduler.streams and not options.stream:
+            raise Unavailable("Its model now answers many times. Load the ensemble again.")
         config, inputs = shell.scheduler.config, {}
         for name, key in step.input_map.items():
             if key in tensors:

@@ -128,9 +128,12 @@ def load_model(model_name: str, config: str = "", files: Any = None) -> None:
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    _on_engine(
-        control.unload_model(calling_host().engine, model_name, dependents=unload_dependents)
-    )
+    host = calling_host()
+    unloading = control.unload_model(host.engine, model_name, dependents=unload_dependents)
+    if model_name == host.name:  # It cannot end before this call has.
+        host.start(unloading)
+    else:
+        _on_engine(unloading)
 
 
 def _on_engine(work: Coroutine[Any, Any, Any]) -> Any:
