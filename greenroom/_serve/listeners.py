@@ -10,16 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from greenroom.dashboard.server import guard_host
 from greenroom_actors.errors import ConfigError
 
 DASHBOARD = "/dashboard"
-
-_LOCAL_NAMES = "127.0.0.1", "localhost"
 
 
 class HttpServer(uvicorn.Server):
@@ -56,9 +54,9 @@ def port_error(error: OSError, host: str, port: int, flag: str) -> ConfigError:
 
 
 def with_dashboard(app: ASGIApp, dashboard: ASGIApp, api_key: str | None, host: str) -> ASGIApp:
-    if api_key is None and host in _LOCAL_NAMES:
-        # Else a web page could read it through a name of its own that it points here.
-        dashboard = TrustedHostMiddleware(dashboard, _LOCAL_NAMES)
+    """`host` is the address that the socket is bound to."""
+    if api_key is None:
+        dashboard = guard_host(dashboard, host)
     mount = Mount(DASHBOARD, dashboard)
 
     async def both(scope: Scope, receive: Receive, send: Send) -> None:

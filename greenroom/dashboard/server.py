@@ -1,7 +1,8 @@
-"""Serves the dashboard alone, for `greenroom trace` and `greenroom demo`."""
+"""Serves the dashboard for the commands, which have no service to mount it in."""
 
 import errno
 import ipaddress
+import re
 import socket
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from greenroom_actors.errors import ConfigError
 from greenroom_runtime.extras import require
 
 if TYPE_CHECKING:
-    from starlette.types import ASGIApp
+    from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -18,7 +19,9 @@ def listen(host: str, port: int) -> socket.socket:
         require(module, extra="dashboard", needed_for="The dashboard")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host.strip("[]"), port), family=family)
+    except (TypeError, ValueError):  # Its name cannot be encoded.
+        raise ConfigError(f"{host!r} is not an address. Choose another with --host.") from None
     except OSError as error:
         flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
         raise ConfigError(
@@ -31,13 +34,31 @@ def listen(host: str, port: int) -> socket.socket:
 async def serve(app: "ASGIApp", listener: socket.socket) -> None:
     """Until Ctrl-C."""
     import uvicorn
-    from starlette.middleware.trustedhost import TrustedHostMiddleware
 
     host, port = listener.getsockname()[:2]
-    if listener.family == socket.AF_INET and ipaddress.ip_address(host).is_loopback:
-        # Else a web page could read it through a name of its own that it points here.
-        app = TrustedHostMiddleware(app, [host, "localhost"])
     shown = f"[{host}]" if ":" in host else host
     print(f"The dashboard is at http://{shown}:{port}/ (Ctrl-C stops it).", flush=True)
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
+    config = uvicorn.Config(guard_host(app, host), log_level="warning", lifespan="off", ws="none")
     await uvicorn.Server(config).serve([listener])
+
+
+def guard_host(app: "ASGIApp", bound_to: str) -> "ASGIApp":
+    """On loopback, refuse other names: a web page could point one of its own here, and read it."""
+    from starlette.responses import PlainTextResponse
+
+    async def guarded(scope: "Scope", receive: "Receive", send: "Send") -> None:
+        header = dict(scope["headers"]).get(b"host", b"").decode("latin-1")
+        name = re.sub(r":[0-9]*$", "", header).strip("[]").lower()
+        problem = "This dashboard is local, so ask for it by localhost or a loopback address."
+        local = name == "localhost" or _is_loopback(name)
+        await (app if local else PlainTextResponse(problem, 400))(scope, receive, send)
+
+    return guarded if _is_loopback(bound_to) else app
+
+
+def _is_loopback(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
