@@ -207,7 +207,9 @@ def steps_of(moment: Moment, request: Request) -> list[Request]:
 
 def stopped_ns(batch: BatchRecord, otherwise_ns: int) -> int:
     over_ns = batch.split_ns if batch.failure is None else batch.computed_ns
-    return over_ns if over_ns >= 0 else otherwise_ns
+    if batch.given_up_ns >= 0 and not 0 <= over_ns <= batch.given_up_ns:
+        over_ns = batch.given_up_ns
+    return max(over_ns if over_ns >= 0 else otherwise_ns, batch.started_ns)
 
 
 def own_waits(moment: Moment, request: Request) -> list[Span]:

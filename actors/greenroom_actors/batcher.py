@@ -213,6 +213,8 @@ class Batcher(Actor[Message]):
     def stop(self) -> None:
         self._alarm.set(None)
         self._note_wait(None, self._now())
+        for job in self._jobs:
+            self._note_unfinished(job.record)
         self._jobs.clear()
         self._parking.clear()
         self._isolation = Isolation(1)
@@ -317,7 +319,13 @@ class Batcher(Actor[Message]):
             self._shell.recent.waits.append(waited)
         self.waiting = None if reason is None else (reason, now)
 
+    def _note_unfinished(self, record: BatchRecord) -> None:
+        if record.split_ns < 0:
+            record.given_up_ns = self._now()
+
     def _complete(self, job: Job, results: list[Any], clean: bool) -> None:
+        if not clean:
+            self._note_unfinished(job.record)
         self._scheduler.complete(self, job, results, clean)
         self._jobs.discard(job)
         if job.dropped:
@@ -382,6 +390,7 @@ class Batcher(Actor[Message]):
                 request.batch = record
             self._record(record)
             self._retry(Job(requests, [job.payloads[position] for position in positions], record))
+        self._note_unfinished(job.record)
         self._jobs.remove(job)
         job.dropped = [*(job.dropped or ()), *(r for r in job.requests if r.reply is None)]
         self._report_dropped(job)

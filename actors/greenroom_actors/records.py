@@ -79,6 +79,7 @@ class BatchRecord(Struct, eq=False, gc=False):
     computed_ns: int = -1
     split_ns: int = -1
     held_loop_ns: int = 0  # The longest that an `async def` model went without awaiting.
+    given_up_ns: int = -1  # When its batcher let go of it, if it had not run to its end.
 
 
 class Waited(Struct, frozen=True, gc=False):

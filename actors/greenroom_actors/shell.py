@@ -10,6 +10,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.counters import Counters
@@ -194,9 +195,12 @@ class Shell(Actor[Cancel | DeadlineDue]):
             request.reply = request.payload = request.deadline_ns = None
             request.ended_ns = now
             nbytes += request.form.nbytes
-            if request.options is not None:
+            if (options := request.options) is not None:
                 request.step = None
-                self._named.pop(request.options.request_id, None)
+                self._named.pop(options.request_id, None)
+                # They are the caller's data, but a batch that is yet to be collected reads them.
+                if options.parameters and not (request.batch and request.batch.collected_ns < 0):
+                    request.options = replace(options, parameters="")
                 one_run = one_run and request.first_batch is None
             if clean or not isinstance(result, Error):
                 arrivals_ns.append(request.arrived_ns)

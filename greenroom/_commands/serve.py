@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import math
 
-from greenroom._commands import count
+from greenroom._commands import count, port_number
 from greenroom.serving.limits import ServerLimits
 
 HELP = "serve a model repository, a model file or a Hugging Face model over HTTP and gRPC"
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     for kind, port in ("http", 8000), ("grpc", 8001):
         free = "0 picks a free one (default: %(default)s)"
-        add(f"--{kind}-port", type=_port, default=port, metavar="PORT", help=free)
+        add(f"--{kind}-port", type=port_number, default=port, metavar="PORT", help=free)
     add("--no-grpc", action="store_true", help="serve HTTP only")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
     add("--dashboard", action="store_true", help="serve the dashboard at /dashboard/")
@@ -66,12 +66,6 @@ def run(options: argparse.Namespace) -> int:
     from greenroom._serve.server import serve
 
     return serve(options)
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65_535:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 65535, not {text!r}")
-    return int(text)
 
 
 def _seconds(text: str) -> float:

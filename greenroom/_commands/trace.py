@@ -4,6 +4,8 @@ import argparse
 import os
 import sys
 
+from greenroom._commands import port_number
+
 HELP = "open a saved trace in the dashboard, or export it to Perfetto"
 
 PORT = 8700
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_address(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="the dashboard's address (default: 127.0.0.1)")
-    parser.add_argument("--port", type=_port, help=f"its port; 0 picks one (default: {PORT})")
+    parser.add_argument("--port", type=port_number, help=f"its port; 0 picks one (default: {PORT})")
 
 
 def address(options: argparse.Namespace) -> tuple[str, int]:
@@ -56,21 +58,13 @@ def _show(path: str, host: str, port: int) -> None:
 
 
 def _export(path: str, out: str) -> None:
-    from greenroom.tracefile.files import load, to_json, write_whole
+    from greenroom.tracefile.files import load, refuse_overwriting, to_json, write_whole
     from greenroom.tracefile.perfetto import to_perfetto
-    from greenroom_actors.errors import ConfigError
 
     trace = load(path)
-    if os.path.exists(out) and os.path.samefile(path, out):
-        raise ConfigError(f"{out} is the trace itself. Give --perfetto another name.")
+    refuse_overwriting(path, "--perfetto", out)
     write_whole(out, to_json(to_perfetto(trace)))
     print(
         f"Wrote {len(trace.requests)} requests and {len(trace.batches)} batches to {out}. "
         "Open it at https://ui.perfetto.dev."
     )
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65_535:
-        raise argparse.ArgumentTypeError(f"must be a whole number up to 65535, not {text!r}")
-    return int(text)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_above_zero,
         default=1,
         metavar="TIMES",
-        help="seek the least p99 at this many times the recorded traffic (default: 1)",
+        help="seek the lowest latency at this many times the recorded traffic (default: 1)",
     )
     goal.add_argument(
         "--p99",
@@ -38,14 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from greenroom import tracefile
-    from greenroom.tracefile.files import write_whole
+    from greenroom.tracefile.files import refuse_overwriting, write_whole
     from greenroom.tuning import plot, report
     from greenroom.tuning.recording import read_recording
     from greenroom.tuning.search import Search
     from greenroom_actors.errors import ConfigError
 
     try:
-        recording = read_recording(tracefile.load(options.file), options.model, options.traffic)
+        trace = tracefile.load(options.file)
+        if options.svg is not None:
+            refuse_overwriting(options.file, "--svg", options.svg)
+        recording = read_recording(trace, options.model, options.traffic)
         search = Search(recording, options.load, options.p99, options.instances)
         print(report.summary(search), end="\n\n", flush=True)
         chosen = search.run()

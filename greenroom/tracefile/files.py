@@ -6,6 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from greenroom.tracefile.format import FORMAT, VERSION, SavedTrace
 from greenroom_actors.errors import ConfigError
 
 MAX_BYTES = 2**30
+
+_PIECE_BYTES = 2**20
 
 
 class TraceFileError(ConfigError):
@@ -46,11 +49,20 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
     target = target.resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
+        if target.exists():  # One that its owner has made private stays so.
+            partial.touch(target.stat().st_mode & 0o777 | 0o200)
         partial.write_bytes(content)
         partial.replace(target)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def refuse_overwriting(trace_path: str, flag: str, out: str) -> None:
+    if os.path.exists(out) and os.path.samefile(trace_path, out):
+        raise ConfigError(f"{out} is the trace itself. Give {flag} another name.")
 
 
 def save(trace: SavedTrace, path: str | os.PathLike[str]) -> None:
@@ -91,12 +103,14 @@ def _plain_scalar(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
-def _read(name: str) -> bytes:
+def _read(name: str) -> bytes | bytearray:
     with open(name, "rb") as file:
         zipped = file.peek(2)[:2] == b"\x1f\x8b"
-        content = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise TraceFileError(f"{name} holds more than {MAX_BYTES:,} bytes, which is the limit.")
+        source, content = gzip.GzipFile(fileobj=file) if zipped else file, bytearray()
+        while piece := source.read(_PIECE_BYTES):  # One read would claim all of MAX_BYTES.
+            content += piece
+            if len(content) > MAX_BYTES:
+                raise TraceFileError(f"{name} holds more than {MAX_BYTES:,} bytes, the limit.")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`.
         return content.decode("utf-16").encode()
     return content.removeprefix(codecs.BOM_UTF8)
@@ -119,4 +133,4 @@ def _missing(trace: SavedTrace) -> str | None:
         ("request", kept - {entry.number for entry in requests}),
         ("the memory of", {model.key for model in trace.models} - trace.memories.keys()),
     ]
-    return next((f"{what} {first}" for what, absent in checks for first in absent), None)
+    return next((f"{what} {first!r}" for what, absent in checks for first in absent), None)

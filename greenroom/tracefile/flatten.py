@@ -1,6 +1,7 @@
 """From a moment to the trace file's plain data."""
 
 from collections.abc import Hashable, Iterable
+from functools import partial
 from heapq import nsmallest
 from operator import attrgetter
 from typing import Any
@@ -31,6 +32,7 @@ from greenroom_runtime.trace import ActorCrashed
 
 MAX_LIVE = 1024  # For each model, the oldest. Those that the ring holds are all saved.
 
+_MARKS = "started_ns", "collected_ns", "computed_ns", "split_ns", "given_up_ns"
 _NO_OPTIONS = Options()
 _number = attrgetter("number")
 
@@ -50,6 +52,8 @@ def flatten(moment: Moment) -> SavedTrace:
     earlier = tuple(map(tables.request, sorted(tables.remembered.difference(ring), key=_number)))
     for batch in batches:
         tables.batch_number(batch)
+    batch_entry = partial(_batch, moment.now_ns)
+    before = sorted(tables.batches.difference(batches), key=_number)
     return SavedTrace(
         format=FORMAT,
         version=VERSION,
@@ -62,7 +66,7 @@ def flatten(moment: Moment) -> SavedTrace:
         forms=tuple(tables.forms),
         requests=requests,
         refusals=refusals,
-        batches=tuple(map(_batch, batches)),
+        batches=tuple(map(batch_entry, batches)),
         waits=_waits(moment.all(Waited)),
         crashes=tuple(
             CrashEntry(actor=c.actor, at_ns=c.at_ns, error=c.error, restarted=c.restarted)
@@ -70,7 +74,7 @@ def flatten(moment: Moment) -> SavedTrace:
         ),
         memories=memories,
         earlier_requests=earlier,
-        earlier_batches=tuple(map(_batch, sorted(tables.batches.difference(batches), key=_number))),
+        earlier_batches=tuple(map(batch_entry, before)),
     )
 
 
@@ -166,8 +170,14 @@ class _Tables:
         return index
 
 
-def _batch(batch: BatchRecord) -> BatchEntry:
+def _batch(now_ns: int, batch: BatchRecord) -> BatchEntry:
+    """Its instance goes on while the trace is written, so what came after the moment is undone."""
     fields = shared_fields(batch, BatchEntry)
+    for mark in _MARKS:
+        if fields[mark] > now_ns:
+            fields[mark] = -1
+    if fields["computed_ns"] < 0 and fields["given_up_ns"] < 0:
+        fields["failure"] = None
     fields["retry_of"] = batch.retry_of and batch.retry_of.number
     return BatchEntry(**fields)
 

@@ -1,7 +1,8 @@
 """Version 1 of the trace file, as plain data. It holds no inputs, outputs or models' messages.
 
-Times are nanoseconds on the engine's clock, and -1 is "not yet". A field may be added with a
-default; any other change needs a new version.
+Times are nanoseconds on the engine's clock, and -1 is "not yet". A value that is left out is its
+field's default, so defaults are part of the format. A field may be added with a default; any other
+change needs a new version.
 """
 
 from typing import Literal
@@ -248,6 +249,7 @@ class BatchEntry(Entry, frozen=True, kw_only=True):
     computed_ns: int = -1
     split_ns: int = -1
     held_loop_ns: int = 0
+    given_up_ns: int = -1  # Only if it did not run to its end.
 
 
 class WaitEntry(Entry, frozen=True, array_like=True, omit_defaults=False):

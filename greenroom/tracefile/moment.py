@@ -4,6 +4,7 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import chain, takewhile
 from operator import attrgetter
@@ -114,12 +115,19 @@ class Moment:
         self._memories = dict
 
     def freeze(self) -> None:
-        """Copy what the engine adds to, so that another thread may read this."""
+        """Copy what the engine adds to or changes, so that another thread may read this."""
         self.detach()
+        still: dict[int, Request] = {}
         self.memories = {
-            key: replace(each, sample=[*each.sample], live=[*each.live], failures=[*each.failures])
+            key: replace(
+                each,
+                sample=[*each.sample],
+                live=[still.setdefault(id(request), _copy(request)) for request in each.live],
+                failures=[*each.failures],
+            )
             for key, each in self.memories.items()
         }
+        self.records = [still.get(id(record), record) for record in self.records]
 
     def all(self, kind: type[Record]) -> list[Record]:
         records = self.records if kind is Request else self._not_requests
@@ -179,6 +187,14 @@ def look(registry: Registry, max_records: int | None = None) -> Moment:
         actors=lambda: actor_entries(supervisor, now_ns),
         memories=lambda: {key: _memory(shell, now_ns) for key, shell in shells.items()},
     )
+
+
+def _copy(request: Request) -> Request:
+    holds, progress = (
+        request.holds and [*request.holds],
+        request.progress and copy(request.progress),
+    )
+    return replace(request, payload=None, holds=holds, progress=progress)
 
 
 def _memory(shell: Shell, now_ns: int) -> Memory:

@@ -59,7 +59,7 @@ class _Writer:
     def batch(self, batch: BatchRecord) -> Iterator[Event]:
         if (started_ns := batch.started_ns) < 0:
             return
-        end_ns = stopped_ns(batch, max(self._moment.now_ns, started_ns))
+        end_ns = stopped_ns(batch, self._moment.now_ns)
         key, name, row = model_key(batch.queue), f"instance {batch.instance}", 1
         # Slices of one thread must nest, and streaming batches overlap.
         while self._busy_until_ns.get((key, name), 0) > started_ns:

@@ -12,11 +12,13 @@ from collections import Counter
 import httpx
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import greenroom as gr
 from dashboard.scene import FIXTURE, MARKUP, SECRET, VIEWS, ask, batch_of, saved_app, wide
 from greenroom import tracefile
 from greenroom._cli import main
+from greenroom_actors.request import make_options
 from support import Recorder, at, batching, rows, serving
 
 
@@ -69,6 +71,29 @@ async def test_a_trace_holds_no_payload(tmp_path):
     saved = json.loads((tmp_path / "trace.json").read_text()) | {"unix_time": 0, "actors": []}
     assert str(SECRET) in str(error.__cause__) and str(SECRET) not in str(saved)
     assert saved["requests"][0]["failure"] == "ModelError from ValueError"
+
+
+@pytest.mark.looptime
+async def test_the_ring_keeps_no_text_of_a_callers_in_memory():
+    secret = str(SECRET) * 100
+    async with serving(Recorder(), batching()) as (engine, model):
+        options = replace(make_options(cache_salt=secret), parameters=secret)
+        await model._submit(rows(1), options).reply
+        assert str(SECRET) not in repr(engine._registry.supervisor.trace.records())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such modes")
+def test_a_private_file_stays_private_when_it_is_saved_over(tmp_path):
+    (path := tmp_path / "trace.json").touch(0o600)
+    tracefile.save(tracefile.load(FIXTURE), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracefile.files, "MAX_BYTES", 10_000)
+    (path := tmp_path / "large.gz").write_bytes(gzip.compress(b" " * 10_001))
+    with pytest.raises(tracefile.TraceFileError, match="more than 10,000 bytes"):
+        tracefile.load(path)
 
 
 async def test_saving_says_what_is_wrong(tmp_path):
@@ -158,6 +183,9 @@ def test_the_command_refuses_what_it_cannot_do(tmp_path, capsys):
             (["trace", trace, "--port", port], "Choose another with --port"),
             (["demo", "--dashboard", "--port", port], "Choose another with --port"),
             (["trace", trace, "--host", ":::", "--port", "0"], "Choose another with --host"),
+            (["trace", trace, "--host", "é" * 70, "--port", "0"], "is not an address"),
+            (["tune", trace, "--svg", trace], "is the trace itself"),
+            (["trace", trace, "--perfetto", trace / "out"], "trace.json/out'"),
             (["trace", trace, "--perfetto", trace], "is the trace itself"),
             (["trace", trace, "--perfetto", tmp_path / "no" / "out"], "No such file"),
             (["trace", trace, "--perfetto", "out", "--port", "0"], "leave out --host and --port"),
