@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -68,6 +69,9 @@ def make_app(source: Source) -> ASGIApp:
         return json(content, 200, **{"content-disposition": f'attachment; filename="{name}"'})
 
     async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            problem = f"{request.method} {request.scope['path']!r:.200}: {error.detail}."
+            return json(to_json({"error": problem}), error.status_code, **(error.headers or {}))
         assert isinstance(error, Error)
         return json(to_json({"error": str(error)}), error.status_code)
 
@@ -77,7 +81,7 @@ def make_app(source: Source) -> ASGIApp:
         *(Route(f"/api/{name}", partial(view, name)) for name in _VIEWS),
         *(Route(f"/{name}", partial(download, name)) for name in _DOWNLOADS),
     ]
-    routed = Starlette(routes=routes, exception_handlers={Error: refuse})
+    routed = Starlette(routes=routes, exception_handlers={Error: refuse, HTTPException: refuse})
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         prefix = scope.get("root_path", "").rstrip("/")

@@ -3,6 +3,7 @@
 A rule speaks only on enough evidence: a finding that is often wrong is soon ignored.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
@@ -13,7 +14,7 @@ from greenroom.dashboard.views import label, latest
 from greenroom.tracefile.format import ActorEntry, ModelEntry, model_key
 from greenroom.tracefile.moment import Moment
 from greenroom_actors.recent import SECOND_NS
-from greenroom_actors.records import BatchRecord, Waited
+from greenroom_actors.records import BatchRecord, Refused, Waited
 from greenroom_actors.request import Request
 
 ENOUGH_REQUESTS = 20
@@ -31,6 +32,7 @@ class Evidence(Struct, frozen=True):
     waits: Sequence[Waited]
     waits_from_ns: int
     actors: Sequence[ActorEntry]
+    failures: Sequence[tuple[int, str | None]]  # The time and class of those that are kept.
 
 
 class Verdict(Struct, frozen=True):
@@ -182,13 +184,13 @@ def wasted_padding(seen: Evidence) -> Verdict | None:
 
 
 def overload(seen: Evidence) -> Verdict | None:
-    totals = seen.model.totals
-    recent = [s for s in seen.model.seconds if s.start_ns >= seen.now_ns - RECENT_NS]
+    since_ns = seen.now_ns - RECENT_NS
+    recent = [second for second in seen.model.seconds if second.start_ns >= since_ns]
     failed, ended = sum(s.failed for s in recent), sum(s.ended for s in recent)
-    shed = totals.refused.get("QueueFull", 0) + totals.failed.get("QueueTimeout", 0)
-    shed += totals.refused.get("QueueTimeout", 0)
-    others = sum(totals.refused.values()) + sum(totals.failed.values()) - shed
-    if failed < max(5, ended / 20) or shed <= others:
+    # Only so many of each class are kept, so a flood can do no more than tie with another class.
+    kept = Counter(failure for at_ns, failure in seen.failures if at_ns >= since_ns)
+    shed = kept.pop("QueueFull", 0) + kept.pop("QueueTimeout", 0)
+    if failed < max(5, ended / 20) or shed < max(kept.values(), default=1):
         return None
     return Verdict(
         f"{failed} requests were refused or failed in the last {RECENT_NS // SECOND_NS} s, mostly "
@@ -259,4 +261,10 @@ def _evidence(moment: Moment) -> Iterator[Evidence]:
             if request.batch and request.queue.startswith(load)
         ]
         own = actors.get(model.key, [])
-        yield Evidence(model, moment.now_ns, ran, memory.waits, memory.known_from_ns, own)
+        failures = [
+            (each.at_ns, each.failure)
+            if isinstance(each, Refused)
+            else (each.request.ended_ns, each.request.failure)
+            for each in memory.failures
+        ]
+        yield Evidence(model, moment.now_ns, ran, memory.waits, memory.known_from_ns, own, failures)

@@ -8,7 +8,7 @@ from greenroom.dashboard.findings import TITLES, findings
 from greenroom.dashboard.views import Json
 from greenroom.dashboard.views.actors import actors
 from greenroom.dashboard.views.batch import batch_view, company, find_batch
-from greenroom.dashboard.views.overview import overview
+from greenroom.dashboard.views.overview import RATE_SECONDS, overview
 from greenroom.dashboard.views.requests import key_of, notable, requests_view, waterfall
 from greenroom.dashboard.views.slots import slots
 from greenroom.dashboard.views.timeline import timeline
@@ -21,7 +21,6 @@ from greenroom_actors.request import Request
 
 MAX_PINNED = 2048
 TIMELINES_KEPT = 3
-RATE_SECONDS = 5
 
 
 class Reader:
@@ -56,7 +55,8 @@ class Reader:
             moment.detach()
             self._shown.append(moment)
             return timeline(moment)
-        return timeline(self._holding(moment, before), before)
+        then = self._holding(moment, before)
+        return {"time": then.unix_time} | timeline(then, before)  # `ago` counts back from it.
 
     def batch(self, moment: Moment, number: int) -> Json:
         then = self._holding(moment, number)

@@ -6,12 +6,15 @@ from itertools import count
 
 import pytest
 from fastapi import FastAPI
+from msgspec.structs import replace
 
 import greenroom as gr
 from dashboard.scene import FIXTURE, ask, client, saved_app
 from greenroom import tracefile
 from greenroom.dashboard import dashboard_app, reader, sources
-from support import Recorder, batching, rows, serving
+from greenroom.dashboard.server import guard_host
+from greenroom.tracefile.flatten import flatten
+from support import Recorder, at, batching, rows, serving
 
 
 @pytest.mark.parametrize("prefix", ["", "/dash", "/dash/", "/a b/api"])
@@ -38,8 +41,10 @@ async def test_it_is_read_only_and_bad_requests_are_explained():
         policy = (await http.get("/")).headers["content-security-policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
         for method in "POST", "PUT", "DELETE":
-            assert (await http.request(method, "/api/overview")).status_code == 405
+            reply = await http.request(method, "/api/overview")
+            assert reply.status_code == 405 and "Not Allowed" in reply.json()["error"]
         assert (await http.get("/static/%2e%2e/app.py")).status_code == 404
+    assert "'/api/nothing': Not Found" in (await ask(app, "nothing", 404))["error"]
     assert "id or key" in (await ask(app, "request", 400))["error"]
     assert "whole number" in (await ask(app, "batch", 400, number="²"))["error"]
     assert "batch 99999" in (await ask(app, "timeline", 404, before=99999))["error"]
@@ -92,3 +97,28 @@ def test_a_wrong_argument_and_a_missing_extra_are_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "starlette", None)
     with pytest.raises(ImportError, match="'dashboard' extra"):
         dashboard_app(gr.Engine())
+
+
+@pytest.mark.parametrize("bound_to", ["127.0.0.1", "127.0.0.2", "::1", "::ffff:127.0.0.1", "::"])
+async def test_on_any_loopback_address_only_local_names_are_answered(bound_to):
+    local = ["localhost", "LocalHost:80", "127.0.0.1:8700", "127.0.0.2", "[::1]", "[::1]:8700"]
+    others = ["elsewhere.test:8700", "localhost.test", "127.0.0.1.test", "[::2]:1", ""]
+    async with client(guard_host(saved_app(FIXTURE), bound_to)) as http:
+        answered = [
+            host
+            for host in local + others
+            if (await http.get("/", headers={"host": host})).status_code == 200
+        ]
+    assert answered == (local + others if bound_to == "::" else local)
+
+
+@pytest.mark.looptime
+async def test_a_download_is_of_one_moment_though_the_engine_goes_on():
+    async with serving(Recorder(poison=[1]), batching(1)) as (engine, model):
+        calls = [at(0, model.infer, rows(n)) for n in range(1, 4)]
+        await asyncio.sleep(0.05)
+        then, frozen = tracefile.capture(engine._registry), sources.LiveSource(engine)._frozen()
+        await asyncio.gather(*calls)
+    assert replace(flatten(frozen), unix_time=0, memories={}) == replace(
+        then, unix_time=0, memories={}
+    )

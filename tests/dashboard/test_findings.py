@@ -183,3 +183,15 @@ async def test_a_reload_starts_the_evidence_afresh():
         await check(engine, True, "unequal_shapes")
         await engine.load("m", Recorder(), padded())
         await check(engine, False, "unequal_shapes")
+
+
+@pytest.mark.looptime
+@provoked_or_not
+async def test_overload_is_judged_by_the_latest_failures_alone(provoked):
+    config = batching(default_queue_policy=gr.QueuePolicy(max_queue_size=10))
+    async with serving(Recorder(), config) as (engine, model):
+        too_many, too_large = rows(1), rows(*[1] * 9)
+        earlier, latest = (too_large, too_many) if provoked else (too_many, too_large)
+        await asyncio.gather(*(at(0, model.infer, earlier) for _ in range(100)))
+        await asyncio.gather(*(at(20_000, model.infer, latest) for _ in range(30)))
+        await check(engine, provoked, "overload", "20 requests")

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from contextlib import suppress
 
 import pytest
 from pytest import approx
@@ -289,3 +290,41 @@ async def test_with_the_trace_off_or_no_requests_every_view_still_answers():
     (model,) = views[0]["models"]
     assert not any(view["tracing"] for view in views)
     assert (model["succeeded"], model["rate"], model["history"]) == (1, None, None)
+
+
+@pytest.mark.parametrize("ending", ["all cancelled", "hung", "unloaded"])
+async def test_a_batch_that_never_reached_its_end_does_not_run_for_ever(ending, tmp_path):
+    class Deaf(Recorder):
+        async def execute(self, batch):
+            while not over:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(1)
+
+    over, limit = False, {"execution_timeout": 0.25} if ending == "hung" else {}
+    async with serving(Deaf(), batching(config=limit)) as (engine, model):
+        call = at(0, model.infer, rows(1))
+        while not (batches := look(engine._registry).batches):
+            await asyncio.sleep(0)
+        if ending == "all cancelled":  # Between the batch's forming and its start.
+            model._shell.cancel(*model._shell.live)
+        await asyncio.sleep(0.25)
+        if ending == "unloaded":
+            await engine.unload("m", grace=0)
+        await asyncio.sleep(5)
+        engine.save_trace(tmp_path / "trace.json")
+        sources = engine, saved_app(tmp_path / "trace.json")
+        views = [await ask(source, "batch", number=batches[0].number) for source in sources]
+        over = True
+        call.cancel()
+    assert [view["seconds"] for view in views] == [approx(0.25 * (ending != "all cancelled"))] * 2
+
+
+async def test_requests_are_listed_by_a_models_name_or_its_version():
+    async with serving(Recorder(), batching()) as (engine, first):
+        second = await engine.load("m", Recorder(), batching(), version=2)
+        await asyncio.gather(first.infer(rows(1)), second.infer(rows(1), request_id="r"))
+        for model, listed in ("m", ["m/1", "m/2"]), ("m/2", ["m/2"]):
+            slowest = (await ask(engine, "requests", model=model))["slowest"]
+            assert sorted(row["model"] for row in slowest) == listed
+        assert (await ask(engine, "request", id="r"))["model"] == "m/2"
+        assert "['m/1', 'm/2']" in (await ask(engine, "requests", 404, model="n"))["error"]

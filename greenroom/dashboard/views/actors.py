@@ -7,14 +7,13 @@ from msgspec.structs import replace
 
 from greenroom._explain import stopped_ns
 from greenroom.dashboard.views import Json
-from greenroom.dashboard.views.overview import rates
+from greenroom.dashboard.views.overview import RATE_SECONDS, rates
 from greenroom.dashboard.views.timeline import latest_batches
 from greenroom.tracefile.format import ActorEntry, load_name, model_key
 from greenroom.tracefile.moment import Moment
 from greenroom_actors.recent import SECOND_NS
 
 MAX_ACTORS = 1000
-BUSY_SECONDS = 5
 
 
 def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
@@ -81,7 +80,7 @@ def _since(entry: ActorEntry, before: ActorEntry | None) -> ActorEntry:
 def _instances(moment: Moment) -> dict[str, Json]:
     """An instance's actor does little. What matters is how much of the time its model runs."""
     batches, start_ns = latest_batches(moment)
-    start_ns, now_ns = max(start_ns, moment.now_ns - BUSY_SECONDS * SECOND_NS), moment.now_ns
+    start_ns, now_ns = max(start_ns, moment.now_ns - RATE_SECONDS * SECOND_NS), moment.now_ns
     busy_ns: Counter[tuple[str, int]] = Counter()
     for batch in batches:
         if (until_ns := stopped_ns(batch, now_ns)) > start_ns:

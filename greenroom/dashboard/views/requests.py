@@ -19,6 +19,7 @@ from greenroom._words import waited
 from greenroom.dashboard.views import Json, label, shapes
 from greenroom.tracefile.format import model_key
 from greenroom.tracefile.moment import Moment
+from greenroom_actors.errors import NotLoaded
 from greenroom_actors.recent import Story
 from greenroom_actors.records import Refused
 
@@ -36,7 +37,14 @@ def key_of(story: Story | Refused) -> str:
 
 
 def notable(moment: Moment, model: str | None = None) -> Notable:
-    memories = [memory for key, memory in moment.memories.items() if model in (None, key)]
+    """`model` is a name, for all its versions, or a name and a version."""
+    memories = [
+        memory
+        for key, memory in moment.memories.items()
+        if model in (None, key, key.rpartition("/")[0])
+    ]
+    if model is not None and not memories:
+        raise NotLoaded(f"There is no model {model!r:.200}. The models are {[*moment.memories]}.")
     # Else one slow model, such as a language model, would fill the list.
     each = max(LISTED // max(sum(bool(memory.slowest) for memory in memories), 1), 1)
     slow = [story for memory in memories for story in nlargest(each, memory.slowest, _took_ns)]
@@ -60,7 +68,7 @@ def waterfall(moment: Moment, story: Story | Refused) -> Json:
     view: Json = {
         "key": key_of(story),
         "id": str(told.id),
-        "model": told.model,
+        "model": label(moment, _model_key(story)),
         "outcome": told.outcome,
         "failure": told.failure,
         "seconds": told.seconds,
@@ -91,6 +99,12 @@ def _when(start: float, seconds: float, words: object) -> Json:
     return {"start": start, "seconds": seconds, "words": str(words)}
 
 
+def _model_key(story: Story | Refused) -> str:
+    if isinstance(story, Refused):
+        return f"{story.model}/{story.version}"
+    return model_key(story.request.queue)
+
+
 def _took_ns(story: Story) -> int:
     return story.request.ended_ns - story.request.arrived_ns
 
@@ -104,7 +118,7 @@ def _row(moment: Moment, story: Story | Refused) -> Json:
         return {
             "key": key_of(story),
             "id": None if story.request_id is None else str(story.request_id),
-            "model": label(moment, f"{story.model}/{story.version}"),
+            "model": label(moment, _model_key(story)),
             "outcome": "refused",
             "failure": story.failure,
             "ago": (moment.now_ns - story.at_ns) / 1e9,
@@ -117,7 +131,7 @@ def _row(moment: Moment, story: Story | Refused) -> Json:
     return {
         "key": key_of(story),
         "id": str(request.id),
-        "model": label(moment, model_key(request.queue)),
+        "model": label(moment, _model_key(story)),
         "outcome": outcome_of(request),
         "failure": request.failure,
         "ago": (moment.now_ns - moment.end_ns(request)) / 1e9,
