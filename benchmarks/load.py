@@ -1,13 +1,16 @@
-"""Closed-loop load: each caller sends its next request as soon as it has an answer."""
+"""Load: callers that each send again as soon as they have an answer, or arrivals at random."""
 
 import asyncio
+import random
 from array import array
+from itertools import accumulate
 from time import perf_counter
 
 import numpy as np
 import uvloop
 
 import greenroom as gr
+from greenroom.tuning.workload import Arrival, Workload
 
 BATCH = 32
 CONFIG = gr.ModelConfig(
@@ -56,3 +59,10 @@ def drive(contender, callers, seconds=0.4):
 def resident_megabytes():
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * 4096 / 2**20
+
+
+def poisson(rate, count, seed=0):
+    """Requests of one row, at random times."""
+    gap = random.Random(seed).expovariate
+    times = accumulate(gap(rate) for _ in range(count))
+    return Workload([Arrival(round(at * 1e6) * 1000) for at in times])

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 import greenroom as gr
 from greenroom.tuning.service import Curve, Noise, Service
 from greenroom.tuning.simulator import simulate
-from greenroom.tuning.workload import poisson
 from harness import interleave, machine, print_table, report
+from load import poisson
 
 BATCH = 32
 # An assumed model, 5 ms for one row and 20 ms for 32, at the far end of a 2 ms round trip.

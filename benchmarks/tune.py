@@ -23,8 +23,7 @@ from greenroom._demo import workload as minilm_workload
 from greenroom.tuning.recording import read_recording
 from greenroom.tuning.search import MOST_GUESSED
 from greenroom.tuning.simulator import simulate
-from greenroom.tuning.workload import poisson
-from load import CONFIG, one_row
+from load import CONFIG, one_row, poisson
 
 TOLERANCE = 15
 UNITS = {"throughput": 1, "p50": 1e3, "p99": 1e3}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from greenroom._engine import Engine
 from greenroom.telemetry.families import FAMILIES, describe_actors, describe_model
 from greenroom.telemetry.recent import recent_requests
+from greenroom_actors.errors import ConfigError
 from greenroom_runtime.extras import require
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
-
-    from greenroom._engine import Engine
 
 _ATTEMPTS = 20
 
@@ -42,7 +42,9 @@ class EngineCollector:
         recent = recent_requests(registry.supervisor)
         samples = list(describe_actors(registry.supervisor))
         for name, shell in shells.items():
-            samples += describe_model(shell, recent.get(name, []))
+            # Earlier ones went to a model of the same name, since unloaded.
+            own = [each for each in recent.get(name, ()) if each.arrived_ns >= shell.born_ns]
+            samples += describe_model(shell, own)
         for family, suffix, labels, value in samples:
             # A name that came from a file system may not be valid Unicode.
             labels = {key: text.encode(errors="replace").decode() for key, text in labels.items()}
@@ -55,6 +57,8 @@ def prometheus_collector(engine: Engine) -> EngineCollector:
 
     It may be made before the engine starts, and scraped from any thread.
     """
+    if not isinstance(engine, Engine):
+        raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")
     return EngineCollector(engine)
 
 

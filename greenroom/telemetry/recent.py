@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from greenroom.tracefile.format import model_key
 from greenroom_actors.request import Request
 from greenroom_runtime.supervisor import Supervisor
 
@@ -18,5 +19,5 @@ def recent_requests(supervisor: Supervisor) -> dict[str, list[Request]]:
             by_queue[record.queue].append(record)
     by_shell: defaultdict[str, list[Request]] = defaultdict(list)
     for queue, requests in by_queue.items():
-        by_shell[queue.rpartition("/load ")[0]] += requests[-MAX_REQUESTS:]
+        by_shell[model_key(queue)] += requests[-MAX_REQUESTS:]
     return by_shell

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from greenroom_actors.errors import ConfigError
 from greenroom_actors.observer import observers
 from greenroom_runtime.extras import require
 
@@ -28,6 +29,11 @@ def record_spans(tracer_provider: TracerProvider | None = None) -> SpanRecorder:
     require("opentelemetry.trace", extra="otel", needed_for="Recording spans")
     from greenroom.telemetry.span_recorder import SpanRecorder
 
+    if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
+        raise ConfigError(
+            f"record_spans takes a TracerProvider, or nothing for the global one, not a "
+            f"{type(tracer_provider).__name__}."
+        )
     recorder = SpanRecorder(tracer_provider)
     for earlier in [each for each in observers if isinstance(each, SpanRecorder)]:
         earlier.close()

@@ -1,7 +1,7 @@
 """One model's part of a trace: its settings, its traffic and how long its batches took."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from math import inf
 from statistics import median
 from typing import Literal
@@ -51,8 +51,7 @@ def read_recording(
 ) -> Recording:
     """Of the model with that name or key, or else the busiest. Raises ConfigError."""
     model = _choose(trace, name)
-    settings, prefix = model.settings, f"{model.settings.load}/"
-    own = [request for request in trace.requests if request.queue.startswith(prefix)]
+    settings, own = model.settings, _own(trace, model)
     requests = [r for r in own if r.batch is not None or r.failure or r.ended_ns < 0]
     cache_hits, until_ns = len(own) - len(requests), inf
     while requests and requests[-1].ended_ns < 0:  # Only the replay would know their latency.
@@ -95,6 +94,12 @@ def read_recording(
     )
 
 
+def _own(trace: SavedTrace, model: ModelEntry) -> list[RequestEntry]:
+    """Those of its last load. A model that was unloaded before it had queues of the same names."""
+    prefix, since_ns = f"{model.settings.load}/", model.loaded_ns
+    return [r for r in trace.requests if r.queue.startswith(prefix) and r.arrived_ns >= since_ns]
+
+
 def _choose(trace: SavedTrace, name: str | None) -> ModelEntry:
     named = [model for model in trace.models if name in (None, model.name, model.key)]
     if not named:
@@ -104,8 +109,7 @@ def _choose(trace: SavedTrace, name: str | None) -> ModelEntry:
             if name is not None
             else "The trace holds no model. Save it while the model is loaded."
         )
-    counts = Counter(request.model for request in trace.requests)
-    model = max(named, key=lambda m: (m.settings.scheduler == "dynamic", counts[m.key]))
+    model = max(named, key=lambda m: (m.settings.scheduler == "dynamic", len(_own(trace, m))))
     if kind := _KINDS.get(model.settings.scheduler):
         raise ConfigError(
             f"Model {model.name!r} is {kind}, and only dynamic batching can be tuned. Name a "

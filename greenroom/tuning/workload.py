@@ -1,8 +1,6 @@
 """The requests to replay, and whether their callers wait for each answer."""
 
-import random
 from collections.abc import Sequence
-from itertools import accumulate
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,10 +39,3 @@ class Workload(Struct, frozen=True):
                 moved_ns = round(arrival.at_ns / load) - arrival.at_ns
             arrivals.append(replace(arrival, at_ns=arrival.at_ns + moved_ns))
         return replace(self, arrivals=arrivals)
-
-
-def poisson(rate: float, count: int, seed: int = 0) -> Workload:
-    """Requests of one row, at random times."""
-    gap = random.Random(seed).expovariate
-    times = accumulate(gap(rate) for _ in range(count))
-    return Workload([Arrival(round(at * 1e6) * 1000) for at in times])

@@ -203,3 +203,19 @@ def test_the_page_lists_every_metric():
     assert listed == {
         re.sub(f"_({stages})_(?=(duration|summary)_us)", "_STAGE_", n) for n in FAMILIES
     }
+
+
+@pytest.mark.looptime
+async def test_quantiles_go_with_their_model():
+    async with serving(Recorder(500), batching()) as (engine, model):
+        await model.infer(rows(1))
+        await engine.unload("m")
+        await (await engine.load("m", Recorder(1), batching())).infer(rows(1))
+        assert parse(exposition(engine)[0])["nv_inference_request_summary_us 0.99"] == 1000
+
+
+def test_a_wrong_argument_is_refused_at_once():
+    with pytest.raises(gr.ConfigError, match="not a type"):
+        gr.prometheus_collector(gr.Engine)
+    with pytest.raises(gr.ConfigError, match="takes a TracerProvider"):
+        gr.record_spans(gr.Engine())

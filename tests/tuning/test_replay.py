@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 import greenroom as gr
+from greenroom import tracefile
 from greenroom.tuning.fitting import Measured, fit_curve, fit_service
 from greenroom.tuning.recording import read_recording
 from greenroom.tuning.service import Curve, Noise, Service
@@ -185,3 +186,18 @@ def test_a_stall_of_the_loop_counts_once_and_a_staged_batch_runs_through_it():
     workload = Workload([Arrival(0, same_turn=n > 0) for n in range(8)])
     result = simulate(batching(1), workload, service)
     assert (result.p50, result.p99) == pytest.approx((0.07, 0.11), abs=0.001)
+
+
+def test_an_unloaded_model_of_the_same_name_is_no_part_of_the_recording():
+    async def main():
+        async with gr.Engine() as engine:
+            for count in 150, 100:
+                model = await engine.load("m", timed(), batching())
+                await from_callers(4, count)(model.infer)
+                trace = tracefile.capture(engine._running())
+                await engine.unload("m")
+        return trace
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        trace = runner.run(main())
+    assert len(read_recording(trace).workload.arrivals) == 100
