@@ -12,6 +12,7 @@ import pytest
 import pytest_asyncio
 from fastapi import FastAPI
 from playwright.async_api import Error, async_playwright, expect
+from starlette.responses import PlainTextResponse
 
 import greenroom as gr
 from dashboard.browser import launch
@@ -196,8 +197,10 @@ async def test_behind_a_proxy_that_strips_the_prefix_the_slash_is_added(page):
     async def proxy(scope, receive, send):
         if scope["type"] == "http":
             inside = scope["path"].startswith("/dash")
-            path = (scope["path"].removeprefix("/dash") or "/") if inside else "/elsewhere"
-            await app(scope | {"path": path}, receive, send)
+            answer = app if inside else PlainTextResponse("Not Found", 404)
+            await answer(
+                scope | {"path": scope["path"].removeprefix("/dash") or "/"}, receive, send
+            )
 
     async with listening(proxy) as address:
         await page.goto(f"http://{address}/dash#findings", wait_until="commit")
