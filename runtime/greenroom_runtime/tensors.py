@@ -37,7 +37,7 @@ class Remote(ABC):
         return prod(self.shape) * self.dtype.itemsize
 
     @abstractmethod
-    def to_host(self) -> Array:
+    def _to_host(self) -> Array:
         """Copy into a new host array. May block on a device."""
 
 
@@ -56,7 +56,7 @@ class Buffers(Remote):
         self.dtype = numpy_type(type_name(data_type))
         self.shape = tuple(int(size) for size in shape)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self.dtype.hasobject:
             raise ValueError("BYTES cannot come as Buffers; pass an object array of bytes")
         given = sum(part.nbytes for part in self.parts)
@@ -66,16 +66,16 @@ class Buffers(Remote):
                 f"{list(self.shape)} needs {self.nbytes}"
             )
 
-    def copy_into(self, destination: Array) -> None:
+    def _copy_into(self, destination: Array) -> None:
         """Write the bytes into a contiguous host array of the same size."""
         flat, offset = as_bytes(destination), 0
         for part in self.parts:
             flat[offset : offset + part.nbytes] = as_bytes(on_host(part))
             offset += part.nbytes
 
-    def to_host(self) -> Array:
+    def _to_host(self) -> Array:
         array = np.empty(self.shape, self.dtype)
-        self.copy_into(array)
+        self._copy_into(array)
         return array
 
 
@@ -83,7 +83,7 @@ def as_tensor(value: object) -> Tensor:
     """Borrow a caller's or a model's value. Raises ValueError or TypeError with the cause."""
     if isinstance(value, Remote):
         if isinstance(value, Buffers):
-            value.check()
+            value._check()
         return value
     if isinstance(value, np.ndarray | np.generic):
         return _native(np.asarray(value))
@@ -132,7 +132,7 @@ def to_library(tensor: object, library: str) -> object:
 
 
 def on_host(tensor: Tensor) -> Array:
-    return tensor.to_host() if isinstance(tensor, Remote) else tensor
+    return tensor._to_host() if isinstance(tensor, Remote) else tensor
 
 
 def as_bytes(array: Array) -> Array:

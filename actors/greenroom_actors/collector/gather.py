@@ -117,7 +117,7 @@ def _concatenate(destination: Array, parts: Sequence[Tensor]) -> bool:
 def _move(flat: Array, moves: list[Move]) -> None:
     for start, stop, part in moves:
         if isinstance(part, Buffers):
-            part.copy_into(flat[start:stop])
+            part._copy_into(flat[start:stop])
         else:
             flat[start:stop].reshape(part.shape)[...] = on_host(part)
 

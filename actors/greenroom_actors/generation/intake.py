@@ -58,7 +58,7 @@ class GenerationIntake:
         if not isinstance(call.sampling, Sampling):
             raise InvalidRequest(f"sampling must be a gr.Sampling, not {call.sampling!r}.")
         for name in "max_beam_width", "max_num_tokens":
-            if (width := max(call.sampling.widths)) > (limit := getattr(limits, name)):
+            if (width := max(call.sampling._widths)) > (limit := getattr(limits, name)):
                 raise InvalidRequest(
                     f"beam_width is {width}, and the model was loaded with {name}={limit}. Use "
                     "fewer beams, or raise the limit."
@@ -100,7 +100,7 @@ class GenerationIntake:
         prompt = self._decoder_prompt(call)
         mask = call.cross_attention_mask
         mask = None if mask is None else prompts.read_mask(mask, source_length)
-        width = max(sampling.widths)
+        width = max(sampling._widths)
         new_tokens = self._new_tokens(len(prompt), sampling, width)
         end_ids = () if sampling.ignore_eos else spec.end_ids
         if sampling.end_id is not None:
@@ -121,7 +121,7 @@ class GenerationIntake:
             max_length=len(prompt) + new_tokens,
             max_width=width,
             beams=[self._first_hypothesis(call, prompt, new_tokens, end_ids)],
-            search=BeamSearch(sampling.widths, len(end_ids)) if width > 1 else None,
+            search=BeamSearch(sampling._widths, len(end_ids)) if width > 1 else None,
             random=np.random.default_rng(sampling.seed) if random else None,
             bias=None if bias is None else prompts.read_bias(bias, spec),
             bad_words=self._bad_words(sampling.bad_words),
@@ -149,7 +149,7 @@ class GenerationIntake:
                 f"gr.Draft(tokens), not {asked!r}."
             )
         used = asked or (self._drafters and self._drafters.default)
-        if used and (width := max(call.sampling.widths)) > 1:
+        if used and (width := max(call.sampling._widths)) > 1:
             raise InvalidRequest(
                 f"beam_width is {width}, and speculation (gr.{type(used).__name__}) follows one "
                 "output, so it cannot search beams. Pass speculative=False, or beam_width=1."

@@ -68,13 +68,13 @@ class Sampling:
         self._check_together(fields)
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def _widths(self) -> tuple[int, ...]:
         """The beam width of each step. The last one repeats."""
         width = self.beam_width
         return (width,) if isinstance(width, int) else tuple(width)
 
     def _check_together(self, fields: Fields) -> None:
-        if not self.widths:
+        if not self._widths:
             fields.refuse("beam_width needs at least one width")
         if self.logprobs > MAX_TOP_LOGPROBS:
             fields.refuse(f"logprobs is {self.logprobs}, and the limit is {MAX_TOP_LOGPROBS}")
@@ -93,7 +93,7 @@ class Sampling:
             if self.ignore_eos or self.end_id is not None:
                 fields.refuse("a json_schema ends its own output; leave out end_id and ignore_eos")
         random = self.temperature not in (0, 1) or self.top_k or self.top_p < 1 or self.min_p
-        if max(self.widths) > 1 and (random or self.seed is not None or self.normalize_logprobs):
+        if max(self._widths) > 1 and (random or self.seed is not None or self.normalize_logprobs):
             fields.refuse(
                 "beam search draws nothing at random; leave out temperature, top_k, top_p, min_p, "
                 "seed and normalize_logprobs, or set beam_width=1"

@@ -81,7 +81,7 @@ class DeviceTensor(Remote):
             addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
         return addresses, self._run_bytes
 
-    def to_host(self) -> Array:
+    def _to_host(self) -> Array:
         from greenroom_runtime.gpu.crossing import download
 
         return download(self)

@@ -48,7 +48,7 @@ def test_a_type_that_is_not_served_is_refused():
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (3, 5)])
 def test_a_round_trip_keeps_shape_and_contents(rng, shape):
     array = rng.random(shape).astype(np.float32)
-    np.testing.assert_array_equal(borrow(on_gpu(array)).to_host(), array, strict=True)
+    np.testing.assert_array_equal(borrow(on_gpu(array))._to_host(), array, strict=True)
     np.testing.assert_array_equal(read(upload(np.asarray(array), 0)), array, strict=True)
 
 
@@ -65,13 +65,13 @@ def test_a_round_trip_keeps_shape_and_contents(rng, shape):
 )
 def test_a_strided_tensor_is_read_in_row_major_order(pick):
     array = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
-    np.testing.assert_array_equal(borrow(on_gpu(array).view(array, pick)).to_host(), pick(array))
+    np.testing.assert_array_equal(borrow(on_gpu(array).view(array, pick))._to_host(), pick(array))
 
 
 def test_slices_and_reshapes_are_views():
     array = np.arange(24, dtype=np.int32).reshape(4, 6)
     tensor = borrow(on_gpu(array))
-    np.testing.assert_array_equal(tensor[1:3, :4].to_host(), array[1:3, :4])
+    np.testing.assert_array_equal(tensor[1:3, :4]._to_host(), array[1:3, :4])
     np.testing.assert_array_equal(read(tensor[2:].reshape((3, 4))), array[2:].reshape(3, 4))
     with pytest.raises(ValueError, match="no view"):
         tensor[:, :2].reshape((8,))
@@ -83,7 +83,7 @@ def test_a_borrowed_tensor_keeps_its_producer_alive():
     tensor = borrow(given)
     del given
     gc.collect()
-    assert tensor.to_host().tolist() == [1, 1, 1]
+    assert tensor._to_host().tolist() == [1, 1, 1]
     del tensor
     assert alive() is None
 
