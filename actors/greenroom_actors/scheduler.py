@@ -15,6 +15,7 @@ from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.config import InstanceGroup
 from greenroom_actors.errors import ConfigError, Error, InvalidRequest, Unavailable
 from greenroom_actors.instance.actor import Instance
+from greenroom_actors.instance.crewed import CrewedInstance, CrewedModel
 from greenroom_actors.instance.executor import Executor
 from greenroom_actors.instance.placement import Placement, placements
 from greenroom_actors.instance.worker import WorkerInstance
@@ -272,7 +273,8 @@ class Scheduler(Actor[Any]):
 
     def _new_instance(self, placement: Placement) -> Instance:
         used = {instance.index for instance in self.instances}
-        kind = Instance if placement.worker is None else WorkerInstance
+        local = CrewedInstance if isinstance(self.blueprint.model, CrewedModel) else Instance
+        kind = local if placement.worker is None else WorkerInstance
         instance = kind(self, next(i for i in count() if i not in used), placement)
         self.instances.append(instance)
         self.has_workers |= instance.remote

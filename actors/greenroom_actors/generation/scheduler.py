@@ -21,6 +21,7 @@ from greenroom_actors.generation.results import Beam, Completion, Usage
 from greenroom_actors.generation.slot import Slot
 from greenroom_actors.generation.work import Advance, Generation
 from greenroom_actors.instance.actor import Instance
+from greenroom_actors.instance.crewed import CrewedModel
 from greenroom_actors.job import Job
 from greenroom_actors.rate_limiter import Limiter
 from greenroom_actors.records import BatchRecord, Progress, WaitReason
@@ -90,6 +91,8 @@ class GenerationScheduler(Scheduler):
 
     @property
     def idle(self) -> bool:
+        if isinstance(self.blueprint.model, CrewedModel):  # A step that no one wants can be killed.
+            return not (self.running or self.policy or self._preparing)
         return super().idle and not self._preparing
 
     def submit(self, inputs: Call, options: Options | None) -> Request:
@@ -141,6 +144,8 @@ class GenerationScheduler(Scheduler):
             self.wake()
         elif request.queue == self._batcher.name:
             self._batcher.withdraw(request)
+            if self.draining:
+                self.wake()
 
     def spare(self, request: Request) -> bool:
         if request.queue != self._batcher.name:

@@ -1,5 +1,6 @@
 import socket
 import threading
+from contextlib import suppress
 
 import pytest
 import transformers as tf
@@ -8,6 +9,7 @@ from generation import tiny
 from generation.scaling.calls import UNEVEN, save_tokenizer
 from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel import follower, followers, network, sums
+from greenroom_actors.generation import limits
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +32,7 @@ def poisoned_cache(monkeypatch):
             pool.fill_(float("nan") if pool.is_floating_point() else -1)
 
     monkeypatch.setattr(KVMemory, "__init__", poison)
+    monkeypatch.setattr(limits, "DEFAULT_CACHE_BYTES", 2 * 2**20)  # Filling takes time.
 
 
 @pytest.fixture
@@ -60,7 +63,8 @@ def ranks(monkeypatch):
             on_exit()
 
         def kill(self):
-            self.sockets[0].shutdown(socket.SHUT_RDWR)
+            with suppress(OSError):
+                self.sockets[0].shutdown(socket.SHUT_RDWR)
 
         def wait(self, seconds):
             self._thread.join(seconds)

@@ -85,6 +85,7 @@ async def test_every_rule_of_a_request_carries_over(uneven):
             greedy(8, beam_width=[4, 2, 3], length_penalty=0.5, logprobs=1),
             greedy(40, beam_width=2, json_schema=SCHEMA),
             gr.Sampling(json_schema=SCHEMA, seed=2**80),
+            gr.Sampling(max_new_tokens=4, seed=3, top_p=np.float32(0.9), stop=np.array(["ab"])),
             gr.Sampling(max_new_tokens=9, seed=1, top_k=2, logprobs=4, normalize_logprobs=True),
             gr.Sampling(max_new_tokens=9, seed=0, logit_bias=np.linspace(-9, 9, 259)),
         ]

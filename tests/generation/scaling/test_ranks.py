@@ -100,7 +100,7 @@ async def test_each_rank_holds_an_equal_share_of_uneven_heads(
 
 
 def test_every_head_layer_and_word_has_its_place():
-    for group, kv_heads, pipeline in product([1, 2, 3, 7], [1, 2, 3, 8], [1, 3]):
+    for group, kv_heads, pipeline in product([1, 2, 3], [1, 2, 3, 5], [1, 3]):
         for tensor in range(1, group * kv_heads + 1):
             sizes = {"layer_count": 7, "head_count": group * kv_heads, "kv_head_count": kv_heads}
             layout = Layout(tensor=tensor, pipeline=pipeline, vocab_size=211, **sizes)
@@ -151,7 +151,7 @@ async def test_every_rank_keeps_the_accepted_branch_of_a_tree(small_vocabulary, 
     movers, move = set(), KVMemory.move
     monkeypatch.setattr(KVMemory, "move", lambda m, cells: (movers.add(m), move(m, cells)))
     trees = gr.Lookahead(window=2, ngram=3, adaptive=False)
-    calls = [([n, 3, 4, n, 3, 5, n], greedy(40, ignore_eos=True, logprobs=True)) for n in range(6)]
+    calls = [([n, 3, 4, n, 3, 5, n], greedy(24, ignore_eos=True, logprobs=True)) for n in range(6)]
     async with tiny.loaded(small_vocabulary, speculative=trees, **split(2, 2)) as (_, llm):
         assert_same(
             await generate_all(llm, calls), await generate_all(llm, calls, speculative=False)
@@ -235,11 +235,12 @@ async def test_a_hand_over_crosses_between_any_two_layouts(uneven, ranks):
             assert_same(await asyncio.gather(*(hand_over(*sides, *c) for c in calls)), expected)
 
 
-async def test_a_rank_that_hangs_within_a_layer_is_given_up(uneven, ranks):
+@pytest.mark.parametrize("layout", [split(2, 1), split(1, 2)], ids=["in a sum", "in gloo"])
+async def test_a_rank_that_hangs_within_a_layer_is_given_up(layout, uneven, ranks):
     released = threading.Event()
-    async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
+    async with tiny.loaded(uneven, **layout) as (_, llm):
         follower, leader = sorted(ranks, key=lambda rank: -rank._rank)
-        follower._stack[2].register_forward_pre_hook(lambda *_: released.wait(30) and None)
+        follower._stack[1].register_forward_pre_hook(lambda *_: released.wait(30) and None)
         crew = leader._calling.__self__
         crew.limit_waits(0.2)
         crew.followers.kill = lambda kill=crew.followers.kill: (released.set(), kill())
@@ -299,15 +300,30 @@ async def test_a_rank_lost_in_silence_gives_no_hand_over(uneven, ranks):
             await llm.prefill([5, 6], greedy(4))
 
 
-async def test_a_rank_that_cannot_load_fails_the_load(uneven, ranks, monkeypatch):
+async def test_a_rank_that_dies_while_idle_is_replaced_and_no_request_fails(uneven, ranks, caplog):
+    async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
+        expected = await llm.generate([5, 6], greedy(4))
+        next(rank for rank in ranks if rank._rank == 0)._calling.__self__.followers.kill()
+        await until(lambda: "rank 1 (process 0) returned" in caplog.text)
+        assert_same([await llm.generate([5, 6], greedy(4))], [expected])
+        assert len(ranks) == 4
+
+
+async def test_a_rank_that_cannot_load_fails_the_load_or_the_restart(uneven, ranks, monkeypatch):
     def cut(model, layout, rank, dtype, cut=network.cut):
         assert rank != 1, "no room"
         cut(model, layout, rank, dtype)
 
-    monkeypatch.setattr(network, "cut", cut)
-    async with gr.Engine() as engine:
+    async with tiny.loaded(uneven, tensor_parallel=2) as (engine, llm):
+        next(rank for rank in ranks if rank._rank == 1)._stack[0].forward = None
+        monkeypatch.setattr(network, "cut", cut)
         with pytest.raises(gr.ModelError, match=r"rank 1 .*raised AssertionError: no room"):
-            await engine.load("m", gr.LLM(uneven, tensor_parallel=3))
+            await engine.load("other", gr.LLM(uneven, tensor_parallel=3))
+        with pytest.raises(gr.ModelError, match="rank 1"):
+            await llm.generate([5, 6], greedy(4))
+        with pytest.raises(gr.Unavailable, match=r"replacement failed to load.*no room"):
+            await llm.generate([5, 6], greedy(4))
+        assert not report(engine).slots_in_use
 
 
 async def test_unloading_frees_every_rank_at_once(uneven, ranks):

@@ -156,7 +156,8 @@ def _plain(sampling: Sampling) -> dict[str, Any]:
     }
     if isinstance(sampling.json_schema, Mapping):
         values["json_schema"] = json.dumps(dict(sampling.json_schema))
-    return values
+    # Here, and not in a step that others share, is where something that is not JSON fails.
+    return dict(json.loads(json.dumps(values)))
 
 
 def _sampling(header: Header) -> Sampling:

@@ -48,12 +48,15 @@ class Followers:
         self._lines: list[Line] = []
         self._last_words: dict[Line, str] = {}
         self._one_ended = threading.Event()
+        self._killed = False
 
     def start(self, plans: Sequence[object]) -> None:
         for plan in plans:
             child = Child(_TARGET, env={"HF_HUB_DISABLE_PROGRESS_BARS": "1"}, on_exit=self._ended)
             self._children.append(child)
             self._lines.append(line := Line(child.sockets[0]))
+            if self._killed:
+                child.kill()
             line.socket.settimeout(_LOAD_SECONDS)
             line.send(plan)
 
@@ -81,7 +84,8 @@ class Followers:
         ]
 
     def kill(self) -> None:
-        """They hold nothing that needs saving."""
+        """From any thread, even before `start`."""
+        self._killed = True
         for child in self._children:
             child.kill()
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,12 +22,20 @@ from greenroom_actors.generation.speculation.walk import Moves
 class Crew:
     """All the ranks of one instance. They fail together, since they cannot get back in step."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, on_exit: Callable[[], object]) -> None:
+        def ended() -> None:
+            on_exit()
+            links.abort()
+
         self.links = links
-        self.followers = Followers(on_exit=links.abort)
+        self.followers = Followers(on_exit=ended)
         self._seconds: float | None = None
         self._folder: str | None = None
         self._lost: str | None = None
+
+    def start(self, plans: Sequence[object]) -> None:
+        with self._guard():
+            self.followers.start(plans)
 
     def meet(self) -> None:
         with self._guard():
@@ -54,6 +62,9 @@ class Crew:
             yield
             self.links.check()
 
+    def explain(self, error: Exception) -> str:
+        return f"The model's ranks have stopped: {self._cause(error).rstrip('.')}."
+
     def stop(self) -> None:
         self.followers.kill()
         self.links.close()
@@ -66,7 +77,7 @@ class Crew:
         try:
             yield
         except Exception as error:
-            self._lost = f"The model's ranks have stopped: {self._cause(error).rstrip('.')}."
+            self._lost = self.explain(error)
             # The callers keep this error, and must not keep the weights and sockets with it.
             traceback.clear_frames(error.__traceback__)
             self.stop()

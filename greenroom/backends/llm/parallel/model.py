@@ -16,9 +16,10 @@ from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.leader import Crew, LeaderNetwork
 from greenroom.backends.llm.parallel.network import Links
 from greenroom.backends.llm.parallel.sharding import ANATOMIES
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.errors import ConfigError, InstanceLost
 from greenroom_actors.generation.limits import Limits
 from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.instance.crewed import CrewedModel
 from greenroom_actors.model import InstanceInfo
 
 DEFAULT_WAIT_SECONDS = 120.0
@@ -52,7 +53,7 @@ def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str)
     return layout
 
 
-class ParallelLanguageModel(LanguageModel):
+class ParallelLanguageModel(LanguageModel, CrewedModel):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -66,6 +67,7 @@ class ParallelLanguageModel(LanguageModel):
         super().__init__(checkpoint, limits, backend, threads, speculative)
         self._layout = layout
         self._crew: Crew | None = None
+        self._killed = False
 
     def load(self, instance: InstanceInfo) -> None:
         try:
@@ -79,15 +81,26 @@ class ParallelLanguageModel(LanguageModel):
             self._crew.stop()
         super().unload()
 
+    def loss(self) -> InstanceLost:
+        assert self._crew is not None
+        return InstanceLost(self._crew.explain(ConnectionError()))
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._crew is not None:
+            self._crew.followers.kill()
+
     def _make_network(self, instance: InstanceInfo) -> Network:
         layout, device = self._layout, instance.device
-        self._crew = crew = Crew(Links.of(layout, 0, device))
+        self._crew = crew = Crew(Links.of(layout, 0, device), self.on_exit)
+        if self._killed:
+            self.kill()
         # The others never see text, and a tokenizer is slow to load.
         checkpoint = dataclasses.replace(self._checkpoint, codec=None)  # type: ignore[arg-type]
         devices = [
             f"cuda:{_gpu(device) + n}" if device != "cpu" else device for n in range(layout.size)
         ]
-        crew.followers.start(
+        crew.start(
             [
                 Plan(checkpoint, self._limits, self._backend, self._threads, layout, rank, own)
                 for rank, own in enumerate(devices)
