@@ -53,6 +53,8 @@ class RemoteExecutor(ThreadExecutor):
             self._prefetch(job, dispatch)
 
     def note_ended(self, request: Request) -> None:
+        if not self._launched:  # The request was with the worker that this one replaces.
+            return
         if not self._ended_requests and not self._loop.is_closed():
             self._loop.call_soon(self._notify)
         self._ended_requests.append(request.number)

@@ -31,7 +31,7 @@ def pack(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
     if type(value) is dict and all(
         type(name) is str and type(array) is ndarray for name, array in value.items()
     ):
-        return {name: _bare(array) for name, array in value.items()}
+        return {name: _bare(array, pickler) for name, array in value.items()}
     return seal(value, pickler)
 
 
@@ -44,15 +44,23 @@ def seal(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
 def unpack(packed: Packed) -> Any:
     if type(packed) is not dict:
         return pickle.loads(packed)
-    return {name: ndarray(*bare) if type(bare) is tuple else bare for name, bare in packed.items()}
+    return {
+        name: ndarray(*bare) if type(bare) is tuple else _unsealed(bare)
+        for name, bare in packed.items()
+    }
 
 
-def _bare(array: Array) -> object:
+def _bare(array: Array, pickler: "type[Pickler] | None") -> object:
     """The arguments that make it again, which pickle three times faster than the array."""
     dtype = array.dtype
-    if dtype.isbuiltin == 1 and dtype.kind in "biuf" and array.size and array.flags.c_contiguous:
-        return array.shape, dtype.str, pickle.PickleBuffer(array)  # type: ignore[arg-type]
-    return array
+    if dtype.isbuiltin == 1 and dtype.kind in "biuf" and array.size:
+        whole = array if array.flags.c_contiguous else array.copy()
+        return array.shape, dtype.str, pickle.PickleBuffer(whole)  # type: ignore[arg-type]
+    return [seal(array, pickler)] if dtype.hasobject else array  # Objects may be the user's own.
+
+
+def _unsealed(bare: Any) -> Any:
+    return pickle.loads(bare[0]) if type(bare) is list else bare
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

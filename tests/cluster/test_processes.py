@@ -1,6 +1,7 @@
 """Instances in real child processes."""
 
 import asyncio
+import enum
 import os
 import signal
 import socket
@@ -228,6 +229,41 @@ async def test_a_wrong_return_is_told_as_on_a_thread():
             errors = await results(send(model, *range(6)))
         said.append([(type(e), str(e).replace("The model r", "Model 'm' r")) for e in errors])
     assert said[0] == said[1] and {kind for kind, _ in said[0]} == {gr.ModelError}
+
+
+async def test_what_cannot_cross_does_not_cost_the_worker():
+    name = enum.StrEnum("OnlyHere", ["y"]).y
+
+    def model(batch):
+        text = threading.Lock() if batch["x"].item() else batch.requests[0].id
+        return {"y": np.array([[text]], object), "pid": np.full((1, 4), os.getpid())[:, ::2]}
+
+    async with serving(model, placed(PROCESS)) as (_, model):
+        first = await model.infer(rows(0), request_id=name, outputs=[name, "pid"])
+        assert first["y"].tolist() == [[b"y"]]
+        with pytest.raises(gr.ModelError, match="result cannot be pickled"):
+            await model.infer(rows(1))
+        assert pid_of(await model.infer(rows(0))) == pid_of(first)
+
+
+async def test_a_request_may_end_while_its_workers_replacement_starts(notes):
+    pickling, go_on = threading.Event(), threading.Event()
+
+    class SlowToSend(Doubler):
+        def __reduce__(self):
+            if len(notes.read("loaded")) == 2:  # The batch has lost both, and waits to be halved.
+                pickling.set()
+                go_on.wait(30)
+            return Doubler, (notes,)
+
+    async with serving(SlowToSend(notes), placed(PROCESS)) as (_, model):
+        crashing, other = send(model, SEGFAULT, 1)
+        await eventually(pickling.is_set)
+        crashing.cancel()
+        await asyncio.wait([crashing])
+        await asyncio.sleep(0)
+        go_on.set()
+        assert await results([other]) == [2]
 
 
 async def test_large_batches_are_the_models_to_keep_and_responses_the_callers():
