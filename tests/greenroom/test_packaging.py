@@ -16,6 +16,8 @@ DATA = {
     *(f"{package}/py.typed" for package in PACKAGES),
     *(f"greenroom_kernels/{name}" for name in ("gather.cu", "batch_copy.cu", "chunk.cuh")),
     "greenroom/_demo/sentences.txt",
+    "greenroom/backends/llm/native/kernels.c",
+    "greenroom/dashboard/static/index.html",
 }
 
 USE = """
