@@ -16,6 +16,8 @@ from greenroom_runtime.extras import require
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
+_LEAST_BACKLOG = 2**14
+
 
 class GrpcServer(Struct, frozen=True):
     """Where a running gRPC server listens."""
@@ -73,11 +75,15 @@ async def grpc_server(
 
     service = Service(engine, api_key, model_control, limits)
     routes = GrpcRoutes(service)
+    backlog = min(max(4 * service.limits.max_requests, _LEAST_BACKLOG), 2**30)
     server = grpc.aio.server(
         handlers=[routes.handler()],
         options=[
             ("grpc.max_receive_message_length", service.limits.max_body_bytes),
             ("grpc.so_reuseport", 0),  # Or a second server would share the port, in silence.
+            # gRPC cancels calls that wait for the loop, by default once there are 1,000.
+            ("grpc.server.max_pending_requests", backlog),
+            ("grpc.server.max_pending_requests_hard_limit", backlog),
         ],
     )
     address = f"[{host}]" if ":" in host and not host.startswith("[") else host

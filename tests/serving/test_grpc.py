@@ -3,6 +3,8 @@
 import asyncio
 import subprocess
 import sys
+import threading
+import time
 
 import grpc
 import numpy as np
@@ -85,6 +87,7 @@ async def test_cancelling_a_stream_cancels_its_requests_and_frees_the_server():
             stream = client.real.stream_infer(each([request(client, "m", 101)] * 3))
             first_two = [told(*await anext(stream)) for _ in range(2)]
             assert ("", 101, False) in first_two and "max_requests" in str(first_two)
+            await until(lambda: counts(engine).pending + counts(engine).running == 2)
             stream.cancel()
             await until(lambda: counts(engine).cancelled == 2)
             await engine.unload("m", grace=0)
@@ -139,6 +142,22 @@ async def test_typed_contents_and_bytes_that_are_no_message():
                 ]:
                     assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT
                     assert words in await call.details()
+
+
+async def test_calls_that_wait_for_a_busy_loop_are_not_cancelled():
+    def burst(port):
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+            live = channel.unary_unary("/inference.GRPCInferenceService/ServerLive")
+            calls = [live.future(b"") for _ in range(1500)]
+            time.sleep(0.3)
+            sent.set()
+            return {call.code() for call in calls}
+
+    sent = threading.Event()
+    async with gr.Engine() as engine, gr.grpc_server(engine, port=0) as server:
+        codes = asyncio.get_running_loop().run_in_executor(None, burst, server.port)
+        assert sent.wait(60)  # The loop is busy meanwhile.
+        assert await codes == {grpc.StatusCode.OK}
 
 
 async def test_leaving_the_block_lets_open_calls_finish_and_a_taken_port_is_an_error():

@@ -225,7 +225,12 @@ async def test_the_key_guards_all_but_the_health_checks(protocol):
 
 
 async def test_a_batched_function_takes_text(protocol):
-    results = {"text": "TEXT", "vector": [0.5, 2], "record": {"label": 1}, "odd": object()}
+    results = {
+        "text": "TEXT",
+        "vector": [0.5, 2],
+        "record": {"label": np.int64(1)},
+        "odd": object(),
+    }
     function = gr.batched(lambda texts: [results[each] for each in texts])
     async with serving(function) as (engine, _), connected(protocol, engine) as client:
 
@@ -248,7 +253,7 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        texts = [np.array([request.parameters()], object) for request in requests]
+        texts = [np.array([one.request_id() or one.parameters()], object) for one in requests]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("y", text)]) for text in texts]
 """
 CONFIG_PBTXT = """
@@ -299,5 +304,9 @@ async def test_custom_parameters_reach_a_python_model_past_its_cache(protocol, r
         for parameters in {"tone": "é", "loud": True}, {"n": 2}, {}:
             result = await client.infer("echo", rows(1), parameters=parameters, priority=1)
             assert json.loads(result.as_numpy("y").item()) == parameters
+        # The trace cannot name a request so, but its model still sees the id.
+        for number, options in enumerate([{}, {"priority": 1}], 2):
+            result = await client.infer("echo", rows(number), request_id="#1", **options)
+            assert result.as_numpy("y").item() == b"#1"
         large = client.infer("echo", rows(1), parameters={"tone": "x" * 20_000})
         await client.refused(large, 413, "custom parameters")

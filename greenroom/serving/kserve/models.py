@@ -21,7 +21,7 @@ from greenroom_actors.collector.intake import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
 from greenroom_actors.config.export import triton_config
 from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.request import Options, Request, make_options
+from greenroom_actors.request import MAX_ID_LENGTH, Options, Request, make_options
 from greenroom_actors.shell import Shell
 
 Document = dict[str, Any]
@@ -120,8 +120,13 @@ class ServedTensors(Served):
         if parameters:
             take_sequence(parameters, given)
         if not (parameters or stream) and given.keys() <= _ONLY_ID:
-            return scheduler.submit(call.inputs, Options(call.id) if given else None)
-        options = make_options(**given, stream=stream)
+            if given or not call.id:
+                return scheduler.submit(call.inputs, Options(call.id) if given else None)
+            options = Options()
+        else:
+            options = make_options(**given, stream=stream)
+        if options.request_id is None and 0 < len(call.id) <= MAX_ID_LENGTH:
+            options = replace(options, caller_id=call.id)
         if parameters:
             text = custom_parameters(parameters)
             options = replace(options, parameters=text.decode(), cache_salt=sha256(text).digest())

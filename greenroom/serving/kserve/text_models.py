@@ -159,4 +159,11 @@ def _result_outputs(result: object) -> dict[str, Array]:
         result = np.asarray(result)
     if hasattr(result, "__dlpack_device__"):
         return {"output": on_host(as_tensor(result))}
-    return {"text_output": text_tensor(msgspec.json.encode(result))}
+    return {"text_output": text_tensor(msgspec.json.encode(result, enc_hook=_plain))}
+
+
+def _plain(value: Any) -> object:
+    """NumPy's and PyTorch's numbers and arrays, inside a result."""
+    if isinstance(plain := value.tolist() if hasattr(value, "tolist") else value, type(value)):
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    return plain
