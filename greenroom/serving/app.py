@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from greenroom.serving.bodies import CLAIM
+from greenroom.serving.bodies import CLAIM, json_response
 from greenroom.serving.failures import Failure, NotFound, Unauthorized, failure_of
 from greenroom.serving.kserve import http_routes
-from greenroom.serving.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer, json_response
+from greenroom.serving.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer
 from greenroom.serving.kserve.service import Service
 from greenroom.serving.limits import Claim
 from greenroom.serving.openai import routes as openai
@@ -56,7 +56,7 @@ class InferenceApp:
         except ClientDisconnect:
             response = Response(status_code=_CLIENT_GONE)
         except Exception as error:
-            response = _error_response(error, scope["method"], path)
+            response = error_response(error, scope["method"], path)
         finally:
             if claim is not None:
                 claim.release()
@@ -95,7 +95,7 @@ class InferenceApp:
             finally:
                 claim.release()
         except Exception as error:
-            response = _error_response(error, "POST", path)
+            response = error_response(error, "POST", path)
             return response.status_code, response.raw_headers, bytes(response.body)
 
     async def _metrics(self, request: Request) -> Response:
@@ -125,7 +125,7 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     raise NotFound(f"There is no route {_own_path(scope)!r}.")
 
 
-def _error_response(error: Exception, method: str, path: str) -> Response:
+def error_response(error: Exception, method: str, path: str) -> Response:
     if isinstance(error, HTTPException):
         failure = Failure(error.status_code, f"{method} {path!r:.200}: {error.detail}.")
         headers = error.headers

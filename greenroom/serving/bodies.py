@@ -2,10 +2,12 @@
 
 import asyncio
 import zlib
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 from greenroom.serving.disconnect import RoughTimeout
@@ -64,6 +66,12 @@ async def read_body(
     if encoding in _WINDOW_BITS:
         pieces = await _inflate(b"".join(pieces), encoding, limits, claim)
     return b"".join(pieces)
+
+
+def json_response(
+    document: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
 def chosen_encoding(accepted: bytes) -> bytes | None:

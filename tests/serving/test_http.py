@@ -200,6 +200,14 @@ async def test_the_key_also_guards_metrics_and_the_openai_routes():
         assert (await client.get("/v1/models")).json()["data"] == []
 
 
+async def test_a_stopped_engine_is_a_503_on_the_openai_routes_too():
+    async with gr.Engine() as engine:
+        await engine.load("m", gr.batched(lambda texts: [[1.0]] * len(texts)))
+    async with direct(engine) as client:
+        asked = await client.post("/v1/embeddings", json={"model": "m", "input": "a"})
+        assert [asked.status_code, (await client.get("/v1/models")).status_code] == [503, 503]
+
+
 @pytest.mark.parametrize(
     "options", [{"api_key": ""}, {"api_key": "k\n"}, {"model_control": "no"}, {"limits": {}}]
 )

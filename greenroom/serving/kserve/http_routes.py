@@ -1,6 +1,6 @@
 """The protocol's HTTP routes."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from greenroom.serving.bodies import chosen_encoding, compress, read_body, read_json
+from greenroom.serving.bodies import chosen_encoding, compress, json_response, read_body, read_json
 from greenroom.serving.disconnect import CancelOnDisconnect
 from greenroom.serving.events import EventStream
 from greenroom.serving.failures import Failure, Forbidden
@@ -46,12 +46,6 @@ _OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 def error_body(failure: Failure) -> object:
     return {"error": failure.message}
-
-
-def json_response(
-    document: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
 class HttpRoutes:

@@ -11,6 +11,7 @@ MAX_CHOICES = 128
 MAX_EMBEDDING_INPUTS = 2048
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, on that route only.
+_ROLES = ["system", "developer", "user", "assistant"]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Positive = Annotated[int, Meta(ge=1)]
 
@@ -29,8 +30,11 @@ class StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class JsonSchema(Struct):
-    schema: dict[str, Any] = {}
+class JsonSchema(_Strict):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(_Strict):
@@ -106,14 +110,16 @@ class GenerationBody(Body, kw_only=True):
         )
 
     def _schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted is None or wanted.type == "text":
+        if (wanted := self.response_format) is None:
             return None
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise InvalidRequest('response_format needs "json_schema": {"schema": ...}.')
-        return wanted.json_schema.schema
+        if (wanted.type == "json_schema") is (wanted.json_schema is None):
+            raise InvalidRequest(
+                'response_format needs both "type": "json_schema" and "json_schema": {"schema": '
+                "...}, or neither."
+            )
+        if wanted.json_schema is not None:
+            return wanted.json_schema.schema
+        return {"type": "object"} if wanted.type == "json_object" else None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -157,12 +163,15 @@ class Message(Struct):
     tool_calls: list[Any] | None = None
 
     def for_template(self) -> dict[str, str]:
-        content = self.content or ""
-        if self.tool_calls:
+        if self.tool_calls or self.role in ("tool", "function"):
             raise InvalidRequest("Tool calls are not supported. Send only text messages.")
+        if self.role not in _ROLES:
+            raise InvalidRequest(f"A message's role is one of {_ROLES}, not {self.role!r:.80}.")
+        if (content := self.content) is None:
+            raise InvalidRequest(f'A message of the role {self.role} has no "content".')
         if not isinstance(content, str):
-            if any(part.type != "text" for part in content):
-                raise InvalidRequest('Only content parts of type "text" are supported.')
+            if any(part.type != "text" or part.text is None for part in content):
+                raise InvalidRequest('Only content parts {"type": "text", "text": ...} work here.')
             content = "\n".join(part.text or "" for part in content)
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})

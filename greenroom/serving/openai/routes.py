@@ -11,7 +11,7 @@ from starlette.routing import Route
 from greenroom._batched import Batched
 from greenroom._engine import Engine
 from greenroom._llm_handle import LLMHandle
-from greenroom.serving.bodies import read_json
+from greenroom.serving.bodies import json_response, read_json
 from greenroom.serving.disconnect import CancelOnDisconnect
 from greenroom.serving.events import EventStream
 from greenroom.serving.failures import Failure, NotFound
@@ -55,12 +55,14 @@ class _Api:
         self._created = int(time.time())
 
     async def models(self, request: Request) -> Response:
-        return _json({"object": "list", "data": [self._card(name) for name in self._names()]})
+        return json_response(
+            {"object": "list", "data": [self._card(name) for name in self._names()]}
+        )
 
     async def model(self, request: Request) -> Response:
         if (name := request.path_params["name"]) not in (names := self._names()):
             raise NotFound(f"No model named {name!r} serves these routes. The models are {names}.")
-        return _json(self._card(name))
+        return json_response(self._card(name))
 
     async def completions(self, request: Request) -> Response:
         body = await read_json(request, _COMPLETION, self._limits)
@@ -76,7 +78,7 @@ class _Api:
         texts = body.texts()
         check_prompt(max(map(len, texts)), self._limits)
         with CancelOnDisconnect(request.receive):
-            return _json(await embed(function, body, texts))
+            return json_response(await embed(function, body, texts))
 
     async def _generate(
         self, request: Request, body: GenerationBody, kind: type[Reply]
@@ -89,16 +91,17 @@ class _Api:
         if body.stream:
             return EventStream(generating.streamed(llm, body, choices, reply), error_body)
         with CancelOnDisconnect(request.receive):
-            return _json(await generating.whole(llm, body, choices, reply))
+            return json_response(await generating.whole(llm, body, choices, reply))
 
     def _handle(self, name: str, kind: type[Handle], needed: str) -> Handle:
+        self._engine._running()  # While it stops, 503 and not 404.
         handle: object = self._engine[name]
         if not isinstance(handle, kind):
             raise InvalidRequest(f"This route needs {needed}, and model {name!r} is not one.")
         return handle
 
     def _names(self) -> list[str]:
-        loaded = sorted({name for name, _ in self._engine._started().shells})
+        loaded = sorted({name for name, _ in self._engine._running().shells})
         handles: dict[str, object] = {name: self._engine[name] for name in loaded}
         return [name for name in loaded if isinstance(handles[name], LLMHandle | Batched)]
 
@@ -110,7 +113,3 @@ def _length(prompt: Any) -> int:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         return sum(len(text) for message in prompt for text in message.values())
     return len(prompt) if isinstance(prompt, str | list) else 1
-
-
-def _json(body: Json) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")
