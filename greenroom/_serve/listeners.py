@@ -1,5 +1,6 @@
 """The HTTP side: its socket, its app and its server."""
 
+import asyncio
 import base64
 import binascii
 import errno
@@ -7,7 +8,7 @@ import hmac
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.responses import PlainTextResponse, RedirectResponse
@@ -15,7 +16,8 @@ from starlette.routing import Mount
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from greenroom.dashboard.server import guard_host
-from greenroom_actors.errors import ConfigError
+from greenroom.serving.app import error_response
+from greenroom_actors.errors import ConfigError, Unavailable
 
 DASHBOARD = "/dashboard"
 
@@ -51,6 +53,21 @@ def port_error(error: OSError, host: str, port: int, flag: str) -> ConfigError:
     return ConfigError(
         f"Cannot listen on port {port} of {host} ({error.strerror}). Check --host and {flag}."
     )
+
+
+def refusing_when_cut_short(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels what outlasts a shutdown, and would give it a 500 and a traceback."""
+
+    async def refusing(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            error = Unavailable("The server stopped before the request had finished.")
+            with suppress(RuntimeError, TimeoutError):  # Its reply has begun, or is not read.
+                async with asyncio.timeout(0):
+                    await error_response(error, "", scope["path"])(scope, receive, send)
+
+    return refusing
 
 
 def with_dashboard(app: ASGIApp, dashboard: ASGIApp, api_key: str | None, host: str) -> ASGIApp:

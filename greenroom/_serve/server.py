@@ -9,11 +9,11 @@ import os
 import signal
 import socket
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from greenroom._check import print_safely
 from greenroom._commands.serve import KEY_VARIABLE
@@ -94,20 +94,20 @@ class _Server:
                 await load(self._engine)
                 await self._listen(app, claimed)
 
-    def _with_dashboard(self, app: Any) -> Any:
+    def _with_dashboard(self, app: Any, host: str) -> Any:
         if not self._options.dashboard:
             return app
         from greenroom._serve.listeners import with_dashboard
         from greenroom.dashboard import dashboard_app
 
         dashboard = dashboard_app(self._engine)
-        return with_dashboard(app, dashboard, self._shared["api_key"], self._options.host)
+        return with_dashboard(app, dashboard, self._shared["api_key"], host)
 
     async def _listen(self, app: Any, claimed: socket.socket) -> None:
         import uvicorn
 
-        from greenroom._serve.listeners import HttpServer, port_error
-        from greenroom.serving.uvicorn_protocol import KnownHeads, QuickProtocol
+        from greenroom._serve.listeners import HttpServer, port_error, refusing_when_cut_short
+        from greenroom._serve.rehearsal import http_protocol
 
         options, patience = self._options, self._options.grace + _LAST_REPLIES_SECONDS
         host, port = claimed.getsockname()[:2]
@@ -116,8 +116,8 @@ class _Server:
         except OSError as error:  # Another server took it while the models loaded.
             raise port_error(error, host, port, "--http-port") from None
         settings = uvicorn.Config(
-            self._with_dashboard(app),
-            http=cast(Any, partial(QuickProtocol, KnownHeads(app.shortcut))),
+            refusing_when_cut_short(self._with_dashboard(app, host)),
+            http=await http_protocol(app.shortcut),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -132,12 +132,24 @@ class _Server:
             await self._announce(host, port, grpc_port)
             self._serving = True
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task((http := HttpServer(settings)).serve([claimed]))
+                serving = tasks.create_task((http := HttpServer(settings)).serve([claimed]))
                 await self._stop.wait()
                 log.info("Draining, for %g s at most. Signal again to stop now.", options.grace)
                 http.should_exit = True
-                tasks.create_task(self._engine.aclose(options.grace))
-                await grpc.aclose()
+                await self._drain(serving, tasks.create_task(grpc.aclose()))
+
+    async def _drain(self, *servers: asyncio.Task[None]) -> None:
+        """The engine closes last, since a request in hand may have more work to give it."""
+        grace, registry = self._options.grace, self._engine._started()
+        deadline = time.monotonic() + grace
+        for shell in registry.all_shells():
+            shell.scheduler.drain()  # From here on, no batch waits to fill.
+        if (await asyncio.wait(servers, timeout=grace))[1]:
+            late = f"The server is stopping. The request did not finish within {grace:g} s."
+            for shell in registry.all_shells():
+                if shell.live:
+                    shell.shut_down(late)
+        await self._engine.aclose(max(deadline - time.monotonic(), 0))
 
     async def _start_grpc(self, stack: AsyncExitStack, host: str, grace: float) -> int:
         server = grpc_server(

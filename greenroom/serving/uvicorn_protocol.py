@@ -1,6 +1,7 @@
-"""uvicorn's HTTP protocol, made quicker for small requests."""
+"""uvicorn's HTTP protocol, made quicker for small requests, and with limits on a connection."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,6 +16,10 @@ _MAX_HEADS = 1024
 _MAX_KNOWN_HEAD_BYTES = 2048
 _MAX_HEAD_BYTES = 2**16  # uvicorn has no limit of its own.
 _NOT_PLAIN = {b"transfer-encoding", b"expect", b"upgrade"}
+_H2C_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c(?=\r\n)", re.IGNORECASE)
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_PATIENCE_SECONDS = 75
+_LOOKS = 5  # In that time. A timer for each request would cost too much.
 
 
 class KnownHeads(dict[bytes, tuple[int, Shortcut]]):
@@ -50,16 +55,19 @@ class QuickProtocol(HttpToolsProtocol):
         self._unparsed = 0  # The bytes of the reads since one that ended a head or held body.
         self._answering: asyncio.Task[None] | None = None
         self._pipelined = b""
-        self._used = False  # By a shortcut, since uvicorn's idle timer was set.
+        self._stalled_looks = 0
+        self._unsent = 0  # At the last look.
         self._stopping = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._socket = transport
         self.transport = cast(asyncio.Transport, _JoiningTransport(transport, self.loop))
+        self._next_look = self.loop.call_later(_PATIENCE_SECONDS / _LOOKS, self._look)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._next_look.cancel()
         if self._answering is not None:
             self._answering.cancel()
 
@@ -68,8 +76,7 @@ class QuickProtocol(HttpToolsProtocol):
             self._pipelined += data
             self.flow.pause_reading()
             return
-        # With no cycle, the connection is new, and has no idle timer yet.
-        idle = self.cycle and self.cycle.response_complete and not self._mid_message
+        idle = (not self.cycle or self.cycle.response_complete) and not self._mid_message
         end = data.find(_BLANK_LINE, 0, _MAX_KNOWN_HEAD_BYTES) if idle else -1
         if end < 0 or self.flow.write_paused:
             self._parse(data)
@@ -89,7 +96,7 @@ class QuickProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._unparsed = 0
+        self._unparsed = self._stalled_looks = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -102,20 +109,28 @@ class QuickProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
     def timeout_keep_alive_handler(self) -> None:
-        if self._socket.is_closing() or not (self._used or self._answering):
-            super().timeout_keep_alive_handler()
-            return
-        self._used = False
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
+        """`_look` does its job. uvicorn's timer sees no shortcut, and any byte stops it."""
 
     def shutdown(self) -> None:
         self._stopping = True
         if self._answering is None:
             super().shutdown()
 
+    def _look(self) -> None:
+        """Drops a client that keeps the server waiting: for a whole head, or to read its reply."""
+        unsent, before = self._socket.get_write_buffer_size(), self._unsent
+        working = self._answering or (self.cycle and not self.cycle.response_complete)
+        stalled = unsent == before and (unsent or not working)
+        self._unsent, self._stalled_looks = unsent, self._stalled_looks + 1 if stalled else 0
+        if self._stalled_looks > _LOOKS:
+            self._socket.abort()
+        else:
+            self._next_look = self.loop.call_later(_PATIENCE_SECONDS / _LOOKS, self._look)
+
     def _parse(self, data: bytes) -> None:
+        # Java's client and `curl --http2` offer HTTP/2, and httptools would then drop the body.
+        if not self._mid_message and data.find(b"h2c", 0, end := data.find(_BLANK_LINE) + 2) > 0:
+            data = _H2C_OFFER.sub(b"", data[:end]) + data[end:]
         self._unparsed += len(data)
         super().data_received(data)
         if self._unparsed > _MAX_HEAD_BYTES and not self._socket.is_closing():
@@ -123,7 +138,7 @@ class QuickProtocol(HttpToolsProtocol):
 
     async def _answer(self, shortcut: Shortcut, body: bytes) -> None:
         status, headers, body = await shortcut(body)
-        self._answering, self._used = None, True
+        self._answering, self._stalled_looks = None, 0
         if self._socket.is_closing():
             return
         if self._stopping:

@@ -184,6 +184,12 @@ def test_the_key_guards_the_dashboard_too(server):
         assert [status(path, auth=("me", "secret")), status(path, headers=key())] == [200, 200]
 
 
+def test_the_quick_protocol_and_its_limits_are_in_use(server):
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as client:
+        client.sendall(b"GET /v2 HTTP/1.1\r\ncookie: ".ljust(2**16 + 1, b"a"))
+        assert b"more than 65,536 bytes" in client.recv(1000)
+
+
 def test_a_limit_flag_is_enforced(server):
     reply = httpx.post(f"{server.url}/v2/models/both/infer", content=b" " * 2001, headers=key())
     assert (reply.status_code, "2,000" in reply.text) == (413, True)
@@ -216,6 +222,28 @@ def test_sigterm_stops_listening_and_finishes_the_work_in_hand(tmp_path, kind):
         (tmp_path / "waits/1/go").touch()
         assert call.result(60) == 2
         assert (server.process.wait(60), server.process.stdout.read()) == (0, "finalized\n")
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_one_signal_waits_for_a_body_that_is_arriving_and_none_for_a_batch(tmp_path, signals):
+    config = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 500000000 }"
+    write(tmp_path, {"m/1/model.py": each("x + 1"), "m/config.pbtxt": X_TO_Y + config})
+    with serving(tmp_path, "--no-grpc") as server:
+
+        def body():
+            yield b'{"x": '
+            httpx.get(f"{server.url}/v2")  # By its reply, the server has the other's head.
+            server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: refuses_connections(server.url))
+            if signals == 1:
+                yield b"1}"
+            else:
+                server.process.send_signal(signal.SIGTERM)
+                server.process.wait(60)
+
+        reply = httpx.post(f"{server.url}/v2/models/m/generate", content=body(), timeout=60)
+        assert (reply.status_code, reply.json().get("y")) == [(200, 2), (503, None)][signals - 1]
+        assert server.process.wait(60) == 0
 
 
 def test_what_outlasts_the_grace_is_told_so(tmp_path):
@@ -305,6 +333,18 @@ def test_an_embedding_model_that_would_be_misread_is_refused(tmp_path, last, cau
         tmp_path, {"pooling_mode_weightedmean_tokens": True}, ("Transformer", "Pooling", last)
     )
     with pytest.raises(ConfigError, match=cause):
+        sentence_embedder(str(tmp_path))
+
+
+def test_an_embedding_model_is_refused_if_weights_would_be_random_or_its_prompt_pooled(tmp_path):
+    tiny_embedder(tmp_path, {"pooling_mode": "mean", "include_prompt": False})
+    deeper = json.loads((tmp_path / "config.json").read_text()) | {"num_hidden_layers": 2}
+    write(tmp_path, {"config.json": json.dumps(deeper)})
+    with pytest.raises(ConfigError, match="lacks 16 of the weights of BertModel"):
+        sentence_embedder(str(tmp_path))
+    prompts = {"prompts": {"query": "red "}, "default_prompt_name": "query"}
+    write(tmp_path, {"config_sentence_transformers.json": json.dumps(prompts)})
+    with pytest.raises(ConfigError, match="leaves its prompt out"):
         sentence_embedder(str(tmp_path))
 
 

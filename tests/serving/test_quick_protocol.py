@@ -3,12 +3,19 @@
 import asyncio
 import gzip
 import json
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import httpx
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 import greenroom as gr
+from greenroom._serve.rehearsal import http_protocol
+from greenroom.serving import uvicorn_protocol
 from greenroom.serving.uvicorn_protocol import KnownHeads, QuickProtocol
 from serving.live import listening
 from serving.triton_clients import counts
@@ -70,11 +77,9 @@ async def connection(address):
 
 
 async def teach(client, gate):
-    """A connection's first request is always uvicorn's, and the second is learned."""
-    gate.open(2)
-    for _ in range(2):
-        assert await client.ask(post(body(1))) == (200, 2)
-        await gate.entered()
+    gate.open(1)
+    assert await client.ask(post(body(1))) == (200, 2)
+    await gate.entered()
 
 
 def double(batch):
@@ -88,12 +93,12 @@ async def test_a_repeated_head_gets_the_same_replies_and_errors_without_asgi():
             first_head = client.head
             for value in 2, 3, 4:
                 assert await client.ask(post(body(value))) == (200, 2 * value)
-            assert (client.head, server.through_asgi) == (first_head, 2)
+            assert (client.head, server.through_asgi) == (first_head, 1)
             status, error = await client.ask(post(body(1).replace(b"32", b"99")))
             assert status == 400 and "FP99" in error
             await engine.unload("m")
             assert (await client.ask(post(body(1))))[0] == 404
-            assert server.through_asgi == 2
+            assert server.through_asgi == 1
 
 
 async def test_a_wrong_key_a_large_body_and_an_encoding_never_skip_their_checks():
@@ -148,7 +153,6 @@ async def test_a_client_that_leaves_cancels_its_request_and_frees_its_place():
         async with (server := Server(engine, limits=limits)).listening() as address:
             async with connection(address) as leaving, connection(address) as staying:
                 await teach(leaving, gate)
-                await teach(staying, gate)
                 leaving.send(post(body(2)))
                 await gate.entered()
                 assert (await staying.ask(post(body(3))))[0] == 429
@@ -157,20 +161,85 @@ async def test_a_client_that_leaves_cancels_its_request_and_frees_its_place():
                 await until(lambda: counts(engine).cancelled == 1)
                 gate.open()
                 assert await staying.ask(post(body(3))) == (200, 6)
-    assert server.through_asgi == 3
+    assert server.through_asgi == 1
 
 
-async def test_a_request_outlasts_the_idle_timer_and_an_idle_connection_does_not():
+async def test_slow_requests_keep_their_connections_and_stalled_clients_do_not(monkeypatch):
+    monkeypatch.setattr(uvicorn_protocol, "_PATIENCE_SECONDS", 0.5)
     gate = Gate()
-    async with serving(gate, batching()) as (engine, _):
-        async with Server(engine).listening(timeout_keep_alive=0.5) as address:
+    async with serving(gate, batching()) as (engine, _), AsyncExitStack() as stack:
+        address = await stack.enter_async_context(Server(engine).listening(timeout_keep_alive=0))
+
+        async def having_sent(data):
+            (client := await stack.enter_async_context(connection(address))).send(data)
+            return client
+
+        await teach(quick := await having_sent(b""), gate)
+        quick.send(post(body(2)))
+        through_asgi = await having_sent(post(body(3), "x: y"))
+        refused = post(body(1), "content-encoding: br")[:-1]
+        stalled = [await having_sent(data) for data in (b"", b"GET /v2 HT", refused)]
+        heard = [await asyncio.wait_for(client.reader.read(), 20) for client in stalled]
+        assert [said[9:12] for said in heard] == [b"", b"", b"415"]
+        gate.open()
+        assert [await quick.reply(), await through_asgi.reply()] == [(200, 4), (200, 6)]
+        assert await asyncio.wait_for(quick.reader.read(), 20) == b""
+
+
+async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for _ in range(2):  # The second waits until the first has gone.
+            await send({"type": "http.response.body", "body": bytes(2**25), "more_body": True})
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        freed.set()
+
+    monkeypatch.setattr(uvicorn_protocol, "_PATIENCE_SECONDS", 0.3)
+    freed, protocol = asyncio.Event(), partial(QuickProtocol, KnownHeads(lambda scope: None))
+    async with listening(app, http=protocol, lifespan="off") as address:
+        async with connection(address) as client:
+            client.send(post(b""))
+            await asyncio.wait_for(freed.wait(), 20)
+
+
+async def test_an_offer_of_http2_is_declined_and_its_body_is_kept():
+    offer = "Connection: Upgrade, HTTP2-Settings", "HTTP2-Settings: AAMAAABk", "Upgrade: h2c"
+    async with serving(double) as (engine, _), Server(engine).listening() as address:
+        async with connection(address) as client:
+            client.send(post(body(1), *offer).removesuffix(body(1)))
+            await asyncio.sleep(0.01)
+            assert await client.ask(body(1)) == (200, 2)
+            for value in 2, 3:
+                assert await client.ask(post(body(value), *offer)) == (200, 2 * value)
+
+
+async def test_both_ways_join_the_callers_trace_and_no_other():
+    (provider := TracerProvider()).add_span_processor(
+        SimpleSpanProcessor(spans := InMemorySpanExporter())
+    )
+    parents = [f"traceparent: 00-{trace:032x}-{9:016x}-01" for trace in (1, 1, 2, 2)]
+    async with serving(double) as (engine, _), (server := Server(engine)).listening() as address:
+        with gr.record_spans(provider):
             async with connection(address) as client:
-                await teach(client, gate)
-                client.send(post(body(2)))
-                await asyncio.sleep(0.7)
-                gate.open()
-                assert await client.reply() == (200, 4)
-                assert await asyncio.wait_for(client.reader.read(), 20) == b""
+                for parent in parents:
+                    assert await client.ask(post(body(1), parent)) == (200, 2)
+    joined = [s.context.trace_id for s in spans.get_finished_spans() if s.context.trace_id < 3]
+    assert (sorted(set(joined)), joined.count(1), server.through_asgi) == (
+        [1, 2],
+        joined.count(2),
+        2,
+    )
+
+
+@pytest.mark.parametrize("change", [None, "a part has gone", "its idle timer has a new name"])
+async def test_a_uvicorn_that_does_not_fit_runs_its_own_protocol(change, monkeypatch, caplog):
+    if change == "a part has gone":
+        monkeypatch.delattr(HttpToolsProtocol, "shutdown")
+    elif change:
+        monkeypatch.delattr(QuickProtocol, "timeout_keep_alive_handler")
+    chosen = await http_protocol(lambda scope: None)
+    assert (chosen == "auto") == ("does not fit" in caplog.text) == bool(change)
 
 
 async def test_stopping_answers_the_request_in_hand_and_then_closes():
