@@ -22,9 +22,9 @@ class Reply:
     chunk_kind: str
 
     def __init__(self, body: GenerationBody, prompts: list[Any], codec: Codec) -> None:
+        """`prompts` has one for each choice."""
         self.id = f"{self.prefix}-{secrets.token_hex(12)}"
         self._body = body
-        self._prompts = prompts  # One for each choice.
         self._codec = codec
         self._head = {"id": self.id, "created": int(time.time()), "model": body.model}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
