@@ -45,7 +45,7 @@ class Draft(Speculation):
         if self.logits is not None:
             torch = require("torch", extra="llm", needed_for="gr.Draft")
             if isinstance(self.logits, np.ndarray):  # PyTorch takes none read-only or reversed.
-                fields.store("logits", np.require(self.logits, requirements="WC"))
+                fields.store("logits", np.require(self.logits, requirements=["W", "C"]))
             try:
                 logits = torch.as_tensor(self.logits).detach()
             except (TypeError, ValueError, RuntimeError) as error:
