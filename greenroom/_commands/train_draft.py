@@ -27,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--samples", 1000, "answers for the model to write")
     number("--max-new-tokens", 128, "the longest answer")
     number("--epochs", 3, "passes over the answers")
-    number("--draft-vocab-size", 8192, "how many of the commonest tokens a draft may use")
+    number("--draft-vocab-size", 4096, "how many of the commonest tokens a draft may use")
     add("--device", default="cpu", help="as for gr.LLM (default cpu)")
     add("--threads", type=count, metavar="N", help="CPU threads (default: PyTorch's)")
-    add("--seed", type=int, default=0, metavar="N", help="(default 0)")
+    add("--seed", type=int, default=0, metavar="N", help="for prompts and weights (default 0)")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -51,9 +51,10 @@ def _train(options: argparse.Namespace) -> float:
     import torch
     from tqdm import tqdm
 
+    from greenroom._llm_choices import DEFAULT_CHOICES, choice_tree
     from greenroom.backends.llm.heads.base import Heads
     from greenroom.backends.llm.heads.corpus import Writing, write_texts
-    from greenroom.backends.llm.heads.distil import Distiller
+    from greenroom.backends.llm.heads.distil import SHORTEST_ANSWER, Distiller
     from greenroom.backends.llm.heads.eagle_network import Eagle3Heads, EagleHeads
     from greenroom.backends.llm.heads.medusa_network import MedusaHeads
     from greenroom.backends.llm.heads.prompts import read_prompts
@@ -65,7 +66,19 @@ def _train(options: argparse.Namespace) -> float:
         "medusa": MedusaHeads,
         "redrafter": ReDrafterHeads,
     }
-    kind = kinds[options.kind]
+    kind, widest = kinds[options.kind], max(choice_tree(DEFAULT_CHOICES).top_ks)
+    for flag, given, least, why in (
+        ("--samples", options.samples, 2, "one answer is held out"),
+        (
+            "--max-new-tokens",
+            options.max_new_tokens,
+            SHORTEST_ANSWER,
+            "shorter answers are dropped",
+        ),
+        ("--draft-vocab-size", options.draft_vocab_size, widest, "the default tree takes so many"),
+    ):
+        if given < least:
+            raise ConfigError(f"{flag} is {given}, and must be {least} or more, since {why}.")
     writing = Writing(
         samples=options.samples,
         max_new_tokens=options.max_new_tokens,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -94,6 +95,21 @@ async def test_files_that_cannot_be_read_are_refused_with_the_cause(deep, tmp_pa
     assert "needs a config.json" in await refusal(deep[0], gr.Eagle(tmp_path))
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     assert "model.safetensors is damaged" in await refusal(deep[0], gr.Eagle(tmp_path))
+
+
+async def test_a_name_on_the_hub_downloads_one_format(deep, tmp_path, monkeypatch):
+    published.eagle(deep[1], hub := tmp_path / "hub")
+    published.eagle3(deep[1], hub)
+    (cache := tmp_path / "cache").mkdir()
+
+    def download(name, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
+            shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    async with loaded(deep[0], speculative=gr.Eagle("someone/heads")):
+        assert sorted(os.listdir(cache)) == ["config.json", "model.safetensors"]
 
 
 async def test_a_pickle_is_never_run(deep, tmp_path):

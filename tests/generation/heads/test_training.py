@@ -17,6 +17,7 @@ from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, build, loaded
 from greenroom._cli import main
 from greenroom.backends.llm.heads.corpus import Writing, write_texts
+from greenroom.backends.llm.heads.distil import Distiller
 from greenroom.backends.llm.heads.eagle_network import Eagle3Heads, EagleHeads
 from greenroom.backends.llm.heads.files import write_heads
 from greenroom.backends.llm.heads.prompts import read_prompts
@@ -154,6 +155,13 @@ async def test_a_bad_prompt_is_found_before_any_answer_is_written(folder):
     assert not written
 
 
+async def test_too_few_answers_are_refused(folder):
+    writing = Writing(samples=3, max_new_tokens=2)
+    teacher, texts = await write_texts(str(folder), EagleHeads, writing, lambda: None)
+    with pytest.raises(gr.ConfigError, match="wrote 0 answers of 4 tokens or more"):
+        Distiller(EagleHeads, teacher, texts, 40, 0)
+
+
 def test_heads_that_cannot_be_saved_give_the_cause(tmp_path):
     with pytest.raises(gr.ConfigError, match=r"could not be saved in .*gone"):
         write_heads(tmp_path / "gone" / "model.safetensors", {}, {"x": torch.ones(1)})
@@ -164,7 +172,9 @@ def test_the_command_overwrites_nothing_and_needs_enough_text(folder, tmp_path, 
         ([folder, folder], "is not empty"),
         ([folder, folder / "config.json"], "cannot be written to"),
         ([tmp_path / "absent", tmp_path], "is no folder or Hugging Face model"),
-        ([folder, tmp_path, "--samples=4", "--max-new-tokens=2"], "needs at least 2"),
+        ([folder, tmp_path, "--samples=1"], "--samples is 1, and must be 2 or more"),
+        ([folder, tmp_path, "--max-new-tokens=3"], "is 3, and must be 4 or more"),
+        ([folder, tmp_path, "--draft-vocab-size=4"], "is 4, and must be 5 or more"),
     ):
         assert main(["train-draft", *map(str, arguments)]) == 1
         assert cause in capsys.readouterr().err

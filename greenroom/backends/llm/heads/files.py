@@ -25,6 +25,10 @@ _WEIGHTS = (  # The first that exists is read.
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SHARDS = {
+    "model.safetensors.index.json": ["model-*.safetensors"],
+    "pytorch_model.bin.index.json": ["pytorch_model-*.bin"],
+}
 
 
 @dataclass(frozen=True)
@@ -138,11 +142,16 @@ def _find_weights(source: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    patterns = ["config.json", *_WEIGHTS, "model-*.safetensors", "pytorch_model-*.bin"]
+    """Only the weights that will be read, since many are published in two formats."""
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        for weights in _WEIGHTS:
+            patterns = ["config.json", weights, *_SHARDS.get(weights, ())]
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+            if (folder / weights).is_file():
+                break
     except Exception as error:  # The client has many kinds, with no common base.
         raise FileNotFoundError(f"it is no file, folder or Hugging Face model: {error}") from error
+    return folder
 
 
 def _read_json(path: Path) -> dict[str, Any]:
