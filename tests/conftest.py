@@ -1,11 +1,14 @@
 import logging
 import os
+import signal
 
 import pytest
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 # Or each child process would spend half of its start on compiling the package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job starts with Ctrl-C ignored, and so would every child of the tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +31,13 @@ def no_hidden_crashes(request):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "crashes: makes an actor crash on purpose")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log lone surrogates on purpose, which pytest-xdist cannot send."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
