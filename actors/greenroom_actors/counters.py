@@ -18,8 +18,7 @@ class Histogram(Struct, gc=False):
     total_ns: int = 0
 
     def add(self, starts_ns: list[int], now_ns: int) -> int:
-        """Count the time from each start until now. Gives the sum of the starts."""
-        starts_ns.sort()
+        """Count the time from each of the sorted starts until now. Gives the sum of the starts."""
         left, counts = len(starts_ns), self.counts
         self.total_ns += left * now_ns - (sum_ns := sum(starts_ns))
         bucket = bisect_left(BOUNDS_NS, now_ns - starts_ns[-1])

@@ -214,12 +214,13 @@ class Shell(Actor[Cancel | DeadlineDue]):
         self.live.difference_update(requests)
         self.live_bytes -= nbytes
         if arrivals_ns:
+            arrivals_ns.sort()
             served = [r for r in requests if r not in unserved] if unserved else requests
             self.counters.count_successes(served, arrivals_ns, now, one_run)
         for observer in observers:
             observer.ended(self, requests)
         if self._traces:
-            self.recent.ended(requests, now, clean)
+            self.recent.ended(requests, now, arrivals_ns[0] if clean and arrivals_ns else None)
 
     def abort(self, requests: Sequence[Request], error: Error) -> None:
         """End requests from outside their batch, and take them from wherever they wait."""

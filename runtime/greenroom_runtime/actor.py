@@ -26,6 +26,25 @@ class Actor(ABC, Generic[Message]):
     request or batch that was admitted.
     """
 
+    # CPython reads attributes more slowly from an object that has 30 or more outside its slots.
+    __slots__ = (
+        "name",
+        "supervisor",
+        "mailbox",
+        "awake",
+        "stopped",
+        "handled",
+        "restarts",
+        "last_error",
+        "born_ns",
+        "busy_ns",
+        "sent",
+        "_untimed_turns",
+        "_handling",
+        "_call_soon",
+        "_context",
+    )
+
     def __init__(self, name: str, supervisor: Supervisor) -> None:
         self.name = name
         self.supervisor = supervisor

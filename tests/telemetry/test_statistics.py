@@ -134,7 +134,7 @@ async def test_a_histogram_filled_by_batches_equals_one_filled_singly():
     for _ in range(300):
         near = [bound + draw.choice([-1, 0, 1]) for bound in draw.sample(BOUNDS_NS, 2)]
         times = [*near, *(round(10 ** draw.uniform(3, 11)) for _ in range(6))][draw.randrange(8) :]
-        histogram.add([now - took for took in times], now)
+        histogram.add(sorted(now - took for took in times), now)
         total += sum(times)
         for took in times:
             expected[bisect_left(BOUNDS_NS, took)] += 1
