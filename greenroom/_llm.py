@@ -70,7 +70,7 @@ class LLM:
         fields.store("dtype", str(self.dtype).removeprefix("torch."))
         if self.dtype not in _DTYPES:
             fields.refuse(f"dtype must be one of {', '.join(_DTYPES)}, not {self.dtype!r}")
-        fields.store("device", InstanceGroup(device=self.device).device)
+        fields.device("device")
         if self.device == "cuda:all":
             fields.refuse("name one device, such as 'cuda:0'. Further ranks take those after it")
         for name in (

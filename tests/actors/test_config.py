@@ -56,6 +56,7 @@ def test_a_data_type_has_many_spellings(given):
             "DELAY",
         ),
         (lambda: gr.InstanceGroup(device="gpu"), "'cuda:N'"),
+        (lambda: gr.LLM("m", device="gpu"), "^LLM: device must"),
         (lambda: gr.RateLimiter(resources={"a": 1.5}), "whole count"),
         (lambda: gr.Control("START", "START", "INT64"), "INT32, FP32, BOOL"),
         (lambda: gr.Control("START", "START", false_true=(0, 0.5)), "does not fit INT32"),

@@ -375,7 +375,11 @@ def fails(capsys, tmp_path, monkeypatch):
         assert main(["serve", *FREE_PORTS, *map(str, arguments)]) == 1
         return capsys.readouterr().err.splitlines()[-1]
 
-    return fails
+    # uvloop leaves the command's signal handlers behind.
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield fails
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize(

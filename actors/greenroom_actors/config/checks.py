@@ -1,5 +1,6 @@
 """Checks and tidying for the fields of a frozen config class."""
 
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import NoReturn
@@ -26,6 +27,12 @@ class Fields:
     def text(self, field: str, *, empty: bool = False) -> None:
         if not isinstance(value := getattr(self._config, field), str) or not (value or empty):
             self._expected(field, "a string" if empty else "a string that is not empty")
+
+    def device(self, field: str) -> None:
+        device = str(getattr(self._config, field)).lower()
+        if not re.fullmatch(r"cpu|auto|cuda(:(\d+|all))?", device):
+            self._expected(field, "'cpu', 'cuda', 'cuda:N', 'cuda:all' or 'auto'")
+        self.store(field, "cuda:0" if device == "cuda" else device)
 
     def flag(self, *fields: str) -> None:
         for field in fields:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -72,12 +71,7 @@ class InstanceGroup:
         fields.one("rate_limiter", RateLimiter)
         if self.count > MAX_INSTANCES:
             fields.refuse(f"count is {self.count}, and the limit is {MAX_INSTANCES}")
-        device = str(self.device).lower()
-        if not re.fullmatch(r"cpu|auto|cuda(:(\d+|all))?", device):
-            fields.refuse(
-                f"device must be 'cpu', 'cuda', 'cuda:N', 'cuda:all' or 'auto', not {self.device!r}"
-            )
-        fields.store("device", "cuda:0" if device == "cuda" else device)
+        fields.device("device")
         if self.placement is not None:
             if not isinstance(self.placement, Worker):
                 fields.refuse(
