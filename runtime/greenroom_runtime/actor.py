@@ -28,21 +28,21 @@ class Actor(ABC, Generic[Message]):
 
     # CPython reads attributes more slowly from an object that has 30 or more outside its slots.
     __slots__ = (
-        "name",
-        "supervisor",
-        "mailbox",
-        "awake",
-        "stopped",
-        "handled",
-        "restarts",
-        "last_error",
-        "born_ns",
-        "busy_ns",
-        "sent",
-        "_untimed_turns",
-        "_handling",
         "_call_soon",
         "_context",
+        "_handling",
+        "_untimed_turns",
+        "awake",
+        "born_ns",
+        "busy_ns",
+        "handled",
+        "last_error",
+        "mailbox",
+        "name",
+        "restarts",
+        "sent",
+        "stopped",
+        "supervisor",
     )
 
     def __init__(self, name: str, supervisor: Supervisor) -> None:
