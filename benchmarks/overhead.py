@@ -52,7 +52,7 @@ def contenders(model, libraries=peers.LIBRARIES):
     return made | {"model.infer": partial(engine_model, model)}
 
 
-def compare(made, callers, rounds=9, seconds=0.4):
+def compare(made, callers, rounds=25, seconds=0.2):
     runs = {name: partial(drive, make, callers, seconds) for name, make in made.items()}
     return harness.interleave(runs, rounds)
 
