@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
 
+from greenroom._streaming import Reader
 from greenroom_actors.generation.handover.format import Handover
 from greenroom_actors.generation.intake import Call
 from greenroom_actors.generation.results import Completion
@@ -16,7 +17,6 @@ from greenroom_actors.generation.speculation.options import Speculation
 from greenroom_actors.request import Options, RequestId, make_options
 from greenroom_actors.response import Response
 from greenroom_actors.shell import Shell
-from greenroom_actors.stream import Stream
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
 
@@ -105,7 +105,7 @@ class LLMHandle:
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
         scheduler = cast(GenerationScheduler, self._shell.scheduler)
         request = scheduler.submit(call, options)
-        chunks = _Chunks(cast(Stream, request.reply))
+        chunks = Reader(request, COMPLETION)
         try:
             await scheduler.accepted(request)
             yield chunks
@@ -122,17 +122,6 @@ class LLMHandle:
 
     def __repr__(self) -> str:
         return f"<greenroom language model {self.name!r}, version {self.version}>"
-
-
-class _Chunks:
-    def __init__(self, responses: Stream) -> None:
-        self._responses = responses
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Completion:
-        return cast(Completion, (await anext(self._responses))[COMPLETION])
 
 
 def _or_default(sampling: Sampling | None) -> Sampling:

@@ -1,11 +1,10 @@
 """The `async with` block of a streamed request."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Self, cast
 
 from greenroom_actors.request import Request
-from greenroom_actors.response import Response
 from greenroom_actors.shell import Shell
 from greenroom_actors.stream import Stream
 
@@ -14,19 +13,21 @@ from greenroom_actors.stream import Stream
 async def streaming(shell: Shell, submit: Callable[[], Request]) -> AsyncIterator[Any]:
     request = submit()
     try:
-        yield _Responses(cast(Stream, request.reply))
+        yield Reader(request)
     finally:
         shell.cancel(request)
 
 
-class _Responses:
-    """The reader's end of a stream, without the producer's methods."""
+class Reader:
+    """A request's stream, without the producer's methods. It gives responses, or one `output`."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, request: Request, output: str | None = None) -> None:
+        self._stream = cast(Stream, request.reply)
+        self._output = output
 
     def __aiter__(self) -> Self:
         return self
 
-    def __anext__(self) -> Awaitable[Response]:
-        return anext(self._stream)
+    async def __anext__(self) -> Any:
+        response = await anext(self._stream)
+        return response if self._output is None else response[self._output]
