@@ -62,9 +62,9 @@ class Recent:
         self._stride = 1
         self._slow_ns = -1  # What a request must pass to be among this second's slowest.
 
-    def ended(self, requests: Sequence[Request], now_ns: int, oldest_ns: int | None) -> None:
-        """Called for every batch. `oldest_ns`, their first arrival, says that none has failed."""
-        if not (clean := oldest_ns is not None):
+    def ended(self, requests: Sequence[Request], now_ns: int, clean: bool, oldest_ns: int) -> None:
+        """Called for every batch. `oldest_ns` is the first arrival of those that succeeded."""
+        if not clean:
             requests = [request for request in requests if request.ended_ns == now_ns]
         if now_ns >= self._until_ns:
             self._next_second(now_ns)
@@ -74,7 +74,7 @@ class Recent:
             self.sample.extend(requests[skip :: self._stride])
         self._skip = (skip - count) % self._stride
         oldest, before_ns = None, now_ns - self._slow_ns
-        if oldest_ns is not None and oldest_ns >= before_ns:
+        if clean and oldest_ns >= before_ns:
             return
         for request in requests:
             if request.arrived_ns < before_ns and request.ended_ns == now_ns:

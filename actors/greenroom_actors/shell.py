@@ -220,7 +220,7 @@ class Shell(Actor[Cancel | DeadlineDue]):
         for observer in observers:
             observer.ended(self, requests)
         if self._traces:
-            self.recent.ended(requests, now, arrivals_ns[0] if clean and arrivals_ns else None)
+            self.recent.ended(requests, now, clean, arrivals_ns[0] if arrivals_ns else now)
 
     def abort(self, requests: Sequence[Request], error: Error) -> None:
         """End requests from outside their batch, and take them from wherever they wait."""
