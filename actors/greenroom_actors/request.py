@@ -53,6 +53,11 @@ class Options(Struct, frozen=True, gc=False):
     parameters: str = ""  # A protocol's own request parameters, as JSON, for a model.py.
     caller_id: RequestId | None = None  # For a model.py too: an id that need not be unique.
 
+    @property
+    def given_id(self) -> RequestId | None:
+        """The id that its caller gave, whether or not the engine knows the request by it."""
+        return self.request_id if self.caller_id is None else self.caller_id
+
 
 class Reply(Protocol):
     """Where a request's end goes: a future, or a stream."""

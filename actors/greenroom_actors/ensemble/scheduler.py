@@ -100,7 +100,7 @@ class EnsembleScheduler(Scheduler):
         inner = replace(
             asked,
             request_id=None,
-            caller_id=asked.request_id if asked.caller_id is None else asked.caller_id,
+            caller_id=asked.given_id,
             outputs=None,
             stream=False,
             parent=request.number,

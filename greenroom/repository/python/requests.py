@@ -217,8 +217,7 @@ class ReceivedRequest(InferenceRequest):
         self._flags = step.start * SEQUENCE_START + step.end * SEQUENCE_END if step else 0
 
     def request_id(self) -> str:
-        options = self._request.options or _NO_OPTIONS
-        request_id = options.request_id if options.caller_id is None else options.caller_id
+        request_id = (self._request.options or _NO_OPTIONS).given_id
         return "" if request_id is None else str(request_id)
 
     def correlation_id(self) -> SequenceId:
