@@ -11,9 +11,9 @@ import harness
 from greenroom_actors.collector.host import HostCollector
 from greenroom_actors.collector.layout import Layout
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.job import Job
-from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Form, Request
+from greenroom_actors.core.job import Job
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.request import Form, Request
 
 CASES = [(1024, 64), (256, 4096), (8, 600_000), (32, 600_000), (64, 600_000)]
 LARGE_ROW_BYTES = 100_000

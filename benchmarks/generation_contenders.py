@@ -35,7 +35,7 @@ def greenroom(dtype, backend="auto"):
     import transformers.models.llama.modeling_llama  # noqa: F401 - not part of the memory measured
 
     import greenroom as gr
-    from greenroom.backends.llm import network
+    from greenroom.backends.llm import runner as network
 
     resolving, collections = [0.0], []
     gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))

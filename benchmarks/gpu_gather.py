@@ -16,7 +16,7 @@ import numpy as np
 
 import greenroom_kernels as gk
 from greenroom_kernels.bindings import driver
-from greenroom_runtime.gpu import DeviceTensor, GpuPools, Transfer, borrow
+from greenroom_runtime.tensors.gpu import DeviceTensor, GpuPools, Transfer, borrow
 
 CASES = [(4, 4096), (8, 4096), (32, 256), (32, 4096), (32, 602_112), (256, 4096), (1024, 1021)]
 """Buffers, and the bytes in each."""

@@ -19,11 +19,11 @@ from math import ceil, inf
 import looptime
 
 import greenroom as gr
-from greenroom_actors.dynamic.latency import LatencyPolicy
-from greenroom_actors.dynamic.scheduler import make_policy
-from greenroom_actors.policy import Dispatch, Reject
-from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Form, Request
+from greenroom_actors.core.policy import Dispatch, Reject
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.request import Form, Request
+from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
+from greenroom_actors.schedulers.dynamic.scheduler import make_policy
 from harness import print_table, print_target
 
 TARGET = 0.050

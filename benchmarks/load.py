@@ -10,7 +10,7 @@ import numpy as np
 import uvloop
 
 import greenroom as gr
-from greenroom.tuning.workload import Arrival, Workload
+from greenroom.tools.tune.workload import Arrival, Workload
 
 BATCH = 32
 CONFIG = gr.ModelConfig(

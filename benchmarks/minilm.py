@@ -15,10 +15,10 @@ import uvloop
 
 import greenroom as gr
 import harness
-from greenroom._demo import workload
-from greenroom._demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, Tokens
-from greenroom.backends.onnx import usable_cores
-from greenroom_runtime.tensors import Array
+from greenroom.backends.onnx.model import usable_cores
+from greenroom.tools.demo import workload
+from greenroom.tools.demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, Tokens
+from greenroom_runtime.tensors.host import Array
 
 CALLERS, REQUESTS, ROUNDS = 64, 768, 3
 TARGETS = {FIRST_COME: 3.5, NO_BATCHING: 1.3}

@@ -13,11 +13,11 @@ from itertools import count
 from time import perf_counter_ns
 
 import greenroom as gr
-from greenroom_actors.deadlines import Deadlines
-from greenroom_actors.dynamic.scheduler import make_policy
-from greenroom_actors.policy import Dispatch
-from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Form, Request
+from greenroom_actors.core.policy import Dispatch
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.request import Form, Request
+from greenroom_actors.endpoint.deadlines import Deadlines
+from greenroom_actors.schedulers.dynamic.scheduler import make_policy
 from harness import Figures, interleave, machine, print_target, ratios, report
 
 DEPTHS = (1_000, 100_000)

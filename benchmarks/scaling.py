@@ -10,8 +10,8 @@ from functools import partial
 from msgspec.structs import replace
 
 import greenroom as gr
-from greenroom.tuning.service import Curve, Noise, Service
-from greenroom.tuning.simulator import simulate
+from greenroom.tools.tune.service import Curve, Noise, Service
+from greenroom.tools.tune.simulator import simulate
 from harness import interleave, machine, print_table, report
 from load import poisson
 

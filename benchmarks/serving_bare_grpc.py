@@ -5,9 +5,9 @@ import sys
 import grpc
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
 
-from greenroom._cli import main
-from greenroom.serving.kserve import service
-from greenroom.serving.kserve.grpc_routes import GrpcRoutes
+from greenroom.cli.main import main
+from greenroom.server.kserve import service
+from greenroom.server.kserve.grpc_routes import GrpcRoutes
 
 REPLY = ModelStreamInferResponse(
     infer_response={

@@ -17,8 +17,8 @@ import uvloop
 
 import greenroom as gr
 import harness
-from greenroom._demo import workload
-from greenroom.telemetry.prometheus import exposition
+from greenroom.observe.prometheus import exposition
+from greenroom.tools.demo import workload
 from load import CONFIG, one_row
 
 TIME, CPU, OUTSIDE = "us", "CPU us", "us outside the model"

@@ -18,11 +18,11 @@ import uvloop
 
 import greenroom as gr
 import harness
-from greenroom import tracefile
-from greenroom._demo import workload as minilm_workload
-from greenroom.tuning.recording import read_recording
-from greenroom.tuning.search import MOST_GUESSED
-from greenroom.tuning.simulator import simulate
+from greenroom.observe import tracefile
+from greenroom.tools.demo import workload as minilm_workload
+from greenroom.tools.tune.recording import read_recording
+from greenroom.tools.tune.search import MOST_GUESSED
+from greenroom.tools.tune.simulator import simulate
 from load import CONFIG, one_row, poisson
 
 TOLERANCE = 15

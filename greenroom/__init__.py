@@ -3,21 +3,20 @@
 The names in `__all__` are the public API. Every other module and package is private.
 """
 
-from greenroom._batched import batched
-from greenroom._engine import Engine
-from greenroom._handle import ModelHandle
-from greenroom._llm import LLM
-from greenroom._llm_drafts import Draft, DraftModel, Lookahead
-from greenroom._llm_heads import Eagle, Medusa, ReDrafter
-from greenroom.backends.onnx import OnnxModel
-from greenroom.backends.pytorch import TorchModel
-from greenroom.cluster.placements import RayActor, WorkerProcess
+from greenroom.api.batched import batched
+from greenroom.api.engine import Engine
+from greenroom.api.handles import ModelHandle
+from greenroom.api.llm.drafts import Draft, DraftModel, Lookahead
+from greenroom.api.llm.heads import Eagle, Medusa, ReDrafter
+from greenroom.api.llm.model import LLM
+from greenroom.backends.onnx.model import OnnxModel
+from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app
-from greenroom.serving.entry import grpc_server, inference_app
-from greenroom.serving.limits import ServerLimits
-from greenroom.telemetry.prometheus import prometheus_collector
-from greenroom.telemetry.spans import record_spans
-from greenroom_actors.batch import Batch
+from greenroom.observe.prometheus import prometheus_collector
+from greenroom.observe.spans import record_spans
+from greenroom.server.entry import grpc_server, inference_app
+from greenroom.server.limits import ServerLimits
+from greenroom.workers.placements import RayActor, WorkerProcess
 from greenroom_actors.config import (
     BatchHooks,
     BatchInput,
@@ -40,7 +39,8 @@ from greenroom_actors.config import (
     VersionPolicy,
     Warmup,
 )
-from greenroom_actors.errors import (
+from greenroom_actors.core.batch import Batch
+from greenroom_actors.core.errors import (
     ConfigError,
     Error,
     InvalidRequest,
@@ -49,12 +49,12 @@ from greenroom_actors.errors import (
     QueueTimeout,
     Unavailable,
 )
-from greenroom_actors.generation.handover.format import Handover
-from greenroom_actors.generation.limits import KVCache
-from greenroom_actors.generation.sampling import Sampling
-from greenroom_actors.model import InstanceInfo, Model
-from greenroom_actors.response import Response
-from greenroom_runtime.tensors import Buffers
+from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_actors.core.response import Response
+from greenroom_actors.schedulers.generation.handover.format import Handover
+from greenroom_actors.schedulers.generation.limits import KVCache
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_runtime.tensors.host import Buffers
 
 __all__ = [
     "LLM",

@@ -1,5 +1,5 @@
 import sys
 
-from greenroom._cli import main
+from greenroom.cli.main import main
 
 sys.exit(main())

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from greenroom_actors.batch import Batch
 from greenroom_actors.config import ModelConfig
-from greenroom_runtime.dtypes import numpy_type
-from greenroom_runtime.tensors import filled
+from greenroom_actors.core.batch import Batch
+from greenroom_runtime.tensors.dtypes import numpy_type
+from greenroom_runtime.tensors.host import filled
 
 DEFAULT_BATCH_SIZE = 32
 

@@ -9,7 +9,7 @@ from greenroom_runtime.extras import require
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from greenroom._engine import Engine
+    from greenroom.api.engine import Engine
 
 
 def dashboard_app(engine: Engine) -> ASGIApp:

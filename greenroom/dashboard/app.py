@@ -18,10 +18,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from greenroom.dashboard.sources import Source
-from greenroom.tracefile.files import to_json
-from greenroom.tracefile.format import SavedTrace
-from greenroom.tracefile.perfetto import to_perfetto
-from greenroom_actors.errors import Error, InvalidRequest
+from greenroom.observe.tracefile.files import to_json
+from greenroom.observe.tracefile.format import SavedTrace
+from greenroom.observe.tracefile.perfetto import to_perfetto
+from greenroom_actors.core.errors import Error, InvalidRequest
 
 # Each view, with its parameters. Of those in a view that opens one thing, exactly one is needed.
 _VIEWS: dict[str, dict[str, type]] = {

@@ -9,13 +9,13 @@ from statistics import median
 
 from msgspec import Struct
 
-from greenroom._words import duration
 from greenroom.dashboard.views import label, latest
-from greenroom.tracefile.format import ActorEntry, ModelEntry, model_key
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.recent import SECOND_NS
-from greenroom_actors.records import BatchRecord, Refused, Waited
-from greenroom_actors.request import Request
+from greenroom.observe.tracefile.format import ActorEntry, ModelEntry, model_key
+from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.words import duration
+from greenroom_actors.core.records import BatchRecord, Refused, Waited
+from greenroom_actors.core.request import Request
+from greenroom_actors.endpoint.history import SECOND_NS
 
 ENOUGH_REQUESTS = 20
 BLOCKING_NS = 10_000_000

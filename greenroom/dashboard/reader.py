@@ -3,7 +3,6 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
-from greenroom._explain import find, steps_of
 from greenroom.dashboard.findings import TITLES, findings
 from greenroom.dashboard.views import Json
 from greenroom.dashboard.views.actors import actors
@@ -12,12 +11,13 @@ from greenroom.dashboard.views.overview import RATE_SECONDS, overview
 from greenroom.dashboard.views.requests import key_of, notable, requests_view, waterfall
 from greenroom.dashboard.views.slots import slots
 from greenroom.dashboard.views.timeline import timeline
-from greenroom.tracefile.format import ActorEntry
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.errors import UnknownRequest
-from greenroom_actors.recent import SECOND_NS, Story
-from greenroom_actors.records import Refused
-from greenroom_actors.request import Request
+from greenroom.observe.explain import find, steps_of
+from greenroom.observe.tracefile.format import ActorEntry
+from greenroom.observe.tracefile.moment import Moment
+from greenroom_actors.core.errors import UnknownRequest
+from greenroom_actors.core.records import Refused
+from greenroom_actors.core.request import Request
+from greenroom_actors.endpoint.history import SECOND_NS, Story
 
 MAX_PINNED = 2048
 TIMELINES_KEPT = 3

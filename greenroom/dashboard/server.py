@@ -6,7 +6,7 @@ import re
 import socket
 from typing import TYPE_CHECKING
 
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 from greenroom_runtime.extras import require
 
 if TYPE_CHECKING:

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from time import thread_time_ns
 from typing import Any, TypeVar
 
-from greenroom._engine import Engine
-from greenroom._registry import Registry
+from greenroom.api.engine import Engine
 from greenroom.dashboard.reader import Reader
-from greenroom.tracefile.files import to_json
-from greenroom.tracefile.flatten import flatten
-from greenroom.tracefile.format import SavedTrace
-from greenroom.tracefile.moment import TRACE_OFF, Moment, look
-from greenroom.tracefile.revive import revive
-from greenroom_actors.errors import ConfigError, Unavailable
-from greenroom_actors.recent import SECOND_NS
+from greenroom.observe.tracefile.files import to_json
+from greenroom.observe.tracefile.flatten import flatten
+from greenroom.observe.tracefile.format import SavedTrace
+from greenroom.observe.tracefile.moment import TRACE_OFF, Moment, look
+from greenroom.observe.tracefile.revive import revive
+from greenroom_actors.core.errors import ConfigError, Unavailable
+from greenroom_actors.endpoint.history import SECOND_NS
+from greenroom_actors.registry import Registry
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import greenroom as gr
-from greenroom_actors.dynamic.curve import CostCurve
+from greenroom_actors.schedulers.dynamic.curve import CostCurve
 
 virtual_time = pytest.mark.looptime
 DELAY = gr.QueuePolicy(timeout_action="DELAY")

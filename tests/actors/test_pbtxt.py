@@ -28,7 +28,7 @@ from greenroom_actors.config import (
 from greenroom_actors.config.checks import MAX_SECONDS
 from greenroom_actors.config.pbtxt import read_config_and_ignored
 from greenroom_actors.config.pbtxt.files import MAX_FILE_BYTES
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -472,8 +472,8 @@ async def test_a_step_cancelled_as_its_answer_arrives_still_ends_its_sequence():
     async with serving(Summer(), stateful()) as (engine, model), model.sequence() as sequence:
         call = asyncio.create_task(sequence.infer(rows(1)))
         await asyncio.sleep(0.05)
-        finish = model._shell.finish
-        model._shell.finish = lambda *given, **named: (finish(*given, **named), call.cancel())
+        finish = model._endpoint.finish
+        model._endpoint.finish = lambda *given, **named: (finish(*given, **named), call.cancel())
         await asyncio.gather(call, return_exceptions=True)
         assert call.cancelled() and engine.stats().models["m"].succeeded == 1
         with pytest.raises(gr.InvalidRequest, match="was cancelled"):

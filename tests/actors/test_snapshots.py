@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import greenroom as gr
-from greenroom_actors.sequence.snapshot import Snapshot, decode, encode
+from greenroom_actors.schedulers.sequence.snapshot import Snapshot, decode, encode
 from support import rows, serving
 
 VERSION_1 = Path(__file__).parent / "snapshot-v1.bin"

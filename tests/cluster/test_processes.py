@@ -27,7 +27,7 @@ from cluster.worker_models import (
     pid_of,
     running,
 )
-from greenroom.cluster.channel import MAX_SEGMENTS, SHARED_BYTES, Channel
+from greenroom.workers.channel import MAX_SEGMENTS, SHARED_BYTES, Channel
 from support import rows, serving
 
 PROCESS = gr.WorkerProcess()

@@ -8,10 +8,10 @@ import httpx
 import numpy as np
 
 import greenroom as gr
-from greenroom import tracefile
 from greenroom.dashboard import dashboard_app
 from greenroom.dashboard.app import make_app
 from greenroom.dashboard.sources import FileSource
+from greenroom.observe import tracefile
 from support import Recorder, at, batching, rows
 
 FIXTURE = Path(__file__).with_name("trace-v1.json")  # What `scene` saved, at version 1.

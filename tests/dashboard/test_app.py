@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 import greenroom as gr
 from dashboard.scene import FIXTURE, ask, client, saved_app
-from greenroom import tracefile
 from greenroom.dashboard import dashboard_app, reader, sources
 from greenroom.dashboard.server import guard_host
-from greenroom.tracefile.flatten import flatten
+from greenroom.observe import tracefile
+from greenroom.observe.tracefile.flatten import flatten
 from support import Recorder, at, batching, rows, serving
 
 

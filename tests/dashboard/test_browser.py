@@ -17,8 +17,8 @@ from starlette.responses import PlainTextResponse
 import greenroom as gr
 from dashboard.browser import launch
 from dashboard.scene import FIXTURE, MARKUP, VIEWS, saved_app
-from greenroom._demo import workload
 from greenroom.dashboard import dashboard_app
+from greenroom.tools.demo import workload
 from serving.live import listening
 from support import Recorder, at, batching, rows, serving
 
@@ -243,7 +243,7 @@ async def test_a_live_page_follows_the_engine_pauses_and_says_when_it_stops(page
             assert "Succeeded1" in await page.locator("main").text_content()
             await page.get_by_role("button", name="Paused").click()
             await shows(page, "Succeeded2")
-            engine._registry.supervisor.crashed(model._shell, gr.Error(MARKUP))
+            engine._registry.supervisor.crashed(model._endpoint, gr.Error(MARKUP))
             await page.keyboard.press("2")
             await expect(page.locator("td.error")).to_have_text(f"Error: {MARKUP}")
             await engine.aclose()

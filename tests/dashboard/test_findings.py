@@ -171,7 +171,7 @@ async def test_small_kv_cache(provoked):
 async def test_crashed_actor(provoked):
     async with serving(Recorder(), batching()) as (engine, model):
         if provoked:
-            model._shell.scheduler.batchers[0].send("not a message")
+            model._endpoint.scheduler.batchers[0].send("not a message")
         await model.infer(rows(1))
         await check(engine, provoked, "crashed_actor", "batcher", "AttributeError")
 

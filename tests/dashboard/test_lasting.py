@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from dashboard.scene import FIXTURE, VIEWS, ask, batch_of, saved_app
-from greenroom.tracefile import format
+from greenroom.observe.tracefile import format
 
 # Their keys are data, not fields.
 MAPS = {"failed", "refused", "senders", "left_because", "waited", "models", "endings", "rules"}

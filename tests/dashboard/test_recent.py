@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from greenroom_actors import recent
-from greenroom_actors.loop_watch import LoopWatch
-from greenroom_actors.records import BatchRecord
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.endpoint import history as recent
+from greenroom_actors.instance.executors.loop_watch import LoopWatch
 from support import Recorder, at, batching, rows, serving, waits
 
 pytestmark = pytest.mark.looptime
@@ -16,7 +16,7 @@ async def test_the_sample_is_even_and_a_flood_hides_no_other_failure():
     async with serving(Recorder(90), batching(100), trace_capacity=10) as (engine, model):
         for _ in range(40):
             await asyncio.gather(*(model.infer(rows(1)) for _ in range(100)), asyncio.sleep(0.1))
-        memory = model._shell.recent
+        memory = model._endpoint.recent
         assert [second.ended for second in memory.seconds()] == [1000] * 4
         assert len(memory.sample) == recent.SAMPLES_KEPT
         assert len({request.number % 101 for request in list(memory.sample)[-300:]}) == 100
@@ -37,7 +37,7 @@ async def test_memory_is_fixed(monkeypatch):
         for _ in range(64):
             await asyncio.gather(at(0, model.infer, rows(1)), at(0, model.infer, rows()))
             await asyncio.sleep(0.074)
-        memory = model._shell.recent
+        memory = model._endpoint.recent
         kept = memory.slowest(), memory.failures, memory.seconds(), memory.waits, memory.sample
         assert list(map(len, kept)) == [12, 5, 6, 5, 5]
 

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 import greenroom as gr
 from dashboard.scene import FIXTURE, MARKUP, SECRET, VIEWS, ask, batch_of, saved_app, wide
-from greenroom import tracefile
-from greenroom._cli import main
-from greenroom_actors.request import make_options
+from greenroom.cli.main import main
+from greenroom.observe import tracefile
+from greenroom_actors.core.request import make_options
 from support import Recorder, at, batching, rows, serving
 
 

@@ -13,8 +13,8 @@ from dashboard.scene import VIEWS, ask, batch_of, named, saved_app, scene, wide
 from generation.scripted import Script, greedy, scripted
 from greenroom.dashboard import dashboard_app
 from greenroom.dashboard.views import timeline
-from greenroom.tracefile.moment import look
-from greenroom_actors import recent
+from greenroom.observe.tracefile.moment import look
+from greenroom_actors.endpoint import history as recent
 from support import Recorder, at, batching, rows, serving
 
 pytestmark = pytest.mark.looptime
@@ -186,17 +186,17 @@ async def test_actors_form_a_tree_with_rates_since_the_last_look():
                 await sequence.infer(rows(1))
         await asyncio.sleep(1)
         actors = (await ask(app, "actors"))["actors"]
-    shell, instance = named(actors, "a/load 7/1"), named(actors, "a/load 7/1/load 1/instance 0")
+    endpoint, instance = named(actors, "a/load 7/1"), named(actors, "a/load 7/1/load 1/instance 0")
     (batcher,) = [actor for actor in actors if actor["kind"] == "Batcher"]
-    assert (shell["depth"], instance["depth"], batcher["parent"]) == (0, 2, "a/load 7/1/load 1")
+    assert (endpoint["depth"], instance["depth"], batcher["parent"]) == (0, 2, "a/load 7/1/load 1")
     assert batcher["message_rate"] == 5 and batcher["senders"] == {instance["name"]: 5}
-    assert instance["busy_share"] == approx(1 / 5) and shell["request_rate"] == 10 / 5
+    assert instance["busy_share"] == approx(1 / 5) and endpoint["request_rate"] == 10 / 5
 
 
 @pytest.mark.crashes
 async def test_an_actor_shows_its_last_error_even_once_it_is_given_up():
     async with serving(Recorder(), batching()) as (engine, model):
-        batcher, seen = model._shell.scheduler.batchers[0], []
+        batcher, seen = model._endpoint.scheduler.batchers[0], []
         for crashes in 1, 5:
             for _ in range(crashes):
                 batcher.deliver("not a message")
@@ -306,7 +306,7 @@ async def test_a_batch_that_never_reached_its_end_does_not_run_for_ever(ending, 
         while not (batches := look(engine._registry).batches):
             await asyncio.sleep(0)
         if ending == "all cancelled":  # Between the batch's forming and its start.
-            model._shell.cancel(*model._shell.live)
+            model._endpoint.cancel(*model._endpoint.live)
         await asyncio.sleep(0.25)
         if ending == "unloaded":
             await engine.unload("m", grace=0)

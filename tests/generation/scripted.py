@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import greenroom as gr
-from greenroom.backends.llm.network import on_host
 from greenroom.backends.llm.paging import KVMemory, PagedStep
+from greenroom.backends.llm.runner import on_host
 from greenroom.backends.llm.sampler import sample
-from greenroom_actors.generation.spec import ModelSpec
+from greenroom_actors.schedulers.generation.spec import ModelSpec
 
 STEP_MS = 10
 VOCABULARY = 256

@@ -10,10 +10,10 @@ import transformers as tf
 import greenroom as gr
 from generation.tiny import CONFIGS, LLAMA, build, generate, loaded, prompts
 from greenroom.backends.llm.grammar import _within_limits
-from greenroom_actors.generation.blocks import BlockPool
-from greenroom_actors.generation.prompts import byte_size
-from greenroom_actors.generation.transcript import Transcript
-from greenroom_actors.generation.words import starts_one_of
+from greenroom_actors.schedulers.generation.kv_cache.blocks import BlockPool
+from greenroom_actors.schedulers.generation.output.detokenizer import Transcript
+from greenroom_actors.schedulers.generation.output.words import starts_one_of
+from greenroom_actors.schedulers.generation.prompts import byte_size
 
 
 def chain(length):

@@ -9,11 +9,11 @@ import torch
 import greenroom as gr
 from generation.scripted import greedy
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
-from greenroom.backends.llm.attention import TorchAttention
-from greenroom.backends.llm.context import Context, LayerCache
-from greenroom.backends.llm.native.attention import NativeAttention
-from greenroom.backends.llm.native.library import load_kernels
-from greenroom.backends.llm.native.linear import PanelLinear
+from greenroom.backends.hf.attention.metadata import Context, LayerCache
+from greenroom.backends.hf.attention.pytorch import TorchAttention
+from greenroom.backends.hf.native.attention import NativeAttention
+from greenroom.backends.hf.native.library import load_kernels
+from greenroom.backends.hf.native.linear import PanelLinear
 
 
 @pytest.fixture(params=[4, 8, 16])

@@ -17,8 +17,8 @@ from generation.scripted import (
     scripted,
     serving,
 )
-from greenroom_actors.generation.policy import GenerationPolicy
-from greenroom_actors.generation.slot import Slot
+from greenroom_actors.schedulers.generation.policy import GenerationPolicy
+from greenroom_actors.schedulers.generation.state import Slot
 from support import at, outcomes, waits
 
 pytestmark = pytest.mark.looptime

@@ -8,7 +8,7 @@ import pytest
 
 import greenroom as gr
 from generation.scripted import Script, greedy, plain_beams, plain_greedy, report, serving
-from greenroom_actors.generation.blocks import NO_BLOCK
+from greenroom_actors.schedulers.generation.kv_cache.blocks import NO_BLOCK
 
 pytestmark = pytest.mark.looptime
 
@@ -70,7 +70,7 @@ async def test_a_random_load(seed):
         ended = asyncio.gather(*calls)
         async with asyncio.timeout(60):
             while not ended.done():
-                audit(llm._shell.scheduler.policy, script.limits)
+                audit(llm._endpoint.scheduler.policy, script.limits)
                 await asyncio.sleep(0.01)
         assert Counter(ended.result())["finished"] >= 15
         assert report(engine).preemptions and report(engine).cached_tokens

@@ -12,10 +12,10 @@ import transformers as tf
 import greenroom as gr
 from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
-from greenroom.backends.llm import network
-from greenroom.backends.llm.attention import TorchAttention
-from greenroom.backends.llm.families import FAMILIES, Family
-from greenroom.backends.llm.tuning import ATTENTION
+from greenroom.backends.hf.attention.pytorch import TorchAttention
+from greenroom.backends.hf.families import FAMILIES, Family
+from greenroom.backends.hf.layers.replace import ATTENTION
+from greenroom.backends.llm import runner as network
 
 SMALL_BLOCKS = {"tokens_per_block": 4}
 

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from greenroom._check import check
+from greenroom.triton.check import check
 
 DYNAMIC = """
 name: "ranker"

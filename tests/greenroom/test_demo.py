@@ -10,8 +10,8 @@ import onnxruntime
 import pytest
 
 import greenroom as gr
-from greenroom._cli import main
-from greenroom._demo import show, workload
+from greenroom.cli.main import main
+from greenroom.tools.demo import show, workload
 
 
 @pytest.fixture(scope="module")

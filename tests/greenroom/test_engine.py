@@ -101,9 +101,9 @@ async def test_the_trace_is_bounded_holds_refusals_and_every_table_empties():
         assert engine.explain("empty").outcome == "refused"
         with pytest.raises(KeyError, match="latest 100 records"):
             engine.explain(1200)
-        shell = model._shell
-        assert (shell.live, shell._named, shell.deadlines.heap) == (set(), {}, [])
-        assert len(shell.supervisor.trace.records()) == 100
+        endpoint = model._endpoint
+        assert (endpoint.live, endpoint._named, endpoint.deadlines.heap) == (set(), {}, [])
+        assert len(endpoint.supervisor.trace.records()) == 100
 
 
 class Versioned(Recorder):

@@ -15,8 +15,8 @@ PACKAGES = ["greenroom", "greenroom_actors", "greenroom_runtime", "greenroom_ker
 DATA = {
     *(f"{package}/py.typed" for package in PACKAGES),
     *(f"greenroom_kernels/{name}" for name in ("gather.cu", "batch_copy.cu", "chunk.cuh")),
-    "greenroom/_demo/sentences.txt",
-    "greenroom/backends/llm/native/kernels.c",
+    "greenroom/tools/demo/sentences.txt",
+    "greenroom/backends/hf/native/kernels.c",
     "greenroom/dashboard/static/index.html",
 }
 

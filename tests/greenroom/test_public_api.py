@@ -11,12 +11,12 @@ import re
 from pathlib import Path
 
 import greenroom as gr
-from greenroom import _commands
-from greenroom._batched import Batched
-from greenroom._llm_handle import LLMHandle
-from greenroom._sequence import SequenceHandle
-from greenroom.repository.repository import Repository
-from greenroom_actors.batch import BatchRequest
+from greenroom.api.batched import Batched
+from greenroom.api.llm.handle import LLMHandle
+from greenroom.api.sequence import SequenceHandle
+from greenroom.cli import commands as _commands
+from greenroom.triton.repository.repository import Repository
+from greenroom_actors.core.batch import BatchRequest
 
 RETURNED = Batched, BatchRequest, LLMHandle, Repository, SequenceHandle
 

@@ -22,9 +22,9 @@ import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
 from generation import tiny
-from greenroom._cli import main
-from greenroom.backends.embedding import sentence_embedder
-from greenroom_actors.errors import ConfigError
+from greenroom.backends.encoder.embedding import sentence_embedder
+from greenroom.cli.main import main
+from greenroom_actors.core.errors import ConfigError
 from repository.building import BATCHED, DECOUPLED, X_TO_Y, chain, each, python, scaling_onnx, write
 
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]

@@ -11,8 +11,8 @@ from greenroom_runtime import timers
 from greenroom_runtime.actor import MESSAGES_PER_SLICE, Actor
 from greenroom_runtime.clock import Alarm, Clock
 from greenroom_runtime.extras import require
-from greenroom_runtime.memory import Pool
 from greenroom_runtime.supervisor import MAX_RESTARTS, Supervisor
+from greenroom_runtime.tensors.memory import Pool
 
 
 class Logger(Actor):

@@ -4,8 +4,8 @@ import asyncio
 from itertools import groupby
 
 import greenroom as gr
-from greenroom.serving.kserve.grpc_bursts import Bursts
-from greenroom.serving.limits import Capacity, Claim
+from greenroom.server.kserve.grpc_bursts import Bursts
+from greenroom.server.limits import Capacity, Claim
 
 
 async def groups(gaps, leaving=()):

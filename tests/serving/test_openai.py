@@ -18,7 +18,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Mount
 
 import greenroom as gr
-from greenroom.serving.openai import bodies
+from greenroom.server.openai import bodies
 from serving.live import listening
 from support import batching, until
 

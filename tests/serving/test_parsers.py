@@ -15,11 +15,11 @@ from tritonclient.utils import np_to_triton_dtype
 
 import greenroom as gr
 from generation import scripted
-from greenroom.serving import json_text
-from greenroom.serving.kserve import grpc_schema, grpc_tensors
-from greenroom.serving.kserve.http_tensors import CallReader
-from greenroom.serving.kserve.tensors import to_raw
-from greenroom.serving.kserve.text_models import _SETTINGS
+from greenroom.server.http import json_text
+from greenroom.server.kserve import grpc_schema, grpc_tensors
+from greenroom.server.kserve.http_tensors import CallReader
+from greenroom.server.kserve.tensors import to_raw
+from greenroom.server.kserve.text_models import _SETTINGS
 from serving.live import direct
 from support import serving
 

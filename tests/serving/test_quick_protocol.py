@@ -14,9 +14,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 import greenroom as gr
-from greenroom._serve.rehearsal import http_protocol
-from greenroom.serving import uvicorn_protocol
-from greenroom.serving.uvicorn_protocol import KnownHeads, QuickProtocol
+from greenroom.server.http import uvicorn_protocol
+from greenroom.server.http.uvicorn_protocol import KnownHeads, QuickProtocol
+from greenroom.server.run.rehearsal import http_protocol
 from serving.live import listening
 from serving.triton_clients import counts
 from support import Gate, batching, serving, until

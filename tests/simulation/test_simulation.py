@@ -1,7 +1,7 @@
 import pytest
 
-from greenroom_actors.sequence.roster import Roster
-from greenroom_actors.shell import Shell
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.schedulers.sequence.roster import Roster
 from simulation.world import simulate
 
 
@@ -24,7 +24,11 @@ def test_a_seed_replays_exactly():
     ("owner", "method", "fault"),
     [
         (Roster, "release", lambda original: lambda *arguments: None),
-        (Shell, "finish", lambda original: lambda s, r, a, clean: original(s, r, a[::-1], clean)),
+        (
+            Endpoint,
+            "finish",
+            lambda original: lambda s, r, a, clean: original(s, r, a[::-1], clean),
+        ),
     ],
 )
 def test_the_simulation_notices_a_planted_fault(owner, method, fault, monkeypatch):

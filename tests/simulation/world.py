@@ -131,7 +131,7 @@ class World:
         self.engine = engine = gr.Engine(resources={"memory": 2})
         await engine.start()
         self.model = await engine.load("m", self._model(), self.config)
-        shell = self.model._shell
+        endpoint = self.model._endpoint
         client = self._sequence if self.config.sequence_batching else self._request
         callers, admins = [], []
         for _ in range(dice.randrange(20, 90)):
@@ -147,17 +147,17 @@ class World:
         if dice.random() < 0.5:
             await self._all_end(callers + admins)
             await asyncio.sleep(1)
-            self._check_at_rest(shell)
+            self._check_at_rest(endpoint)
         self.closing = True
         await engine.aclose(grace=dice.choice([0, 0.005, 5]))
         await self._all_end(callers + admins)
         await asyncio.sleep(1)
-        counters = shell.counters
-        admitted = [r for r in shell.supervisor.trace.records() if hasattr(r, "reply")]
+        counters = endpoint.counters
+        admitted = [r for r in endpoint.supervisor.trace.records() if hasattr(r, "reply")]
         assert counters.succeeded + counters.cancelled + counters.failed.total() == len(admitted)
         assert all(request.reply is request.payload is None for request in admitted)
-        assert (shell.live, shell.live_bytes, shell._named) == (set(), 0, {})
-        assert asyncio.all_tasks() == tasks_before and not shell.supervisor.actors
+        assert (endpoint.live, endpoint.live_bytes, endpoint._named) == (set(), 0, {})
+        assert asyncio.all_tasks() == tasks_before and not endpoint.supervisor.actors
         assert (self.broken, self.loaded) == ([], 0), (self.broken, self.loaded)
         # A copy that is stopped while it reloads cannot be told.
         assert not self.open or self.upset, f"{self.open} were never released"
@@ -173,20 +173,20 @@ class World:
             if not task.cancelled():
                 task.result()
 
-    def _check_at_rest(self, shell):
+    def _check_at_rest(self, endpoint):
         stats = self.engine.stats()
         model = stats.models["m"]
         assert (model.pending, model.running, model.pending_bytes) == (0, 0, 0)
-        assert len(shell.schedulers) == 1 and {i.state for i in model.instances} <= {"idle"}
+        assert len(endpoint.schedulers) == 1 and {i.state for i in model.instances} <= {"idle"}
         assert self.loaded == len(model.instances)
         assert not self.open, f"{self.open} were never released"
-        assert not shell.scheduler.limiter._shares._holding
+        assert not endpoint.scheduler.limiter._shares._holding
         assert all(not a.last_error or "planted" in a.last_error for a in stats.actors), (
             stats.actors
         )
         if sequences := model.sequences:
             assert (sequences.live, sequences.backlog, sequences.slots_in_use) == (0, 0, 0)
-        elif cache := shell.scheduler.cache:
+        elif cache := endpoint.scheduler.cache:
             assert not cache.flights and not cache.members
 
     def _model(self, load_fails=False):
@@ -256,9 +256,9 @@ class World:
 
     def _crash(self):
         """Make an actor raise in its next turn."""
-        scheduler = self.model._shell.scheduler
+        scheduler = self.model._endpoint.scheduler
         working = [instance for instance in scheduler.instances if instance.ready]
-        actor = self.dice.choice([self.model._shell, scheduler, *scheduler.batchers, *working])
+        actor = self.dice.choice([self.model._endpoint, scheduler, *scheduler.batchers, *working])
         self.crashes += 1
         self.upset |= actor in working
 

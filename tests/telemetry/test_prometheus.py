@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest, start
 from prometheus_client.parser import text_string_to_metric_families
 
 import greenroom as gr
-from greenroom.telemetry.families import FAMILIES
-from greenroom.telemetry.prometheus import exposition
+from greenroom.observe.families import FAMILIES
+from greenroom.observe.prometheus import exposition
 from support import Recorder, at, batching, rows, serving
 
 

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 import pytest
 
 import greenroom as gr
-from greenroom import tracefile
-from greenroom._cli import main
-from greenroom.tuning import plot
-from greenroom.tuning.recording import read_recording
-from greenroom.tuning.simulator import Result
+from greenroom.cli.main import main
+from greenroom.observe import tracefile
+from greenroom.tools.tune import plot
+from greenroom.tools.tune.recording import read_recording
+from greenroom.tools.tune.simulator import Result
 from support import Recorder, at, batching, rows
 from tuning.traffic import at_random, from_callers, timed, traced
 

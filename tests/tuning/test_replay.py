@@ -6,13 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 import greenroom as gr
-from greenroom import tracefile
-from greenroom.tuning.fitting import Measured, fit_curve, fit_service
-from greenroom.tuning.recording import read_recording
-from greenroom.tuning.service import Curve, Noise, Service
-from greenroom.tuning.simulator import simulate
-from greenroom.tuning.virtual_time import VirtualLoop
-from greenroom.tuning.workload import Arrival, Workload
+from greenroom.observe import tracefile
+from greenroom.tools.tune.fitting import Measured, fit_curve, fit_service
+from greenroom.tools.tune.recording import read_recording
+from greenroom.tools.tune.service import Curve, Noise, Service
+from greenroom.tools.tune.simulator import simulate
+from greenroom.tools.tune.virtual_time import VirtualLoop
+from greenroom.tools.tune.workload import Arrival, Workload
 from support import batching, rows
 from tuning.traffic import at_random, from_callers, linear, timed, traced
 

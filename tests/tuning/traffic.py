@@ -7,7 +7,7 @@ from itertools import accumulate
 import looptime
 
 import greenroom as gr
-from greenroom import tracefile
+from greenroom.observe import tracefile
 from support import at, rows
 
 

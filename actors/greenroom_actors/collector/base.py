@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from greenroom_actors.errors import Error
-from greenroom_actors.job import Job, Results
+from greenroom_actors.core.errors import Error
+from greenroom_actors.core.job import Job, Results
 
 
 class Collected(Struct, eq=False):

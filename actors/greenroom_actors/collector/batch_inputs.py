@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from greenroom_actors.config import BatchInput
-from greenroom_runtime.dtypes import numpy_type
-from greenroom_runtime.tensors import Array, Tensor
+from greenroom_runtime.tensors.dtypes import numpy_type
+from greenroom_runtime.tensors.host import Array, Tensor
 
 
 def make_batch_input(spec: BatchInput, payloads: Sequence[Mapping[str, Tensor]]) -> Array:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from greenroom_runtime.tensors import Array, Buffers, Tensor, on_host
+from greenroom_runtime.tensors.host import Array, Buffers, Tensor, on_host
 from greenroom_runtime.threads import WorkerThread
 
 # Measured with benchmarks/gather.py: below these, the other way is faster.

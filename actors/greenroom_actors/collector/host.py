@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from greenroom_actors.batch import Batch
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.batch_inputs import make_batch_input
 from greenroom_actors.collector.gather import POOLED_BYTES, Copier, coalesced, join_small, pad_into
 from greenroom_actors.collector.layout import Layout, Shape, Wanted
 from greenroom_actors.collector.splitting import Piece, as_output, split_returned
-from greenroom_actors.errors import Error, ModelError
-from greenroom_actors.job import Job, Results
-from greenroom_actors.request import Request
-from greenroom_actors.response import Response
-from greenroom_runtime.memory import Lease, Pool
-from greenroom_runtime.tensors import Array, Buffers, Tensor, filled, on_host, send_home
+from greenroom_actors.core.batch import Batch
+from greenroom_actors.core.errors import Error, ModelError
+from greenroom_actors.core.job import Job, Results
+from greenroom_actors.core.request import Request
+from greenroom_actors.core.response import Response
+from greenroom_runtime.tensors.host import Array, Buffers, Tensor, filled, on_host, send_home
+from greenroom_runtime.tensors.memory import Lease, Pool
 
 HOST_POOL_BYTES = 256 * 2**20
 _LOOP_COPY_BYTES = 16 * 2**20  # A larger copy would stall the loop for milliseconds.

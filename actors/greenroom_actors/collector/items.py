@@ -6,9 +6,9 @@ from typing import Any
 
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.config.checks import is_seconds
-from greenroom_actors.errors import InvalidRequest, ModelError, WrongReturn, blame
-from greenroom_actors.job import Job
-from greenroom_actors.request import Form, Options
+from greenroom_actors.core.errors import InvalidRequest, ModelError, WrongReturn, blame
+from greenroom_actors.core.job import Job
+from greenroom_actors.core.request import Form, Options
 
 _MAX_FORMS = 4096
 MAX_RESULTS = 2**24  # An endless iterator must not take all memory.

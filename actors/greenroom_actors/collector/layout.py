@@ -11,9 +11,9 @@ from msgspec import Struct
 from greenroom_actors.config import ModelConfig, Output
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.config.tensors import TensorSpec
-from greenroom_actors.errors import ConfigError, WrongReturn
-from greenroom_actors.job import Job
-from greenroom_runtime.dtypes import describe, numpy_type
+from greenroom_actors.core.errors import ConfigError, WrongReturn
+from greenroom_actors.core.job import Job
+from greenroom_runtime.tensors.dtypes import describe, numpy_type
 
 Shape = tuple[int, ...]
 Wanted = tuple[str, str]

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from greenroom_actors.collector.layout import Cut, Layout, Shape, Wanted
-from greenroom_actors.errors import Error, WrongReturn, blame
-from greenroom_actors.job import NOTHING, Job
-from greenroom_actors.request import Request, Step
-from greenroom_actors.response import Response, respond
-from greenroom_runtime.tensors import Home, Tensor, as_tensor
+from greenroom_actors.core.errors import Error, WrongReturn, blame
+from greenroom_actors.core.job import NOTHING, Job
+from greenroom_actors.core.request import Request, Step
+from greenroom_actors.core.response import Response, respond
+from greenroom_runtime.tensors.host import Home, Tensor, as_tensor
 
 
 class Piece(Struct, frozen=True):

@@ -1,16 +1,16 @@
-"""The blueprint of a model that takes and gives tensors."""
+"""The definition of a model that takes and gives tensors."""
 
-from greenroom_actors.blueprint import Blueprint
 from greenroom_actors.collector.base import Collector
 from greenroom_actors.collector.host import HostCollector
-from greenroom_actors.collector.intake import TensorIntake
 from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.validate import TensorIntake
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.errors import ConfigError
-from greenroom_actors.model import InstanceInfo, Model, is_generator
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.model import InstanceInfo, Model, is_generator
+from greenroom_actors.schedulers.definition import ModelDefinition
 
 
-def tensor_blueprint(model: Model, config: ModelConfig) -> Blueprint:
+def tensor_definition(model: Model, config: ModelConfig) -> ModelDefinition:
     layout = Layout(config)
     if layout.padded and not layout.outputs:  # Not checked earlier: `configure` may add them.
         raise ConfigError(
@@ -23,8 +23,8 @@ def tensor_blueprint(model: Model, config: ModelConfig) -> Blueprint:
     def make_collector(copy: Model, instance: InstanceInfo) -> Collector:
         if instance.device == "cpu":
             return HostCollector(layout)
-        from greenroom_actors.collector.device import DeviceCollector
+        from greenroom_actors.collector.gpu.collector import DeviceCollector
 
         return DeviceCollector(layout, copy, instance)
 
-    return Blueprint(model, config, TensorIntake(layout), make_collector)
+    return ModelDefinition(model, config, TensorIntake(layout), make_collector)

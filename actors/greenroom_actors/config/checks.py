@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import NoReturn
 
-from greenroom_actors.errors import ConfigError
-from greenroom_runtime.dtypes import type_name
+from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.tensors.dtypes import type_name
 
 MAX_SECONDS = 10**9
 

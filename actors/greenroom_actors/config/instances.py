@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from greenroom_actors.config.checks import Fields, is_whole
 
 if TYPE_CHECKING:
-    from greenroom_actors.instance.executor import WorkerExecutor, WorkerTerms
+    from greenroom_actors.instance.executors.base import WorkerExecutor, WorkerTerms
 
 MAX_INSTANCES = 1024
 

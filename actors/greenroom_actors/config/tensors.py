@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from greenroom_actors.config.checks import Fields
-from greenroom_runtime.dtypes import numpy_type
+from greenroom_runtime.tensors.dtypes import numpy_type
 
 BATCH_INPUT_KINDS = (
     "BATCH_ELEMENT_COUNT",

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greenroom_actors.errors import DeviceLost, Error, InstanceLost, ModelError, Unavailable
-from greenroom_actors.instance.executor import Executor, Role
-from greenroom_actors.instance.loop_executor import LoopExecutor
+from greenroom_actors.core.errors import DeviceLost, Error, InstanceLost, ModelError, Unavailable
+from greenroom_actors.core.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
+from greenroom_actors.core.model import InstanceInfo, is_async, overrides
+from greenroom_actors.core.request import Request, SequenceId
+from greenroom_actors.instance.executors.base import Executor, Role
+from greenroom_actors.instance.executors.loop import LoopExecutor
+from greenroom_actors.instance.executors.thread import ThreadExecutor
 from greenroom_actors.instance.placement import Placement
 from greenroom_actors.instance.releases import Releases
 from greenroom_actors.instance.runner import Runner
-from greenroom_actors.instance.thread_executor import ThreadExecutor
-from greenroom_actors.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
-from greenroom_actors.model import InstanceInfo, is_async, overrides
-from greenroom_actors.request import Request, SequenceId
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.clock import Alarm, to_ns
 
 if TYPE_CHECKING:
-    from greenroom_actors.batcher import Batcher
-    from greenroom_actors.scheduler import Scheduler
+    from greenroom_actors.batcher.actor import Batcher
+    from greenroom_actors.schedulers.base import Scheduler
 
 MAX_ABANDONED = 3
 UNLOAD_WAIT_SECONDS = 30.0
@@ -68,7 +68,7 @@ class Instance(Actor[Message]):
         self.stages = False
         self._scheduler = scheduler
         self._info = InstanceInfo(index, placement.device, scheduler.config)
-        self._culprit = f"Model {scheduler.shell.model_name!r}"
+        self._culprit = f"Model {scheduler.endpoint.model_name!r}"
         self._executor: Executor | None = None
         self._loading = False
         self._parked: set[Job] = set()
@@ -191,7 +191,7 @@ class Instance(Actor[Message]):
         self._die(f"it kept crashing: {error!r}")
 
     def _spawn(self) -> Executor:
-        self._model = copy.copy(self._scheduler.blueprint.model)
+        self._model = copy.copy(self._scheduler.definition.model)
         executor: Executor
         if make_executor := getattr(self._model, "_make_executor", None):  # A simulated model.
             executor = make_executor(self.deliver)
@@ -209,8 +209,8 @@ class Instance(Actor[Message]):
         scheduler = self._scheduler
         # A worker's batches are gathered here on the host, whatever its device.
         info = replace(self._info, device="cpu") if self.remote else self._info
-        collector = scheduler.blueprint.make_collector(self._model, info)
-        name, now = scheduler.shell.model_name, self.supervisor.clock.now
+        collector = scheduler.definition.make_collector(self._model, info)
+        name, now = scheduler.endpoint.model_name, self.supervisor.clock.now
         executor.runner = Runner(name, self._model, collector, now, scheduler.streams)
 
     def _open(self, executor: Executor) -> None:
@@ -291,7 +291,7 @@ class Instance(Actor[Message]):
         if self._warming is not None:
             self._warming.set_exception(error)
         elif self.jobs:
-            self._scheduler.shell.counters.abandoned += 1
+            self._scheduler.endpoint.counters.abandoned += 1
             self._replace(error)
 
     def _lose_copy(self, failed: Failed) -> None:

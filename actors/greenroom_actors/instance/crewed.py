@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from greenroom_actors.errors import InstanceLost
+from greenroom_actors.core.errors import InstanceLost
+from greenroom_actors.core.model import Model
 from greenroom_actors.instance.actor import Instance
-from greenroom_actors.instance.executor import Executor
-from greenroom_actors.model import Model
+from greenroom_actors.instance.executors.base import Executor
 
 _PARTING_SECONDS = 1.0
 

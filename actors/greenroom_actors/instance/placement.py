@@ -28,6 +28,6 @@ def _devices(group: InstanceGroup) -> list[str]:
     # A worker looks for its own GPU, which may be on another machine.
     if (device := group.device) == "cpu" or (group.placement and device[-1].isdigit()):
         return [device]
-    from greenroom_actors.collector.device import resolve_devices
+    from greenroom_actors.collector.gpu.collector import resolve_devices
 
     return resolve_devices(device)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from greenroom_actors.request import SequenceId
+from greenroom_actors.core.request import SequenceId
 
 Call = Callable[[SequenceId, str], asyncio.Future[Any]]
 

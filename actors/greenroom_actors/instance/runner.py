@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from greenroom_actors.collector.base import Collected, Collector
-from greenroom_actors.errors import DeviceLost, Error, WrongReturn, blame
-from greenroom_actors.job import NOTHING, Done, Failed, Job, Results, Yielded
-from greenroom_actors.model import Model
-from greenroom_actors.stream import Stream
+from greenroom_actors.core.errors import DeviceLost, Error, WrongReturn, blame
+from greenroom_actors.core.job import NOTHING, Done, Failed, Job, Results, Yielded
+from greenroom_actors.core.model import Model
+from greenroom_actors.core.stream import Stream
 
 
 class Runner:

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from typing import cast
 
-from greenroom_actors.errors import Error
+from greenroom_actors.core.errors import Error
+from greenroom_actors.core.job import Failed, Interrupted
+from greenroom_actors.core.request import Request
 from greenroom_actors.instance.actor import Instance
-from greenroom_actors.instance.executor import Executor, WorkerExecutor, WorkerTerms
-from greenroom_actors.job import Failed, Interrupted
-from greenroom_actors.request import Request
+from greenroom_actors.instance.executors.base import Executor, WorkerExecutor, WorkerTerms
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 30.0
@@ -38,7 +38,7 @@ class WorkerInstance(Instance):
             self.name,
             self._culprit,
             self.supervisor.loop,
-            self._scheduler.blueprint.model,
+            self._scheduler.definition.model,
             self._info,
             self.deliver,
             self._died_idle,

@@ -9,8 +9,8 @@ import llguidance.hf
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.generation.spec import ModelSpec
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.spec import ModelSpec
 
 MAX_SCHEMA_BYTES = 256 * 2**10
 # llguidance follows references by recursion, and past some 3,000 levels it ends the process.

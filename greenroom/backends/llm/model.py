@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from greenroom.backends.llm.checkpoint import Checkpoint
-from greenroom.backends.llm.network import Network, on_host
+from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.llm.runner import Network, on_host
 from greenroom.backends.llm.sampler import sample
 from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
-from greenroom_actors.generation.buffers import Buffer
-from greenroom_actors.generation.collector import Step
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.model import InstanceInfo, Model
+from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_actors.schedulers.generation.buffers import Buffer
+from greenroom_actors.schedulers.generation.collector import Step
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
 
 if TYPE_CHECKING:
     from greenroom.backends.llm.upload import Uploader

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.backends.llm.context import Attention, Context, LayerCache
-from greenroom_actors.generation.buffers import CrossBuffers, StepBuffers
-from greenroom_actors.generation.handover.cells import Cells
-from greenroom_actors.generation.limits import Limits, PoolSpec
-from greenroom_actors.generation.speculation.walk import Moves
+from greenroom.backends.hf.attention.metadata import Attention, Context, LayerCache
+from greenroom_actors.schedulers.generation.buffers import CrossBuffers, StepBuffers
+from greenroom_actors.schedulers.generation.handover.cells import Cells
+from greenroom_actors.schedulers.generation.limits import Limits, PoolSpec
+from greenroom_actors.schedulers.generation.speculation.walk import Moves
 
 
 class KVMemory:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from greenroom.backends.llm.speculation.accept import weigh_guess
-from greenroom_actors.generation.draws import Draw, Drawn
-from greenroom_actors.generation.sampling import Sampling
-from greenroom_actors.generation.slot import Slot
+from greenroom_actors.schedulers.generation.draws import Draw, Drawn
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_actors.schedulers.generation.state import Slot
 
 _FIRST_NUCLEUS = 256  # Most nuclei are smaller, and finding this many is far quicker than a sort.
 _LEAST_TEMPERATURE = 1e-6

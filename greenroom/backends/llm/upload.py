@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from greenroom_actors.errors import DeviceLost
-from greenroom_actors.generation.buffers import Buffer, Patchwork
+from greenroom_actors.core.errors import DeviceLost
+from greenroom_actors.schedulers.generation.buffers import Buffer, Patchwork
 from greenroom_kernels import DEFAULT_STREAM, CudaError, Event, Stream, get_device
-from greenroom_runtime.gpu import DeviceTensor, GpuPools, Transfer
-from greenroom_runtime.gpu.transfer import copy_kernels
+from greenroom_runtime.tensors.gpu import DeviceTensor, GpuPools, Transfer
+from greenroom_runtime.tensors.gpu.transfer import copy_kernels
 
 POOL_BYTES = 64 * 2**20
 """For each of pinned and device memory. A larger step allocates the rest."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.recent import SECOND_NS, SECONDS_KEPT
-from greenroom_actors.request import Form, Request
+from greenroom.observe.tracefile.moment import Moment
+from greenroom_actors.core.request import Form, Request
+from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
 
 Json = dict[str, Any]
 

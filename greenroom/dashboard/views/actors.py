@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from greenroom._explain import stopped_ns
 from greenroom.dashboard.views import Json
 from greenroom.dashboard.views.overview import RATE_SECONDS, rates
 from greenroom.dashboard.views.timeline import latest_batches
-from greenroom.tracefile.format import ActorEntry, load_name, model_key
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.recent import SECOND_NS
+from greenroom.observe.explain import stopped_ns
+from greenroom.observe.tracefile.format import ActorEntry, load_name, model_key
+from greenroom.observe.tracefile.moment import Moment
+from greenroom_actors.endpoint.history import SECOND_NS
 
 MAX_ACTORS = 1000
 
@@ -27,9 +27,9 @@ def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
         for receiver, count in entry.sent.items():
             if count > 0:
                 senders[receiver][entry.name] = _rate(count, entry)
-    # A request is a call to its shell, not a message.
-    shells = {model.key: {"request_rate": rates(moment, model)[0]} for model in moment.models}
-    more, rows = shells | _instances(moment), []
+    # A request is a call to its endpoint, not a message.
+    endpoints = {model.key: {"request_rate": rates(moment, model)[0]} for model in moment.models}
+    more, rows = endpoints | _instances(moment), []
     stack: list[tuple[ActorEntry, str | None, int]]
     stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
     while stack:

@@ -4,14 +4,14 @@ from heapq import nsmallest
 from itertools import chain
 from operator import attrgetter
 
-from greenroom._explain import attempts, outcome_of, own_waits, stopped_ns
-from greenroom._words import duration, left, waited
 from greenroom.dashboard.views import Json, label, shapes
-from greenroom.tracefile.format import Settings, load_name, model_key
-from greenroom.tracefile.moment import Memory, Moment
-from greenroom_actors.recent import Story
-from greenroom_actors.records import BatchRecord
-from greenroom_actors.request import Request
+from greenroom.observe.explain import attempts, outcome_of, own_waits, stopped_ns
+from greenroom.observe.tracefile.format import Settings, load_name, model_key
+from greenroom.observe.tracefile.moment import Memory, Moment
+from greenroom.observe.words import duration, left, waited
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.request import Request
+from greenroom_actors.endpoint.history import Story
 
 MAX_MEMBERS = 256
 MAX_CONSIDERED = 1024

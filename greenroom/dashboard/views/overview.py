@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from greenroom._words import left
 from greenroom.dashboard.views import Json, label, latest, percentile, share
-from greenroom.tracefile.format import ModelEntry
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.recent import SECOND_NS, SECONDS_KEPT
-from greenroom_actors.request import Request
+from greenroom.observe.tracefile.format import ModelEntry
+from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.words import left
+from greenroom_actors.core.request import Request
+from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
 
 RATE_SECONDS = 5
 MAX_BARS = 32

@@ -5,7 +5,8 @@ from heapq import nlargest, nsmallest
 from itertools import islice
 from operator import attrgetter
 
-from greenroom._explain import (
+from greenroom.dashboard.views import Json, label, shapes
+from greenroom.observe.explain import (
     Wait,
     generation_line,
     in_order,
@@ -15,13 +16,12 @@ from greenroom._explain import (
     tell,
     waits_of,
 )
-from greenroom._words import waited
-from greenroom.dashboard.views import Json, label, shapes
-from greenroom.tracefile.format import model_key
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.errors import NotLoaded
-from greenroom_actors.recent import Story
-from greenroom_actors.records import Refused
+from greenroom.observe.tracefile.format import model_key
+from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.words import waited
+from greenroom_actors.core.errors import NotLoaded
+from greenroom_actors.core.records import Refused
+from greenroom_actors.endpoint.history import Story
 
 LISTED = 12
 _LIVE_SEARCHED = 4096  # In each model.

@@ -3,8 +3,8 @@
 from msgspec.structs import asdict
 
 from greenroom.dashboard.views import Json, label, share
-from greenroom.tracefile.format import Generation, ModelEntry, Seating, Sequences
-from greenroom.tracefile.moment import Moment
+from greenroom.observe.tracefile.format import Generation, ModelEntry, Seating, Sequences
+from greenroom.observe.tracefile.moment import Moment
 
 
 def slots(moment: Moment) -> Json:

@@ -8,13 +8,13 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import TypeVar
 
-from greenroom._explain import outcome_of, stopped_ns
-from greenroom._words import left, waited
 from greenroom.dashboard.views import Json, label
-from greenroom.tracefile.format import ModelEntry, load_name, model_key
-from greenroom.tracefile.moment import Moment
-from greenroom_actors.records import BatchRecord, Waited
-from greenroom_actors.request import Request
+from greenroom.observe.explain import outcome_of, stopped_ns
+from greenroom.observe.tracefile.format import ModelEntry, load_name, model_key
+from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.words import left, waited
+from greenroom_actors.core.records import BatchRecord, Waited
+from greenroom_actors.core.request import Request
 
 Record = TypeVar("Record", BatchRecord, Waited)
 

@@ -16,9 +16,9 @@ from foreign import ForeignFramework
 from standin import StandIn
 
 import greenroom_kernels as gk
-from greenroom_actors.collector import device as device_collector
+from greenroom_actors.collector.gpu import collector as device_collector
 from greenroom_kernels import device as device_module
-from greenroom_runtime.gpu import crossing, transfer
+from greenroom_runtime.tensors.gpu import crossing, transfer
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

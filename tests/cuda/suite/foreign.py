@@ -8,8 +8,8 @@ import numpy as np
 from raw_memory import build_kernel, download, upload
 
 import greenroom_kernels as gk
-from greenroom_runtime.gpu import DeviceTensor
-from greenroom_runtime.gpu.dlpack import Layout, make_capsule, read_capsule
+from greenroom_runtime.tensors.gpu import DeviceTensor
+from greenroom_runtime.tensors.gpu.dlpack import Layout, make_capsule, read_capsule
 
 
 class Foreign:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from foreign import on_gpu, read
 
-from greenroom_runtime.gpu import GpuPools, borrow, upload
+from greenroom_runtime.tensors.gpu import GpuPools, borrow, upload
 
 BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "gpu_gather.py"
 

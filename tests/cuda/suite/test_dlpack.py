@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from foreign import on_gpu, read
 
-from greenroom_runtime.gpu import borrow, upload
-from greenroom_runtime.gpu.dlpack import HOST, Layout, make_capsule, read_capsule
-from greenroom_runtime.gpu.tensor import MAX_RUNS
+from greenroom_runtime.tensors.gpu import borrow, upload
+from greenroom_runtime.tensors.gpu.dlpack import HOST, Layout, make_capsule, read_capsule
+from greenroom_runtime.tensors.gpu.tensor import MAX_RUNS
 
 TYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", ml_dtypes.bfloat16]
 

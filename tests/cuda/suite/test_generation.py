@@ -10,9 +10,9 @@ from raw_memory import download
 import greenroom as gr
 import greenroom_kernels as gk
 from greenroom.backends.llm.upload import Uploader
-from greenroom_actors.errors import DeviceLost
-from greenroom_actors.generation.buffers import Patchwork
-from greenroom_actors.generation.prompts import read_mask
+from greenroom_actors.core.errors import DeviceLost
+from greenroom_actors.schedulers.generation.buffers import Patchwork
+from greenroom_actors.schedulers.generation.prompts import read_mask
 
 ILLEGAL_ADDRESS = 700
 

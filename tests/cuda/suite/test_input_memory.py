@@ -7,8 +7,8 @@ from raw_memory import download, host_view
 
 import greenroom as gr
 import greenroom_kernels as gk
-from greenroom_actors.collector import device as device_collector
-from greenroom_runtime.gpu import upload
+from greenroom_actors.collector.gpu import collector as device_collector
+from greenroom_runtime.tensors.gpu import upload
 from serving import outcomes, serve, together
 
 pytestmark = pytest.mark.usefixtures("foreign_models")

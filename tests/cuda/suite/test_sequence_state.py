@@ -8,8 +8,8 @@ import pytest
 from foreign import increment
 
 import greenroom as gr
-from greenroom_actors.collector import device as device_collector
-from greenroom_runtime.gpu import Transfer
+from greenroom_actors.collector.gpu import collector as device_collector
+from greenroom_runtime.tensors.gpu import Transfer
 from serving import config, serve
 
 pytestmark = pytest.mark.usefixtures("foreign_models")

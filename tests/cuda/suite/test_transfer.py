@@ -9,9 +9,9 @@ from raw_memory import host_view
 from standin import INVALID_VALUE, LAUNCH_OUT_OF_RESOURCES
 
 import greenroom_kernels as gk
-from greenroom_runtime.gpu import GpuPools, Transfer, borrow
-from greenroom_runtime.gpu.transfer import KERNEL_THRESHOLD, LARGE_BYTES
-from greenroom_runtime.tensors import Buffers
+from greenroom_runtime.tensors.gpu import GpuPools, Transfer, borrow
+from greenroom_runtime.tensors.gpu.transfer import KERNEL_THRESHOLD, LARGE_BYTES
+from greenroom_runtime.tensors.host import Buffers
 
 U8 = np.dtype(np.uint8)
 

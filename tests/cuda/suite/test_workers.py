@@ -8,7 +8,7 @@ from foreign import ForeignFramework, increment
 from standin import StandIn
 
 import greenroom as gr
-from greenroom_actors.collector import device
+from greenroom_actors.collector.gpu import collector as device
 from serving import outcomes, serve, together
 
 pytest.importorskip("cloudpickle")

@@ -5,7 +5,7 @@ import transformers as tf
 
 from generation.heads.published import TARGET
 from generation.tiny import build
-from greenroom._cli import main
+from greenroom.cli.main import main
 
 pytest.register_assert_rewrite("generation.speculation.proof")
 

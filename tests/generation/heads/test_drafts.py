@@ -11,10 +11,10 @@ import torch
 import greenroom as gr
 from generation.heads import published
 from generation.tiny import loaded, prompts
-from greenroom._llm_choices import DEFAULT_CHOICES, choice_tree
+from greenroom.api.llm.choices import DEFAULT_CHOICES, choice_tree
 from greenroom.backends.llm.heads.proposer import GREEDY_TEMPERATURE, HeadsProposer
-from greenroom_actors.generation.speculation.planner import Planner
-from greenroom_actors.generation.speculation.tree import ROOT
+from greenroom_actors.schedulers.generation.speculation.planner import Planner
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT
 
 SAMPLING = gr.Sampling(max_new_tokens=8, temperature=0, ignore_eos=True)
 CHOICES = [[0], [2], [0, 1], [2, 0], [2, 2], [2, 0, 1], [0, 1, 0]]

@@ -5,8 +5,8 @@ import pytest
 import greenroom as gr
 from generation import tiny
 from generation.speculation.proof import Proof
-from greenroom_actors.generation.draws import Guess
-from greenroom_actors.generation.speculation import walk
+from greenroom_actors.schedulers.generation.draws import Guess
+from greenroom_actors.schedulers.generation.speculation import walk
 
 
 class HeadsProof(Proof):

@@ -9,7 +9,7 @@ from generation import tiny
 from generation.scaling.calls import UNEVEN, save_tokenizer
 from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel import follower, followers, network, sums
-from greenroom_actors.generation import limits
+from greenroom_actors.schedulers.generation import limits
 
 
 @pytest.fixture(scope="session")

@@ -22,8 +22,8 @@ from generation.scaling.calls import (
     mixed_calls,
 )
 from generation.scripted import greedy, report
-from greenroom.backends.llm.network import Network
-from greenroom_actors.generation.handover.format import Array, FirstDraw, pack, unpack
+from greenroom.backends.llm.runner import Network
+from greenroom_actors.schedulers.generation.handover.format import Array, FirstDraw, pack, unpack
 from support import until
 
 FIXTURE = Path(__file__).with_name("handover-v1.bin")

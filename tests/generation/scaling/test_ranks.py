@@ -29,7 +29,7 @@ from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel import groups, network, stage
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.speculation.proposer import Proposer
-from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
 from support import until
 
 CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block": 4}}

@@ -7,17 +7,17 @@ import pytest
 
 import greenroom as gr
 from generation.scripted import Bytes, greedy
-from greenroom_actors.generation.intake import Call, GenerationIntake
-from greenroom_actors.generation.limits import plan_limits
-from greenroom_actors.generation.policy import GenerationPolicy
-from greenroom_actors.generation.spec import ModelSpec
-from greenroom_actors.generation.speculation.drafting import Drafting
-from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.generation.speculation.planner import Planner
-from greenroom_actors.generation.speculation.policy import choose_nodes
-from greenroom_actors.generation.speculation.tree import ROOT, Tree
-from greenroom_actors.generation.work import Generation
-from greenroom_actors.records import Progress
+from greenroom_actors.core.records import Progress
+from greenroom_actors.schedulers.generation.intake import Call, GenerationIntake
+from greenroom_actors.schedulers.generation.limits import plan_limits
+from greenroom_actors.schedulers.generation.policy import GenerationPolicy
+from greenroom_actors.schedulers.generation.spec import ModelSpec
+from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.planner import Planner
+from greenroom_actors.schedulers.generation.speculation.policy import choose_nodes
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.work import Generation
 
 SPEC = ModelSpec(vocab_size=256, max_positions=512, windows=(None,), token_bytes=8)
 REACH = 8

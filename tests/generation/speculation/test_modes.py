@@ -13,10 +13,10 @@ from generation.scripted import report
 from generation.speculation.models import FEW_TOKENS, small_prompts
 from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
-from greenroom.backends.llm.network import Network
+from greenroom.backends.llm.runner import Network
 from greenroom.backends.llm.speculation import accept, lookahead
-from greenroom_actors.generation.speculation.planner import Planner
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.speculation.planner import Planner
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
 class SmallProof(Proof):

@@ -15,9 +15,9 @@ from generation.speculation.models import blur
 from generation.speculation.proof import long
 from generation.test_families import poisoned_cache  # noqa: F401
 from greenroom.backends.llm.speculation.proposer import Proposer
-from greenroom_actors.generation.speculation.drafting import Checked
-from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.speculation.drafting import Checked
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 
 
 def from_paths(paths):

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from greenroom_actors.config.checks import MAX_SECONDS
 from greenroom_actors.config.pbtxt.schema import message_class
-from greenroom_actors.errors import ConfigError
-from greenroom_runtime.dtypes import type_name
+from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.tensors.dtypes import type_name
 
 P = ParamSpec("P")
 T = TypeVar("T")

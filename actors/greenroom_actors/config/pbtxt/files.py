@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from greenroom_actors.config.pbtxt.block import Block
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 MAX_FILE_BYTES = 2**20
 

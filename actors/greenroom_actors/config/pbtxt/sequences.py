@@ -17,7 +17,7 @@ from greenroom_actors.config.sequences import (
     State,
     fits,
 )
-from greenroom_runtime.dtypes import numpy_type
+from greenroom_runtime.tensors.dtypes import numpy_type
 
 _FLAG_FIELDS = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 

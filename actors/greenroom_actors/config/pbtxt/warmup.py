@@ -12,7 +12,7 @@ from greenroom_actors.config.pbtxt.block import Block, quote, suggest
 from greenroom_actors.config.pbtxt.files import find_data_file
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.config.tensors import Input
-from greenroom_runtime.dtypes import numpy_type
+from greenroom_runtime.tensors.dtypes import numpy_type
 
 MAX_WARMUP_BYTES = 2**30
 

@@ -9,17 +9,17 @@ import anyio
 import torch
 from torch import Tensor
 
-from greenroom._engine import Engine
-from greenroom._llm import LLM
-from greenroom._llm_handle import LLMHandle
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.api.engine import Engine
+from greenroom.api.llm.handle import LLMHandle
+from greenroom.api.llm.model import LLM
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads
 from greenroom.backends.llm.heads.distil import SHORTEST_ANSWER, Teacher, Text
 from greenroom.backends.llm.heads.proposer import target_shape
 from greenroom.backends.llm.speculation.proposer import Proposer, Target, Turn
-from greenroom_actors.errors import Error, InvalidRequest
-from greenroom_actors.generation.sampling import Sampling
-from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.core.errors import Error, InvalidRequest
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
 
 _AT_ONCE = 48
 _MOST_ROWS = 512  # Of one text. Training's attention takes memory for the square of this.

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from greenroom.backends.llm.heads.base import Heads, TargetShape
 from greenroom.backends.llm.heads.files import write_heads
 from greenroom.backends.llm.heads.optimizer import Optimizer
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 SHORTEST_ANSWER = 4
 

@@ -6,14 +6,14 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from greenroom._llm_choices import DEFAULT_CHOICES, MAX_DEPTH, choice_tree
-from greenroom._llm_heads import Eagle
+from greenroom.api.llm.choices import DEFAULT_CHOICES, MAX_DEPTH, choice_tree
+from greenroom.api.llm.heads import Eagle
 from greenroom.backends.llm.heads.eagle_memory import EagleMemory
 from greenroom.backends.llm.heads.eagle_network import EagleHeads, attend
 from greenroom.backends.llm.heads.growth import BeamShape, Best, FixedShape, Node, Shape, grow
 from greenroom.backends.llm.heads.proposer import HeadsProposer
 from greenroom.backends.llm.speculation.proposer import Target, Turn
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 _TOP_K, _DEPTH, _MAX_DRAFT_TOKENS = 4, 6, 16
 _MOST_UNREAD = 16  # Positions.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from greenroom_actors.config.checks import is_whole
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 FORMAT_KEY, FORMAT_VERSION = "greenroom_format_version", 1
 

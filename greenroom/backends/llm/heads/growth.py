@@ -7,9 +7,9 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any
 
-from greenroom._llm_choices import ChoiceTree
+from greenroom.api.llm.choices import ChoiceTree
 from greenroom.backends.llm.speculation.proposer import Turn
-from greenroom_actors.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 
 Best = tuple[list[list[int]], list[list[float]]]
 """For each node, the likeliest tokens to follow it, and their chances."""

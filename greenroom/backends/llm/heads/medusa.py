@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from greenroom._llm_choices import DEFAULT_CHOICES, ChoiceTree, choice_tree
-from greenroom._llm_heads import Medusa
+from greenroom.api.llm.choices import DEFAULT_CHOICES, ChoiceTree, choice_tree
+from greenroom.api.llm.heads import Medusa
 from greenroom.backends.llm.heads.medusa_network import MedusaHeads
 from greenroom.backends.llm.heads.proposer import HeadsProposer, last_states
 from greenroom.backends.llm.speculation.proposer import Turn
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
 class MedusaProposer(HeadsProposer[Medusa, MedusaHeads]):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 
 def read_prompts(path: Path) -> list[Any]:

@@ -6,14 +6,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from greenroom._llm_heads import TrainedHeads
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.api.llm.heads import TrainedHeads
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads, TargetShape
 from greenroom.backends.llm.heads.files import read_heads
 from greenroom.backends.llm.heads.growth import Best
 from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
-from greenroom_actors.errors import ConfigError, InvalidRequest
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.core.errors import ConfigError, InvalidRequest
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 Options = TypeVar("Options", bound=TrainedHeads)
 Network = TypeVar("Network", bound=Heads)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from greenroom._llm_heads import ReDrafter
+from greenroom.api.llm.heads import ReDrafter
 from greenroom.backends.llm.heads.growth import BeamShape, Best, Node, grow
 from greenroom.backends.llm.heads.proposer import HeadsProposer, last_states
 from greenroom.backends.llm.heads.redrafter_network import ReDrafterHeads
 from greenroom.backends.llm.speculation.proposer import Turn
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
 class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.model import LanguageModel
 from greenroom.backends.llm.parallel.followers import Line
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.network import Links, RankNetwork
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.model import InstanceInfo
+from greenroom_actors.core.model import InstanceInfo
+from greenroom_actors.schedulers.generation.limits import Limits
 
 _PATIENCE_SECONDS = 7 * 86_400.0  # The first rank keeps the time, and ends the others.
 

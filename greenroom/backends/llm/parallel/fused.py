@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from greenroom.backends.llm.native.llama import FusedLlamaLayer, _Scratch
+from greenroom.backends.hf.native.llama import FusedLlamaLayer, _Scratch
 from greenroom.backends.llm.paging import PagedStep
 from greenroom.backends.llm.parallel.groups import Group
 

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
-from greenroom_actors.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError
 
 
 class Heads(Struct, frozen=True):

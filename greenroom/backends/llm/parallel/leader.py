@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.parallel.followers import Followers
 from greenroom.backends.llm.parallel.network import Links, RankNetwork
-from greenroom_actors.errors import InstanceLost
-from greenroom_actors.generation.buffers import StepBuffers
-from greenroom_actors.generation.handover.cells import Parcel
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.speculation.walk import Moves
+from greenroom_actors.core.errors import InstanceLost
+from greenroom_actors.schedulers.generation.buffers import StepBuffers
+from greenroom_actors.schedulers.generation.handover.cells import Parcel
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.walk import Moves
 
 
 class Crew:

@@ -8,19 +8,19 @@ import os
 
 import torch
 
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.model import LanguageModel
-from greenroom.backends.llm.network import Network
 from greenroom.backends.llm.parallel.follower import Plan
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.leader import Crew, LeaderNetwork
 from greenroom.backends.llm.parallel.network import Links
 from greenroom.backends.llm.parallel.sharding import ANATOMIES
-from greenroom_actors.errors import ConfigError, InstanceLost
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.speculation.options import Speculation
+from greenroom.backends.llm.runner import Network
+from greenroom_actors.core.errors import ConfigError, InstanceLost
+from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.instance.crewed import CrewedModel
-from greenroom_actors.model import InstanceInfo
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
 
 DEFAULT_WAIT_SECONDS = 120.0
 """How long one rank waits for another within a step, unless there is an `execution_timeout`."""

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from greenroom.backends.llm.checkpoint import Checkpoint
-from greenroom.backends.llm.native.llama import FusedLlamaLayer
-from greenroom.backends.llm.network import Network, load_weights
+from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.layers.replace import tune_for_cpu
+from greenroom.backends.hf.native.llama import FusedLlamaLayer
+from greenroom.backends.llm.handover import identify
 from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel.fused import SharedLlamaLayer
 from greenroom.backends.llm.parallel.groups import Group
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
 from greenroom.backends.llm.parallel.stage import Stage
-from greenroom.backends.llm.parcels import identify
-from greenroom.backends.llm.tuning import tune_for_cpu
-from greenroom_actors.generation.buffers import StepBuffers
-from greenroom_actors.generation.handover.cells import Cells
-from greenroom_actors.generation.limits import Limits
+from greenroom.backends.llm.runner import Network, load_weights
+from greenroom_actors.schedulers.generation.buffers import StepBuffers
+from greenroom_actors.schedulers.generation.handover.cells import Cells
+from greenroom_actors.schedulers.generation.limits import Limits
 
 
 @dataclass(frozen=True)

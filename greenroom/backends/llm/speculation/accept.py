@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from greenroom_actors.generation.draws import Guess
+from greenroom_actors.schedulers.generation.draws import Guess
 
 
 def weigh_guess(weights: Tensor, guess: Guess) -> Tensor | None:

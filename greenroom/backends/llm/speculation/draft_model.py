@@ -6,18 +6,18 @@ from copy import copy
 
 from torch import Tensor
 
-from greenroom._llm_drafts import DraftModel
-from greenroom.backends.llm.checkpoint import Checkpoint, read_checkpoint
-from greenroom.backends.llm.network import Network, on_host
+from greenroom.api.llm.drafts import DraftModel
+from greenroom.backends.hf.checkpoint import Checkpoint, read_checkpoint
+from greenroom.backends.llm.runner import Network, on_host
 from greenroom.backends.llm.sampler import draw_drafts
 from greenroom.backends.llm.speculation.proposer import Proposer, Target, Turn
-from greenroom_actors.errors import ConfigError, InvalidRequest
-from greenroom_actors.generation.buffers import build_buffers
-from greenroom_actors.generation.cache import Lease, PagedCache
-from greenroom_actors.generation.limits import KVCache, plan_limits
-from greenroom_actors.generation.slot import Slot
-from greenroom_actors.generation.speculation.tree import Tree
-from greenroom_actors.generation.work import Work
+from greenroom_actors.core.errors import ConfigError, InvalidRequest
+from greenroom_actors.schedulers.generation.buffers import build_buffers
+from greenroom_actors.schedulers.generation.kv_cache.manager import Lease, PagedCache
+from greenroom_actors.schedulers.generation.limits import KVCache, plan_limits
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.work import Work
 
 
 @dataclasses.dataclass(eq=False, slots=True)

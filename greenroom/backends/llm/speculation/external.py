@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from greenroom._llm_drafts import Draft
+from greenroom.api.llm.drafts import Draft
 from greenroom.backends.llm.speculation.proposer import Proposer, Turn
-from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.generation.spec import ModelSpec
-from greenroom_actors.generation.speculation.drafting import Drafting
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.spec import ModelSpec
+from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
 class ExternalProposer(Proposer[Draft]):

@@ -6,9 +6,9 @@ target's choice after each guess extends it, and a guess that has grown to an n-
 
 from collections.abc import Iterator, Sequence
 
-from greenroom._llm_drafts import Lookahead
+from greenroom.api.llm.drafts import Lookahead
 from greenroom.backends.llm.speculation.proposer import Proposer, Turn
-from greenroom_actors.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 
 # By how many of the latest tokens an n-gram's context matches: the chance that its next is right.
 _CHANCES = 0.0, 0.15, 0.35, 0.55, 0.65, 0.75, 0.75, 0.85, 0.85, 0.85, 0.85, 0.85, 0.95

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from greenroom._llm_drafts import Draft, Lookahead
-from greenroom.backends.llm.checkpoint import Checkpoint
+from greenroom.api.llm.drafts import Draft, Lookahead
+from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.speculation.external import ExternalProposer, first_drafting
 from greenroom.backends.llm.speculation.lookahead import LookaheadProposer
 from greenroom.backends.llm.speculation.proposer import Proposer
-from greenroom_actors.errors import InvalidRequest
-from greenroom_actors.generation.speculation.drafting import Drafting
-from greenroom_actors.generation.speculation.options import Speculation
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
 
 
 class Modes:

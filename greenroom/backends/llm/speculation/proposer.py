@@ -6,11 +6,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from torch import Tensor
 
-from greenroom.backends.llm.checkpoint import Checkpoint
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.slot import Slot
-from greenroom_actors.generation.speculation.options import Speculation
-from greenroom_actors.generation.speculation.tree import Tree
+from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
+from greenroom_actors.schedulers.generation.state import Slot
 
 Options = TypeVar("Options", bound=Speculation)
 Layer = Callable[[Tensor], Tensor]

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.backends.llm.checkpoint import Checkpoint
-from greenroom.backends.llm.network import Network
+from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.layers.replace import quick_linear
+from greenroom.backends.llm.runner import Network
 from greenroom.backends.llm.sampler import argmax, sample
 from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
-from greenroom.backends.llm.tuning import quick_linear
-from greenroom_actors.errors import Error
-from greenroom_actors.generation.collector import Step
-from greenroom_actors.generation.draws import Draw, Drawn
-from greenroom_actors.generation.limits import Limits
-from greenroom_actors.generation.speculation.planner import Planner
-from greenroom_actors.generation.speculation.walk import Walk, plan_moves, walk_trees
-from greenroom_actors.generation.work import Advance, Work
+from greenroom_actors.core.errors import Error
+from greenroom_actors.schedulers.generation.collector import Step
+from greenroom_actors.schedulers.generation.draws import Draw, Drawn
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.planner import Planner
+from greenroom_actors.schedulers.generation.speculation.walk import Walk, plan_moves, walk_trees
+from greenroom_actors.schedulers.generation.work import Advance, Work
 
 
 def describe_target(

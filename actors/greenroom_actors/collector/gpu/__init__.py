@@ -1,0 +1,1 @@
+"""The collector of an instance on a GPU."""

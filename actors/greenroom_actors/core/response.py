@@ -1,0 +1,49 @@
+"""What a caller gets back."""
+
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from greenroom_actors.core.request import Request, RequestId
+
+
+class Timing(Struct, frozen=True):
+    """Seconds that a request spent waiting, and in each stage of its batch."""
+
+    queue: float
+    collect: float
+    compute: float
+    split: float
+    total: float
+
+
+class Response(dict[str, Any]):
+    """A request's outputs by name. The arrays are the caller's own."""
+
+    __slots__ = ("_request",)
+    _request: Request
+
+    @property
+    def id(self) -> RequestId:
+        """The `request_id`, or the one that the engine chose. `engine.explain` takes it."""
+        return self._request.id
+
+    @property
+    def timing(self) -> Timing:
+        request = self._request
+        marks = [request.arrived_ns]
+        if batch := request.batch:
+            stages = batch.started_ns, batch.collected_ns, batch.computed_ns, batch.split_ns
+        else:
+            stages = (request.ended_ns,) * 4
+        for mark in *stages, request.ended_ns:
+            marks.append(max(mark, marks[-1]))  # A stream's later marks are not set yet.
+        queue, collect, compute, split = ((b - a) / 1e9 for a, b in pairwise(marks[:5]))
+        return Timing(queue, collect, compute, split, (marks[-1] - marks[0]) / 1e9)
+
+
+def respond(request: Request, outputs: Any = ()) -> Response:
+    response = Response(outputs)
+    response._request = request
+    return response

@@ -1,0 +1,1 @@
+"""The endpoint: where a model's requests are admitted, tracked and ended."""

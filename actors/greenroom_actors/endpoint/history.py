@@ -1,0 +1,155 @@
+"""What a model remembers of its ended requests, for longer than the trace and in fixed memory.
+
+Under load the trace holds a fraction of a second, so a slow request leaves it before it has ended.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from greenroom_actors.core.records import Held, Refused, Waited
+from greenroom_actors.core.request import Request
+
+if TYPE_CHECKING:
+    from greenroom_actors.endpoint.actor import Endpoint
+
+SECOND_NS = 10**9
+SECONDS_KEPT = 60
+SAMPLES_KEPT = 1024
+SAMPLES_EACH_SECOND = 256
+SLOWEST_EACH_SECOND = 2
+FAILURES_KEPT = 128
+FAILURES_EACH_SECOND = 8  # Of one kind, so that a flood of one does not hide the others.
+WAITS_KEPT = 1024
+HOLDS_KEPT = 128  # For each request.
+
+
+class Story(Struct, frozen=True, gc=False):
+    """A request, with the waits of its queue that explain it."""
+
+    request: Request
+    waits: tuple[Waited, ...]
+    known_from_ns: int = 0  # Earlier waits have been forgotten.
+
+
+class Second(Struct, frozen=True, gc=False):
+    """One second in which requests ended or were refused."""
+
+    start_ns: int
+    ended: int
+    failed: int  # Refusals too.
+    p50_ns: int
+    p99_ns: int
+
+
+class Recent:
+    """An even sample of the requests, the slowest and the failed, and totals for each second."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.sample: deque[Request] = deque(maxlen=SAMPLES_KEPT)
+        self.failures: deque[Story | Refused] = deque(maxlen=FAILURES_KEPT)
+        self.waits: deque[Waited] = deque(maxlen=WAITS_KEPT)
+        self._endpoint = endpoint
+        self._past: deque[tuple[Second, list[Story]]] = deque(maxlen=SECONDS_KEPT)
+        self._slowest: list[Story] = []
+        self._failed: Counter[str] = Counter()
+        self._until_ns = self._ended = self._skip = 0
+        self._stride = 1
+        self._slow_ns = -1  # What a request must pass to be among this second's slowest.
+
+    def ended(self, requests: Sequence[Request], now_ns: int, clean: bool, oldest_ns: int) -> None:
+        """Called for every batch. `oldest_ns` is the first arrival of those that succeeded."""
+        if not clean:
+            requests = [request for request in requests if request.ended_ns == now_ns]
+        if now_ns >= self._until_ns:
+            self._next_second(now_ns)
+        count, skip = len(requests), self._skip
+        self._ended += count
+        if skip < count:
+            self.sample.extend(requests[skip :: self._stride])
+        self._skip = (skip - count) % self._stride
+        oldest, before_ns = None, now_ns - self._slow_ns
+        if clean and oldest_ns >= before_ns:
+            return
+        for request in requests:
+            if request.arrived_ns < before_ns and request.ended_ns == now_ns:
+                oldest, before_ns = request, request.arrived_ns
+        if oldest is not None:
+            self._keep_slow(oldest)
+        if not clean:
+            for request in requests:
+                if request.failure not in (None, "Cancelled") and self._has_room(request.failure):
+                    self.failures.append(self.story(request, now_ns))
+
+    def refused(self, refusal: Refused) -> None:
+        if refusal.at_ns >= self._until_ns:
+            self._next_second(refusal.at_ns)
+        if self._has_room(refusal.failure):
+            self.failures.append(refusal)
+
+    def story(self, request: Request, end_ns: int) -> Story:
+        queue, queued_ns = request.queue, request.queued_ns
+        since = list(takewhile(lambda wait: wait.until_ns > queued_ns, reversed(self.waits)))
+        first = (request.progress and request.progress.first_step) or request.batch
+        left_ns = first.formed_ns if first else end_ns
+        waits = [*reversed(since), *self.open_waits(end_ns)]
+        waits = [wait for wait in waits if wait.queue == queue and wait.since_ns < left_ns]
+        return Story(request, tuple(waits), since[-1].until_ns if len(since) == WAITS_KEPT else 0)
+
+    def open_waits(self, now_ns: int) -> Iterator[Waited]:
+        for scheduler in self._endpoint.schedulers:
+            for batcher in scheduler.batchers:
+                if batcher.waiting is not None:
+                    yield Waited(batcher.name, *batcher.waiting, now_ns)
+
+    def slowest(self) -> list[Story]:
+        return [story for _, stories in self._past for story in stories] + self._slowest
+
+    def seconds(self) -> list[Second]:
+        """Oldest first. The last may not be over."""
+        return [second for second, _ in self._past] + ([self._second()] if self._until_ns else [])
+
+    def _keep_slow(self, request: Request) -> None:
+        slowest = self._slowest
+        slowest.append(self.story(request, request.ended_ns))
+        slowest.sort(key=lambda story: story.request.arrived_ns - story.request.ended_ns)
+        del slowest[SLOWEST_EACH_SECOND:]
+        if len(slowest) == SLOWEST_EACH_SECOND:
+            self._slow_ns = slowest[-1].request.ended_ns - slowest[-1].request.arrived_ns
+
+    def _has_room(self, failure: str) -> bool:
+        self._failed[failure] += 1
+        return self._failed[failure] <= FAILURES_EACH_SECOND
+
+    def _second(self) -> Second:
+        start_ns = self._until_ns - SECOND_NS
+        sampled = takewhile(lambda request: request.ended_ns >= start_ns, reversed(self.sample))
+        took = sorted([request.ended_ns - request.arrived_ns for request in sampled]) or [0]
+        p50_ns, p99_ns = took[len(took) // 2], took[len(took) * 99 // 100]
+        return Second(start_ns, self._ended, self._failed.total(), p50_ns, p99_ns)
+
+    def _next_second(self, now_ns: int) -> None:
+        if self._until_ns:
+            self._past.append((self._second(), self._slowest))
+        busy = now_ns < self._until_ns + SECOND_NS
+        # Odd, so that it does not always fall on the same place in a batch of 8 or 32.
+        self._stride = self._ended // SAMPLES_EACH_SECOND | 1 if busy else 1
+        self._until_ns = now_ns - now_ns % SECOND_NS + SECOND_NS
+        self._slowest, self._slow_ns = [], -1
+        self._ended = self._skip = 0
+        self._failed.clear()
+
+
+def remember_hold(request: Request, held: Held) -> None:
+    """Past the limit, the rest of a request's holds are only in the trace."""
+    if (holds := request.holds) is None:
+        request.holds = [held]
+    elif len(holds) < HOLDS_KEPT:
+        holds.append(held)
+    elif len(holds) == HOLDS_KEPT:
+        holds.append(Held(held.request, None, held.at_ns))

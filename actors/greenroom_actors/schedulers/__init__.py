@@ -1,0 +1,1 @@
+"""The four schedulers: dynamic, sequence, ensemble and generation."""

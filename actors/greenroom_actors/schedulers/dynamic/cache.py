@@ -1,0 +1,83 @@
+"""The response cache, and the requests that wait for an identical one to finish."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec import Struct
+
+from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.response import Response, respond
+from greenroom_runtime.tensors.host import Array, Tensor, as_bytes, as_tensor, byte_size, send_home
+
+MAX_HASHED_BYTES = 16 * 2**20  # Hashing runs on the loop, at about a millisecond a megabyte.
+_ENTRY_OVERHEAD_BYTES = 512
+
+Outputs = dict[str, Array]
+
+
+class Flight(Struct, eq=False):
+    """One run that identical requests share. The leader is the one in the queue."""
+
+    key: bytes
+    level: int
+    leader: Request
+    followers: dict[Request, None] = {}
+
+
+class Cache:
+    """Each load of a model has its own, so an answer never outlives the weights that gave it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.nbytes = 0
+        self.flights: dict[tuple[bytes, int], Flight] = {}
+        self.members: dict[Request, Flight] = {}
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[bytes, tuple[Outputs, int]] = OrderedDict()
+
+    def get(self, key: bytes) -> Outputs | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
+        self._entries.move_to_end(key)
+        return entry[0]
+
+    def put(self, key: bytes, outputs: Outputs) -> None:
+        nbytes = _ENTRY_OVERHEAD_BYTES + sum(map(byte_size, outputs.values()))
+        if nbytes > self._max_bytes or key in self._entries:
+            return
+        self._entries[key] = outputs, nbytes
+        self.nbytes += nbytes
+        while self.nbytes > self._max_bytes:
+            self.nbytes -= self._entries.popitem(last=False)[1][1]
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.nbytes = 0
+
+
+def cache_key(payload: Mapping[str, Tensor], form: Form, salt: bytes) -> bytes | None:
+    """None for a request that is too large to hash, or has tensors that are not host arrays."""
+    if not form.plain or form.nbytes > MAX_HASHED_BYTES:
+        return None
+    names = sorted(payload)
+    shapes = [(name, payload[name].dtype.name, payload[name].shape) for name in names]
+    digest = hashlib.sha256(repr((shapes, form.outputs and sorted(form.outputs), salt)).encode())
+    for name in names:
+        array = payload[name]
+        assert isinstance(array, np.ndarray)
+        if array.dtype.hasobject:
+            for item in array.flat:
+                digest.update(len(item).to_bytes(8, "little") + item)
+        else:
+            digest.update(as_bytes(array).data)
+    return digest.digest()
+
+
+def copy_outputs(response: Response) -> Outputs:
+    return {name: np.array(as_tensor(value)) for name, value in response.items()}
+
+
+def respond_from(outputs: Outputs, request: Request) -> Response:
+    home = request.form.home
+    return respond(request, {name: send_home(a.copy(), home) for name, a in outputs.items()})

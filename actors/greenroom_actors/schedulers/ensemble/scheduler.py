@@ -1,0 +1,328 @@
+"""The ensemble scheduler. It has no queue or instances: each step waits in its own model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from greenroom_actors.collector.host import copy_failed
+from greenroom_actors.config import EnsembleStep, InstanceGroup
+from greenroom_actors.config.ensembles import in_running_order
+from greenroom_actors.core.errors import (
+    ConfigError,
+    Error,
+    InvalidRequest,
+    ModelError,
+    NotLoaded,
+    WrongLoop,
+)
+from greenroom_actors.core.failures import Cancelled
+from greenroom_actors.core.job import NOTHING
+from greenroom_actors.core.request import Options, Request, SequenceId, Step
+from greenroom_actors.core.response import Response, respond
+from greenroom_actors.core.stream import Stream
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.instance.rate_limiter import Limiter
+from greenroom_actors.schedulers.base import Scheduler
+from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_actors.schedulers.ensemble.fit import with_rank
+from greenroom_actors.schedulers.ensemble.plan import Plan, make_plan, needed_steps
+from greenroom_actors.schedulers.ensemble.run import Call, Flow, Run
+from greenroom_actors.schedulers.ensemble.steps import Find, LeftOut, StepModels
+from greenroom_runtime.tensors.host import on_host, send_home
+
+_MAX_PLANS = 256
+_PLAIN = Options()
+
+
+class EnsembleScheduler(Scheduler):
+    def __init__(
+        self, endpoint: Endpoint, definition: ModelDefinition, limiter: Limiter, find: Find
+    ) -> None:
+        config = definition.config
+        self._models = models = StepModels(endpoint.model_name, config, find)
+        self._ordered = in_running_order(
+            config.ensemble_scheduling, [s.name for s in config.inputs], ()
+        )
+        try:
+            models.check()
+            self._streaming = [s for s in self._ordered if models.endpoint(s).scheduler.streams]
+            self._whole = make_plan(self._ordered, self._streaming)
+        except (ValueError, NotLoaded) as error:
+            raise ConfigError(
+                f"Ensemble {endpoint.model_name!r}: {str(error).rstrip('.')}."
+            ) from None
+        super().__init__(endpoint, definition, limiter)
+        self.streams = config.decoupled or bool(self._streaming)
+        self.config = dataclasses.replace(config, decoupled=self.streams)
+        self._otherwise_batched = models.otherwise_batched()
+        self._plans: dict[tuple[str, ...], Plan] = {}
+        self._runs: dict[Request, Run] = {}
+        self._done: dict[Run, Any] = {}  # Ended together, which costs less than one by one.
+        # Steps of one sequence take turns, or a stateless model before theirs could reorder them.
+        self._turns: dict[SequenceId, deque[Run]] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not self._runs
+
+    @property
+    def ready(self) -> bool:
+        return self._models.all_ready()
+
+    @property
+    def running(self) -> int:
+        return sum(run.begun for run in self._runs.values())
+
+    @property
+    def stateful(self) -> bool:
+        return self._models.is_stateful(self.config)
+
+    async def place(self, groups: Sequence[InstanceGroup]) -> None:
+        if groups:
+            raise ConfigError("An ensemble has no instances. Update the models of its steps.")
+
+    def submit(self, inputs: Any, options: Options | None) -> Request:
+        endpoint, asked, form = self.endpoint, options or _PLAIN, None
+        try:
+            payload, form = self.definition.intake.check(inputs, options)
+            self.check_options(options)
+            if asked.sequence_id or asked.start or asked.end:
+                self._check_sequence(asked)
+            request = endpoint.admit(payload, form, self.name, options)
+        except WrongLoop:
+            raise
+        except Error as error:
+            endpoint.refused(error, options, form.rows if form else 0, form)
+            raise
+        request.level = asked.priority
+        inner = replace(
+            asked,
+            request_id=None,
+            caller_id=asked.given_id,
+            outputs=None,
+            stream=False,
+            parent=request.number,
+        )
+        run = self._runs[request] = Run(request, self._plan(form.outputs), inner)
+        if asked.sequence_id:
+            (turns := self._turns.setdefault(asked.sequence_id, deque())).append(run)
+            if len(turns) > 1:
+                endpoint.hold(request, "previous_step")
+                return request
+        self.send(run)  # Not begun here: a request must not end before its caller holds it.
+        return request
+
+    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+        if (run := self._runs.get(request)) is not None:
+            if run.changed_state and isinstance(error, Cancelled) and not run.options.end:
+                self.step_unheard(run.options.sequence_id)
+            self._release(run)
+
+    def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
+        return sequence_id in self._turns
+
+    def step_unheard(self, sequence_id: SequenceId | None) -> None:
+        for endpoint in self._models.loaded() if sequence_id else ():
+            endpoint.scheduler_for(sequence_id).step_unheard(sequence_id)
+
+    def receive(self, message: Run | Call) -> None:
+        if type(message) is Call:
+            self._answered(message)
+        elif type(message) is Run and message.request in self._runs:
+            message.begun = True
+            self.endpoint.hold(message.request, "ensemble_steps")
+            if message.plan.source is None:
+                self._begin(message, message.plan, message.request.payload)
+            else:
+                self.supervisor.spawn(partial(self._stream, message))
+
+    def settle(self) -> None:
+        if done := self._done:
+            self._done = {}
+            self.endpoint.finish([run.request for run in done], list(done.values()), clean=False)
+            for run in done:
+                self._release(run)
+        super().settle()
+
+    def restart(self) -> None:
+        error = ModelError(f"The scheduler crashed: {self.last_error}")
+        self.endpoint.abort(list(self._runs), error)
+
+    def halt(self) -> None:
+        while self._runs and not self.supervisor.loop.is_closed():
+            self._release(next(iter(self._runs.values())))
+        super().halt()
+
+    def spare(self, request: Request) -> bool:
+        return False
+
+    def _no_batches(self, *_: Any) -> NoReturn:
+        raise TypeError("An ensemble has no batches or instances of its own.")
+
+    complete = end_early = belongs_in = _attach = _detach = _no_batches  # type: ignore[assignment]
+
+    def _check_sequence(self, options: Options) -> None:
+        if not (options.sequence_id and self.stateful):
+            raise InvalidRequest(
+                f"start and end need a sequence_id, and that needs a step with sequence_batching "
+                f"in ensemble {self.endpoint.model_name!r}."
+            )
+
+    def _plan(self, outputs: tuple[str, ...] | None) -> Plan:
+        if outputs is None:
+            return self._whole
+        if (plan := self._plans.get(outputs)) is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            steps = needed_steps(self._ordered, outputs)
+            plan = self._plans[outputs] = make_plan(steps, self._streaming)
+        return plan
+
+    def _begin(self, run: Run, plan: Plan, tensors: Mapping[str, Any]) -> Flow:
+        flow = Flow(run, plan, dict(tensors), list(plan.waits), len(plan.steps))
+        for position, waits in enumerate(plan.waits):
+            if not waits:
+                self._call(flow, position)
+        return flow
+
+    def _call(self, flow: Flow, position: int) -> None:
+        run, step = flow.run, flow.plan.steps[position]
+        if (request := self._submit_step(run, step, flow.tensors, run.options)) is not None:
+            request.reply = Call(flow, position, request, self.send)
+        elif run.request.reply is not None:
+            self._advance(flow, position)
+
+    def _submit_step(
+        self, run: Run, step: EnsembleStep, tensors: Mapping[str, Any], options: Options
+    ) -> Request | None:
+        """None if the run has ended, or if a stream's response had nothing for this step."""
+        if run.request.reply is None:
+            return None
+        try:
+            endpoint, request = self._models.submit(step, tensors, options)
+        except Error as error:
+            if not (run.plan.source and isinstance(error, LeftOut)):
+                self.endpoint.abort([run.request], self._models.failure(step, error))
+            return None
+        run.calls[request] = endpoint
+        return request
+
+    def _answered(self, call: Call) -> None:
+        flow, run = call.flow, call.flow.run
+        if run.calls.pop(call.request, None) is None:
+            return
+        if isinstance(call.result, Error):
+            self.endpoint.abort([run.request], self._models.failure(call.step, call.result))
+            return
+        if call.request.options is not None and call.request.options.sequence_id:
+            run.changed_state = True
+        _keep(call.step, call.result, flow.tensors)
+        self._advance(flow, call.position)
+
+    def _advance(self, flow: Flow, finished: int) -> None:
+        flow.unfinished -= 1
+        if not flow.unfinished:
+            if flow.run.plan.source is None:
+                self._done[flow.run] = self._respond(flow.run.request, flow.tensors)
+            else:
+                flow.run.wake()
+        for position in flow.plan.readers[finished]:
+            flow.waits[position] -= 1
+            if not flow.waits[position]:
+                self._call(flow, position)
+
+    async def _stream(self, run: Run) -> None:
+        try:
+            if run.request.reply is not None:
+                await self._relay(run, run.plan, run.request.payload)
+        except Exception as crash:
+            self.supervisor.crashed(self, crash)
+        self._done[run] = NOTHING
+        self.wake()
+
+    async def _relay(self, run: Run, plan: Plan, tensors: Mapping[str, Any]) -> None:
+        """Responses pass through the later steps one at a time, so they stay in order."""
+        request, flow = run.request, self._begin(run, plan, tensors)
+        while flow.unfinished and request.reply is not None:
+            await self._pause(run)
+        if plan.source is None or plan.rest is None:
+            await self._emit(run, flow.tensors)
+            return
+        options = replace(run.options, stream=True)
+        if (inner := self._submit_step(run, plan.source, flow.tensors, options)) is None:
+            return
+        responses = inner.reply
+        assert isinstance(responses, Stream)
+        try:
+            async for response in responses:
+                await self._relay(run, plan.rest, _keep(plan.source, response, dict(flow.tensors)))
+        except Error as error:
+            self.endpoint.abort([request], self._models.failure(plan.source, error))
+        run.calls.pop(inner, None)
+
+    async def _emit(self, run: Run, tensors: Mapping[str, Any]) -> None:
+        if not isinstance(stream := run.request.reply, Stream):
+            return
+        response = self._respond(run.request, tensors, shared=True)
+        if isinstance(response, Error):
+            self.endpoint.abort([run.request], response)
+        elif response:
+            stream.produced += 1
+            self.endpoint.emit(run.request, response)
+        if stream.behind and run.request.reply is not None:
+            self.endpoint.hold(run.request, "slow_reader")
+            stream.on_room = run.wake
+            await self._pause(run)
+            self.endpoint.hold(run.request, "ensemble_steps")
+
+    async def _pause(self, run: Run) -> None:
+        run.pause = self.supervisor.loop.create_future()
+        await run.pause
+
+    def _respond(
+        self, request: Request, tensors: Mapping[str, Any], *, shared: bool = False
+    ) -> Response | Error:
+        response, form = respond(request), request.form
+        for spec in self.config.outputs:
+            if spec.name in tensors and (form.outputs is None or spec.name in form.outputs):
+                try:
+                    array = on_host(tensors[spec.name])
+                    if spec.name in self._otherwise_batched:
+                        array = with_rank(array, spec, self.config.max_batch_size)
+                    response[spec.name] = send_home(array.copy() if shared else array, form.home)
+                except Exception as error:
+                    return copy_failed("An output", error)
+        return response
+
+    def _release(self, run: Run) -> None:
+        if self._runs.pop(run.request, None) is None:
+            return
+        while run.calls:
+            request, endpoint = run.calls.popitem()
+            endpoint.abandon(request)
+        run.wake()
+        if sequence_id := run.options.sequence_id:
+            turns = self._turns[sequence_id]
+            was_first = turns[0] is run
+            turns.remove(run)
+            if not turns:
+                del self._turns[sequence_id]
+            elif was_first:
+                self.send(turns[0])
+        if self.draining:
+            self.wake()
+
+
+def _keep(
+    step: EnsembleStep, response: Mapping[str, Any], tensors: dict[str, Any]
+) -> dict[str, Any]:
+    for name, key in step.output_map.items():
+        if name in response:
+            tensors[key] = response[name]
+    return tensors

@@ -1,0 +1,1 @@
+"""The paged KV cache's bookkeeping. Its memory is in the backend."""

@@ -1,0 +1,1 @@
+"""From sampled tokens to what the caller gets: text, stop rules and beams."""

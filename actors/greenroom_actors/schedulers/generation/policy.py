@@ -1,0 +1,228 @@
+"""The generation policy: who is in the next step, under one budget of tokens."""
+
+from bisect import insort
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+from msgspec.structs import replace
+
+from greenroom_actors.batcher.queue import RequestQueue
+from greenroom_actors.core.policy import Decision, Dispatch, Wait
+from greenroom_actors.core.records import BatchRecord, WaitReason
+from greenroom_actors.core.request import Request
+from greenroom_actors.schedulers.generation.kv_cache.manager import PagedCache
+from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.drafting import Checked
+from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
+from greenroom_actors.schedulers.generation.work import Generation, Work, depth_limit
+
+
+class GenerationPolicy:
+    """By priority, and within one: those that decode, those still in their prompt, then new ones.
+
+    When blocks run out, the last in that order gives its own up, and later computes them again. So
+    the first always advances, since admission refuses a request that would not fit alone.
+
+    `decide` takes the blocks for the step that it returns, so `take` must follow.
+    """
+
+    def __init__(self, limits: Limits, aging_ns: int = 0) -> None:
+        self.cache = PagedCache(limits)
+        self.queue = RequestQueue(aging_ns)
+        self.running: dict[Request, Generation] = {}
+        self.preempted: list[Request] = []  # Best first.
+        self.blocked: WaitReason | None = None  # Why the last step left some in the queue.
+        self.holds: list[tuple[Request, WaitReason | None]] = []  # For the actor to record.
+        self.preemptions = 0
+        self.add: Callable[[Request], None] = self._add
+        self.remove: Callable[[Request], bool] = self._remove
+        self._limits = limits
+        self._aging_ns = aging_ns
+        self._in_step: set[Request] = set()
+        self._budget = 0
+
+    def __len__(self) -> int:
+        return self.queue.count + len(self.preempted) + len(self.running) - len(self._in_step)
+
+    def __iter__(self) -> Iterator[Request]:
+        between_steps = (request for request in self.running if request not in self._in_step)
+        return chain(between_steps, self.preempted, self.queue)
+
+    def decide(self, now_ns: int, draining: bool) -> Decision:
+        self._budget, self.blocked = self._limits.max_num_tokens, None
+        step: list[Request] = []
+        ahead = deque(sorted(self.running, key=self._place))
+        while request := self._next(ahead, now_ns):
+            if self._plan(request, ahead):
+                step.append(request)
+        if not step:
+            return Wait("slow_reader")
+        for request in step:
+            self._add_drafts(self.running[request])
+        tokens = sum(work.tokens for request in step if (work := self.running[request].work))
+        return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
+
+    def decide_early(self, now_ns: int) -> None:
+        """A step depends on the tokens of the one before it."""
+
+    def take(self, dispatch: Dispatch) -> None:
+        self._in_step.update(dispatch.requests)
+
+    def observe(self, batch: BatchRecord) -> None:
+        """Fixed limits learn nothing."""
+
+    def commit(self, request: Request, parents: Sequence[int] | None, accepted: int = 0) -> None:
+        """The request's part of the step has run, and so many of its drafts were right."""
+        self._in_step.discard(request)
+        if (generation := self.running.get(request)) is None:
+            self.add(request)  # The step was planned by a policy that a crash has replaced.
+        else:
+            assert generation.work is not None
+            self.cache.commit(generation.work.lease, generation.work.stop + accepted, parents)
+
+    def release(self, request: Request) -> None:
+        """The request has ended, and is in no step."""
+        self._in_step.discard(request)
+        self._remove(request)
+
+    def pause(self, request: Request, paused: bool) -> None:
+        generation: Generation = request.payload
+        generation.paused = paused
+        resting: WaitReason | None = None if request in self.running else "preempted"
+        self._hold(request, "slow_reader" if paused else resting)
+
+    def forget_cache(self) -> None:
+        """The contents of every block are lost, and the step that is running will fail."""
+        while self._in_step:
+            del self.running[self._in_step.pop()]
+        for request in list(self.running):
+            self._preempt(request)
+        self.cache = PagedCache(self._limits)
+
+    def _add(self, request: Request) -> None:
+        generation: Generation = request.payload
+        generation.lease = generation.work = None
+        if generation.progress.steps:
+            insort(self.preempted, request, key=_rank)
+        else:
+            self.queue.add(request)
+
+    def _remove(self, request: Request) -> bool:
+        if request in self._in_step:
+            return False  # The model is writing to its blocks, so they come back after the step.
+        if (generation := self.running.pop(request, None)) is not None:
+            assert generation.lease is not None
+            self.cache.close(generation.lease)
+            generation.lease = generation.work = None
+            return True
+        if request in self.preempted:
+            self.preempted.remove(request)
+            return True
+        return self.queue.remove(request)
+
+    def _place(self, request: Request) -> tuple[bool, int, bool, int]:
+        generation = self.running[request]
+        assert generation.lease is not None
+        prefills = generation.slot.known - generation.lease.computed > 1
+        return generation.paused, generation.level, prefills, request.number
+
+    def _next(self, ahead: deque[Request], now_ns: int) -> Request | None:
+        """The best request that has had no turn in this step, which may be one that joins now."""
+        runnable = bool(ahead) and not self.running[ahead[0]].paused
+        if not self.blocked and (waiting := self._first_waiting(now_ns)):
+            request, level = waiting
+            if not runnable or level < self.running[ahead[0]].level:
+                self.blocked = self._join(request, level, ahead)
+                return self._next(ahead, now_ns) if self.blocked else request
+        return ahead.popleft() if runnable else None
+
+    def _first_waiting(self, now_ns: int) -> tuple[Request, int] | None:
+        resumable = next((r for r in self.preempted if not r.payload.paused), None)
+        if (new := next(iter(self.queue), None)) is not None:
+            aged = (now_ns - new.queued_ns) // self._aging_ns if self._aging_ns else 0
+            level = max(new.level - aged, min(new.level, 1))
+            if resumable is None or level < resumable.payload.level:
+                return new, level
+        return None if resumable is None else (resumable, resumable.payload.level)
+
+    def _join(self, request: Request, level: int, ahead: deque[Request]) -> WaitReason | None:
+        """Give a waiting request a place among the running, or say why not."""
+        generation: Generation = request.payload
+        slot = generation.slot
+        full = len(self.running) >= self._limits.max_batch_size
+        if self._budget < slot.width:
+            return "no_free_slot" if full else "token_budget"
+        if full and not self._displace(request, ahead):
+            return "no_free_slot"
+        while (lease := self.cache.open(slot, prefilled=slot.arrival is not None)) is None:
+            if not self._displace(request, ahead):
+                return "kv_blocks"
+        self._remove(request)
+        generation.lease, generation.level = lease, level
+        self.running[request] = generation
+        if not (generation.progress.steps or lease.arriving):
+            generation.progress.cached_tokens = lease.computed + lease.encoded * slot.source_length
+        return None
+
+    def _displace(self, request: Request, ahead: deque[Request]) -> bool:
+        if ahead and ((last := self.running[ahead[-1]]).paused or last.level > request.level):
+            self._preempt(ahead.pop())
+            return True
+        return False
+
+    def _plan(self, request: Request, ahead: deque[Request]) -> bool:
+        """Give a running request its work for this step. Says whether it got any."""
+        generation = self.running[request]
+        slot, lease = generation.slot, generation.lease
+        assert lease is not None
+        start, stop, width = lease.computed, slot.known, slot.width
+        if width > 1 and start < len(slot.prompt):  # The beams of a resumed request share this.
+            stop, width = len(slot.prompt), 1
+        if (wanted := min(stop - start, self._budget // width)) <= 0:
+            self._hold(request, "token_budget")
+            return False
+        while not (granted := self.cache.grow(lease, wanted, width)):
+            self.blocked = "kv_blocks"
+            if not ahead:
+                self._preempt(request)
+                return False
+            self._preempt(ahead.pop())
+        stop = start + granted
+        generation.work = Work(lease, start, stop, width, stop == slot.known, not lease.encoded)
+        # An encoder cannot run in chunks, so it may overdraw the budget.
+        self._budget -= granted * width + (0 if lease.encoded else slot.source_length)
+        self._hold(request, None)
+        return True
+
+    def _add_drafts(self, generation: Generation) -> None:
+        """Drafts get only the tokens and blocks that are left over, so they hold no one up."""
+        drafting, work = generation.slot.drafting, generation.work
+        if drafting is None or (tree := drafting.tree) is None or work is None or not work.samples:
+            return
+        limit = depth_limit(generation.slot, self._limits)
+        wanted = drafting.chosen[: min(max(self._budget, 0), MAX_CHECKED)]
+        if not (nodes := [node for node in wanted if tree.depths[node] <= limit]):
+            return
+        known = work.stop - work.start
+        if granted := self.cache.grow(work.lease, known + len(nodes), 1) - known:
+            generation.work = replace(work, checked=Checked(tree, nodes[:granted]))
+            self._budget -= granted
+
+    def _preempt(self, request: Request) -> None:
+        generation = self.running[request]
+        self._remove(request)
+        insort(self.preempted, request, key=_rank)
+        generation.progress.preemptions += 1
+        self.preemptions += 1
+        self.pause(request, generation.paused)
+
+    def _hold(self, request: Request, reason: WaitReason | None) -> None:
+        generation: Generation = request.payload
+        if generation.held != reason:
+            generation.held = reason
+            self.holds.append((request, reason))
+
+
+def _rank(request: Request) -> tuple[int, int]:
+    return request.payload.level, request.number

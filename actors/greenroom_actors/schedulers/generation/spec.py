@@ -1,0 +1,70 @@
+"""What scheduling needs to know about a language model, and to ask of its tokenizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+
+
+class EncoderSpec(Struct, frozen=True, kw_only=True):
+    max_length: int | None  # In positions of its output. None where positions are relative.
+    decoder_prompt: tuple[int, ...]
+    audio: bool = False  # It takes sound, and always gives `max_length` positions.
+    optional: bool = False  # A request may come with no input for it.
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    max_positions: int | None  # None where positions are relative.
+    windows: tuple[int | None, ...]  # One for each layer. None sees every earlier token.
+    token_bytes: int  # One token's key and value, in one layer.
+    end_ids: tuple[int, ...] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    largest_number: float = float(np.finfo(np.float32).max)
+    glm_positions: bool = False
+    encoder: EncoderSpec | None = None
+
+
+class Grammar(Protocol):
+    """How far one output has come through a JSON schema."""
+
+    @property
+    def complete(self) -> bool: ...
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Which tokens may come next."""
+
+    def accept(self, token: int) -> None: ...
+
+    def fork(self) -> Self: ...
+
+
+class Drafters(Protocol):
+    """The kinds of speculation that a loaded model can do."""
+
+    default: Speculation | None
+
+    def drafting(self, asked: Speculation | None) -> Drafting | None:
+        """For a request that asks for this, or for nothing. Raises InvalidRequest."""
+
+
+class Codec(Protocol):
+    """Between a model's tokens and people's text or sound. Bad input raises InvalidRequest."""
+
+    def encode(self, text: str, *, special_tokens: bool) -> list[int]: ...
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
+
+    def grammar(self, schema: Mapping[str, Any] | str) -> Grammar: ...
+
+    def features(self, audio: NDArray[np.float32]) -> NDArray[np.float32]: ...

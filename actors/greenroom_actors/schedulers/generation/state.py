@@ -1,0 +1,139 @@
+"""A request's decoder slot: its prompt, its rules, and its output so far.
+
+It is made for one request and dropped with it, so nothing carries over to the next. It knows
+nothing of blocks, and so outlives a pre-emption unchanged. The loop leaves it alone while its
+request is in a step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from greenroom_actors.core.errors import InvalidRequest, ModelError
+from greenroom_actors.schedulers.generation.draws import Bias, Draw, Drawn
+from greenroom_actors.schedulers.generation.handover.format import Arrival, FirstDraw, Header
+from greenroom_actors.schedulers.generation.kv_cache.prefixes import PrefixKeys
+from greenroom_actors.schedulers.generation.output.beams import BeamSearch
+from greenroom_actors.schedulers.generation.output.hypothesis import Hypothesis
+from greenroom_actors.schedulers.generation.output.results import Beam
+from greenroom_actors.schedulers.generation.output.words import Words
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+
+
+@dataclass(kw_only=True, eq=False, slots=True)
+class Slot:
+    prompt: list[int]
+    sampling: Sampling
+    max_length: int
+    max_width: int
+    beams: list[Hypothesis]  # Those that go on. They are all of one length.
+    search: BeamSearch | None
+    random: "np.random.Generator | None"  # Quoted, since numpy.random is slow to import.
+    bias: Bias | None
+    bad_words: Words
+    end_ids: tuple[int, ...]
+    banned_first: tuple[int, ...]
+    source: NDArray[Any] | None  # The encoder's input.
+    source_length: int
+    cross_mask: NDArray[np.bool_] | None
+    keys: PrefixKeys | None
+    block_tokens: int
+    shareable: int  # Only blocks within this many tokens get a key.
+    drafting: Drafting | None = None
+    departure: Header | None = None  # It is only prefilled here.
+    arrival: Arrival | None = None  # It was prefilled elsewhere.
+    outputs: list[Hypothesis] = field(default_factory=list)  # Set at the end, best first.
+    _told_tokens: int = 0
+    _told_characters: int = 0
+
+    @property
+    def width(self) -> int:
+        return len(self.beams)
+
+    @property
+    def known(self) -> int:
+        return len(self.prompt) + len((self.beams or self.outputs)[0].tokens)
+
+    def tokens(self, lane: int, start: int, stop: int) -> list[int]:
+        prompt, output = self.prompt, (self.beams or self.outputs)[lane].tokens
+        return prompt[start:stop] + output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]
+
+    def keyed_columns(self, tokens: int) -> int:
+        """How many blocks within the first `tokens` can be shared. Their keys are then ready."""
+        assert self.keys is not None
+        size = self.block_tokens
+        columns = min(tokens, self.shareable) // size
+        if columns > len(self.keys):
+            self.keys.extend(self.tokens(0, len(self.keys) * size, columns * size))
+        return columns
+
+    def draws(self) -> list[Draw]:
+        """One for each beam. Called once for each new token, so a seed always gives one output."""
+        step = len(self.beams[0].tokens)
+        candidates = self.search.candidates(step) if self.search else 0
+        return [
+            Draw(
+                self.sampling,
+                self.prompt,
+                beam.tokens,
+                self.bias,
+                self._banned(beam.tokens),
+                beam.grammar.allowed() if beam.grammar else None,
+                self.random.random() if self.random else None,
+                candidates,
+            )
+            for beam in self.beams
+        ]
+
+    def advance(self, drawn: Sequence[Drawn]) -> list[int] | None:
+        """Take the sampler's answer to `draws`. A beam search returns each new beam's parent."""
+        if any(row.broken for row in drawn):
+            raise ModelError(
+                "The model gave this request logits that are not numbers. If its dtype is float16, "
+                "try bfloat16 or float32."
+            )
+        if self.departure is not None:
+            first = FirstDraw(drawn[0].tokens, drawn[0].logprobs, drawn[0].top)
+            self.departure = replace(self.departure, first=first)
+        if self.search is not None:
+            self.beams, parents = self.search.advance(self.beams, drawn)
+            if not self.beams:
+                self.outputs = self.search.finished or self._dead_end()
+            return parents
+        (beam,), (row,) = self.beams, drawn
+        if not row.tokens:
+            self._dead_end()
+        beam.add(row.tokens[0], row.logprobs[0] if row.logprobs else None, row.top)
+        if beam.finish_reason:
+            self.beams, self.outputs = [], [beam]
+        return None
+
+    def news(self) -> Beam | None:
+        """What a stream has not been told. Beams can be overtaken, so they tell only at the end."""
+        if self.search is not None and not self.outputs:
+            return None
+        news = (self.beams or self.outputs)[0].result(self._told_tokens, self._told_characters)
+        self._told_tokens += len(news.token_ids)
+        self._told_characters += len(news.text)
+        return news
+
+    def _banned(self, output: list[int]) -> list[int]:
+        banned = []
+        if reach := self.bad_words.longest:
+            banned += self.bad_words.endings(self.prompt[-reach:] + output[-reach:])
+        if len(output) < self.sampling.min_new_tokens:
+            banned += self.end_ids
+        if not output:
+            banned += self.banned_first
+        return banned
+
+    def _dead_end(self) -> list[Hypothesis]:
+        raise InvalidRequest(
+            "No token can come next: bad_words, logit_bias, min_new_tokens and json_schema "
+            "together rule out every one. Loosen one of them."
+        )

@@ -1,0 +1,64 @@
+"""The Direct policy: row n of a batch is slot n."""
+
+from collections.abc import Callable, Iterator
+
+from greenroom_actors.config import Direct
+from greenroom_actors.core.policy import Decision, Dispatch, Wait
+from greenroom_actors.core.records import BatchRecord, DispatchReason
+from greenroom_actors.core.request import Request
+from greenroom_runtime.clock import to_ns
+
+
+class DirectPolicy:
+    """Holds each slot's next step. `filler_like` makes a row for a slot that has none."""
+
+    def __init__(
+        self, slots: int, config: Direct, filler_like: Callable[[Request], Request]
+    ) -> None:
+        self.add: Callable[[Request], None] = self._add
+        self.remove: Callable[[Request], bool] = self._remove
+        self._slot_count = slots
+        self._filler_like = filler_like
+        self._share = config.minimum_slot_utilization
+        self._delay_ns = to_ns(config.max_queue_delay) if self._share else 0
+        self._slots: dict[Request, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._slots)
+
+    def decide(self, now_ns: int, draining: bool) -> Decision:
+        ready = self._slots
+        reason: DispatchReason = "slots_ready" if self._delay_ns else "no_delay"
+        if self._delay_ns and len(ready) / self._slot_count < self._share - 1e-6:
+            due_ns = min(request.arrived_ns for request in ready) + self._delay_ns
+            if now_ns < due_ns and not draining:
+                return Wait("slot_utilization", due_ns)
+            reason = "delay_expired" if now_ns >= due_ns else "draining"
+        first = min(ready, key=ready.__getitem__)
+        key = first.form.key
+        taken = {slot: request for request, slot in ready.items() if request.form.key == key}
+        rows = max(taken) + 1
+        if len(taken) == self._slot_count:
+            reason = "full"
+        filler = self._filler_like(first) if len(taken) < rows else first
+        return Dispatch([taken.get(slot, filler) for slot in range(rows)], rows, reason)
+
+    def decide_early(self, now_ns: int) -> Dispatch | None:
+        return None
+
+    def take(self, dispatch: Dispatch) -> None:
+        for request in dispatch.requests:
+            self._slots.pop(request, None)
+
+    def observe(self, batch: BatchRecord) -> None:
+        """Fixed settings learn nothing."""
+
+    def _add(self, request: Request) -> None:
+        assert request.step is not None
+        self._slots[request] = request.step.sequence.slot
+
+    def _remove(self, request: Request) -> bool:
+        return self._slots.pop(request, None) is not None

@@ -1,0 +1,1 @@
+"""The engine, and the handles through which callers use its models."""

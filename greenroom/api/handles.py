@@ -1,0 +1,136 @@
+"""The handle through which callers use a loaded model."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from greenroom.api.map import ordered_map
+from greenroom.api.sequence import SequenceHandle, cancel_sequence, snapshot_sequence
+from greenroom.api.streaming import streaming
+from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.core.request import Options, Request, RequestId, SequenceId, make_options
+from greenroom_actors.core.response import Response
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.registry import Registry
+
+Inputs = Mapping[str, Any]
+
+
+class InferOptions(TypedDict, total=False):
+    """Taken as `**options`, since filling in eight defaults would cost each plain call 5%."""
+
+    outputs: Iterable[str] | None
+    priority: int
+    queue_timeout: float | None
+    request_id: RequestId | None
+    cache_salt: str | bytes
+    sequence_id: SequenceId | None
+    start: bool
+    end: bool
+
+
+class ModelHandle:
+    """What `engine.load` returns. It stays valid when the model is reloaded."""
+
+    def __init__(self, endpoint: Endpoint, registry: Registry) -> None:
+        self._endpoint = endpoint
+        self._registry = registry
+
+    @property
+    def name(self) -> str:
+        return self._endpoint.model_name
+
+    @property
+    def version(self) -> int:
+        return self._endpoint.version
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._endpoint.scheduler.config
+
+    async def infer(self, inputs: Inputs, **options: Unpack[InferOptions]) -> Response:
+        """Run one request, and return its outputs in the library and on the device of its inputs.
+
+        The options are `outputs`, `priority`, `queue_timeout`, `request_id`, `cache_salt`,
+        `sequence_id`, `start` and `end`.
+
+        The inputs are borrowed until the call ends. Cancelling takes the request out of the queue,
+        or drops its result. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or
+        Unavailable.
+        """
+        endpoint = self._endpoint
+        if options:
+            if not options.keys() <= InferOptions.__optional_keys__:
+                raise TypeError(
+                    f"infer() takes the options {list(InferOptions.__annotations__)}, "
+                    f"not {list(options)}."
+                )
+            request = self._submit(inputs, make_options(**options))
+        else:
+            request = endpoint.scheduler.submit(inputs, None)
+        try:
+            return await request.reply  # type: ignore[misc, no-any-return]
+        except BaseException:
+            endpoint.abandon(request)
+            raise
+
+    def stream(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        sequence_id: SequenceId | None = None,
+        start: bool = False,
+        end: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Response]]:
+        """For a model that answers many times. Entering admits the request; leaving cancels it."""
+        options = make_options(
+            request_id, priority, queue_timeout, outputs, b"", sequence_id, start, end, stream=True
+        )
+        return streaming(self._endpoint, partial(self._submit, inputs, options))
+
+    def sequence(
+        self, sequence_id: SequenceId | None = None, *, resume: bytes | None = None
+    ) -> SequenceHandle:
+        """`async with` this to hold a stateful sequence, new or resumed from a snapshot."""
+        return SequenceHandle(self._endpoint, sequence_id, resume)
+
+    def cancel_sequence(self, sequence_id: SequenceId) -> None:
+        """End a sequence now. Its unanswered steps fail with InvalidRequest."""
+        cancel_sequence(self._endpoint, sequence_id)
+
+    async def snapshot(self, sequence_id: SequenceId) -> bytes:
+        """A sequence's state between two steps, for `model.sequence(resume=...)`."""
+        return await snapshot_sequence(self._endpoint, sequence_id)
+
+    def map(
+        self,
+        inputs: Iterable[Inputs] | AsyncIterable[Inputs],
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+    ) -> AsyncIterator[Response]:
+        """Responses in order, with a few batches in flight. An error is raised in its place."""
+        options = None
+        if outputs is not None or priority or queue_timeout is not None:
+            options = make_options(None, priority, queue_timeout, outputs)
+        return ordered_map(lambda: self._endpoint, inputs, options)
+
+    async def update(self, *, instance_group: Sequence[InstanceGroup]) -> None:
+        """Change the instances under load. Those that go first finish what they hold."""
+        self._endpoint.check_caller()
+        async with self._registry.lock(self.name):
+            self._endpoint.check_caller()
+            await self._endpoint.scheduler.place(instance_group)
+
+    def __repr__(self) -> str:
+        return f"<greenroom model {self.name!r}, version {self.version}>"
+
+    def _submit(self, inputs: Inputs, options: Options) -> Request:
+        owner = None if options.start else options.sequence_id  # A START is for the newest load.
+        return self._endpoint.scheduler_for(owner).submit(inputs, options)

@@ -1,0 +1,1 @@
+"""Language models: what to load, and the handle that generates."""

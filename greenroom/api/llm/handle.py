@@ -1,0 +1,132 @@
+"""The handle through which callers use a loaded language model."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Literal, cast
+
+from numpy.typing import ArrayLike
+
+from greenroom.api.streaming import Reader
+from greenroom_actors.core.request import Options, RequestId, make_options
+from greenroom_actors.core.response import Response
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.schedulers.generation.handover.format import Handover
+from greenroom_actors.schedulers.generation.intake import Call
+from greenroom_actors.schedulers.generation.output.results import Completion
+from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
+from greenroom_actors.schedulers.generation.scheduler import (
+    COMPLETION,
+    HANDOVER,
+    GenerationScheduler,
+)
+from greenroom_actors.schedulers.generation.spec import Codec
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
+
+
+class LLMHandle:
+    """What `engine.load` returns for a `gr.LLM`. It stays valid when the model is reloaded."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @property
+    def name(self) -> str:
+        return self._endpoint.model_name
+
+    @property
+    def version(self) -> int:
+        return self._endpoint.version
+
+    @property
+    def _codec(self) -> Codec:
+        return cast(GenerationScheduler, self._endpoint.scheduler).codec
+
+    async def generate(
+        self,
+        prompt: Prompt | Handover,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+        speculative: Speculation | Literal[False] | None = None,
+    ) -> Completion:
+        """Continue text, token ids or chat messages. With an encoder, the prompt is its input.
+
+        A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the
+        next step. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or Unavailable.
+        """
+        call = Call(
+            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+        )
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt)
+        return cast(Completion, (await self._ask(call, options))[COMPLETION])
+
+    async def prefill(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+    ) -> Handover:
+        """Read the prompt and draw the first token, for another engine's `generate` or `stream`.
+
+        Once it returns, this engine holds nothing for the request. Raises as `generate` does.
+        """
+        extras = decoder_prompt, cross_attention_mask
+        call = Call(prompt, _or_default(sampling), *extras, speculative=False, prefills=True)
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt)
+        return cast(Handover, (await self._ask(call, options))[HANDOVER])
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt | Handover,
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
+        decoder_prompt: str | Sequence[int] | None = None,
+        cross_attention_mask: Any = None,
+        speculative: Speculation | Literal[False] | None = None,
+    ) -> AsyncIterator[AsyncIterator[Completion]]:
+        """As `generate`, a step at a time. Entering admits the request; leaving cancels it."""
+        call = Call(
+            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+        )
+        options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
+        scheduler = cast(GenerationScheduler, self._endpoint.scheduler)
+        request = scheduler.submit(call, options)
+        chunks = Reader(request, COMPLETION)
+        try:
+            await scheduler.accepted(request)
+            yield chunks
+        finally:
+            self._endpoint.cancel(request)
+
+    async def _ask(self, call: Call, options: Options | None) -> Response:
+        request = self._endpoint.scheduler.submit(call, options)
+        try:
+            return cast(Response, await request.reply)  # type: ignore[misc]
+        except BaseException:
+            self._endpoint.cancel(request)
+            raise
+
+    def __repr__(self) -> str:
+        return f"<greenroom language model {self.name!r}, version {self.version}>"
+
+
+def _or_default(sampling: Sampling | None) -> Sampling:
+    return DEFAULT_SAMPLING if sampling is None else sampling

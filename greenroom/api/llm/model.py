@@ -1,0 +1,164 @@
+"""`gr.LLM`: which language model to load, and the limits to run it with."""
+
+import dataclasses
+import os
+from dataclasses import KW_ONLY, dataclass, field
+
+from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
+from greenroom_actors.config.checks import Fields
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.model import Model
+from greenroom_actors.instance.placement import placements
+from greenroom_actors.schedulers.generation.collector import StepCollector
+from greenroom_actors.schedulers.generation.handover.intake import HandoverIntake
+from greenroom_actors.schedulers.generation.limits import KVCache, Limits, plan_limits
+from greenroom_actors.schedulers.generation.scheduler import GenerationModelDefinition
+from greenroom_actors.schedulers.generation.spec import Codec, ModelSpec
+from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_runtime.extras import require
+
+DEFAULT_PRIORITY_LEVELS = 16
+
+_DTYPES = "auto", "float32", "bfloat16", "float16"
+_CONFIG_FIELDS = (
+    "name",
+    "dynamic_batching",
+    "execution_timeout",
+    "max_pending_requests",
+    "max_pending_bytes",
+    "stream_window",
+    "stream_timeout",
+    "max_stream_bytes",
+)
+_BATCHING_FIELDS = (
+    "priority_levels",
+    "default_priority_level",
+    "priority_aging",
+    "default_queue_policy",
+    "priority_queue_policy",
+)
+
+
+@dataclass(frozen=True)
+class LLM:
+    """A Hugging Face checkpoint, by name or folder, for `engine.load`. Needs the `llm` extra.
+
+    docs/generation.md describes each field. Raises ConfigError.
+    """
+
+    source: str | os.PathLike[str]
+    _: KW_ONLY
+    dtype: str = "auto"
+    device: str = "cpu"
+    threads: int | None = None
+    backend: str = "auto"
+    max_batch_size: int = 64
+    max_num_tokens: int = 512
+    max_seq_len: int | None = None
+    max_beam_width: int = 8
+    kv_cache: KVCache = field(default_factory=KVCache)
+    speculative: Speculation | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        fields = Fields(self)
+        if isinstance(self.source, os.PathLike):
+            fields.store("source", os.fspath(self.source))
+        fields.text("source")
+        fields.text("backend")
+        fields.store("dtype", str(self.dtype).removeprefix("torch."))
+        if self.dtype not in _DTYPES:
+            fields.refuse(f"dtype must be one of {', '.join(_DTYPES)}, not {self.dtype!r}")
+        fields.device("device")
+        if self.device == "cuda:all":
+            fields.refuse("name one device, such as 'cuda:0'. Further ranks take those after it")
+        for name in (
+            "max_batch_size",
+            "max_num_tokens",
+            "max_beam_width",
+            "tensor_parallel",
+            "pipeline_parallel",
+        ):
+            fields.whole(name, 1)
+        for name in "threads", "max_seq_len":
+            if getattr(self, name) is not None:
+                fields.whole(name, 1)
+        if not isinstance(self.kv_cache, KVCache):
+            fields.refuse(f"kv_cache must be a gr.KVCache, not {self.kv_cache!r}")
+        if not isinstance(self.speculative, Speculation | None):
+            fields.refuse(
+                "speculative must be a kind of speculation, such as gr.Lookahead() or "
+                f"gr.DraftModel(source), not {self.speculative!r}"
+            )
+
+    def _definition(self, config: ModelConfig | None) -> GenerationModelDefinition:
+        """Reads files, so it runs on a thread."""
+        config = _checked(config or ModelConfig())
+        device = placements([InstanceGroup(device=self.device)])[0].device
+        model, spec, limits, codec = self._open(device)
+        config = dataclasses.replace(
+            config,
+            max_batch_size=self.max_batch_size,
+            instance_group=[InstanceGroup(device=device)],
+            dynamic_batching=config.dynamic_batching
+            or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
+        )
+        drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
+        intake = HandoverIntake(spec, limits, codec, drafters, identity)
+        return GenerationModelDefinition(
+            model, config, intake, lambda *_: StepCollector(spec, limits), limits
+        )
+
+    def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Codec]:
+        for module in "torch", "transformers", "llguidance":
+            require(module, extra="llm", needed_for="gr.LLM")
+        from greenroom.backends.hf.checkpoint import read_checkpoint
+        from greenroom.backends.hf.layers.replace import choose_backend
+        from greenroom.backends.llm.model import LanguageModel
+
+        checkpoint = read_checkpoint(str(self.source), self.dtype, on_cpu=device == "cpu")
+        limits = self._limits(checkpoint.spec)
+        backend = choose_backend(self.backend, checkpoint.dtype, on_cpu=device == "cpu")
+        options = checkpoint, limits, backend, self.threads, self.speculative
+        if self.tensor_parallel == self.pipeline_parallel == 1:
+            model = LanguageModel(*options)
+        else:
+            from greenroom.backends.llm.parallel.model import ParallelLanguageModel, plan_layout
+
+            layout = plan_layout(checkpoint, self.tensor_parallel, self.pipeline_parallel, device)
+            model = ParallelLanguageModel(*options, layout)
+        return model, checkpoint.spec, limits, checkpoint.codec
+
+    def _limits(self, spec: ModelSpec) -> Limits:
+        return plan_limits(
+            spec,
+            self.kv_cache,
+            max_batch_size=self.max_batch_size,
+            max_num_tokens=self.max_num_tokens,
+            max_seq_len=self.max_seq_len,
+            max_beam_width=self.max_beam_width,
+        )
+
+
+def _checked(config: ModelConfig) -> ModelConfig:
+    if not isinstance(config, ModelConfig):
+        raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
+    if config.dynamic_batching is False:
+        raise ConfigError(
+            "A language model is always batched. For one at a time: max_batch_size=1."
+        )
+    _only(config, _CONFIG_FIELDS)
+    if config.dynamic_batching is not None:
+        _only(config.dynamic_batching, _BATCHING_FIELDS)
+    return config
+
+
+def _only(config: ModelConfig | DynamicBatching, allowed: tuple[str, ...]) -> None:
+    default = type(config)()
+    for name in vars(config):
+        if name not in allowed and getattr(config, name) != getattr(default, name):
+            raise ConfigError(
+                f"{type(config).__name__}.{name} does not apply to a language model, which takes "
+                f"{', '.join(allowed)}. Its sizes and its device are gr.LLM's own options."
+            )

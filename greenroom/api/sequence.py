@@ -1,0 +1,189 @@
+"""The handle of one stateful sequence."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+from greenroom.api.streaming import streaming
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.core.request import (
+    Form,
+    Options,
+    Request,
+    RequestId,
+    SequenceId,
+    checked_id,
+    make_options,
+)
+from greenroom_actors.core.response import Response
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.schedulers.sequence.record import Sequence
+from greenroom_actors.schedulers.sequence.scheduler import NO_ROWS, SequenceScheduler
+from greenroom_actors.schedulers.sequence.snapshot import Snapshot, decode, encode
+from greenroom_runtime.tensors.host import Remote, on_host
+from greenroom_runtime.threads import run_off_loop
+
+
+class SequenceHandle:
+    """What `model.sequence()` gives. Steps run in the order in which they are called.
+
+    Leaving the block releases the slot: after the steps in hand, or at once on an exception.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, sequence_id: SequenceId | None, resume: bytes | None
+    ) -> None:
+        scheduler = _scheduler(endpoint, None)
+        if sequence_id is not None and not checked_id("sequence_id", sequence_id):
+            raise InvalidRequest("A sequence_id cannot be zero or empty.")
+        self._id = scheduler.new_id() if sequence_id is None else checked_id("id", sequence_id)
+        self._endpoint = endpoint
+        self._resume = None if resume is None else decode(resume)
+        if self._resume is not None:
+            self._resume.check(scheduler.settings.state)
+        self._sequence: Sequence | None = None
+        self._open = False
+        self._plain = Options(sequence_id=self._id)
+
+    @property
+    def id(self) -> SequenceId:
+        return self._id
+
+    async def __aenter__(self) -> Self:
+        self._endpoint.check_caller()
+        self._open = True
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open = False
+        if (sequence := self._sequence) is not None:
+            if error is None:
+                sequence.scheduler.roster.close(sequence, "closed")
+            else:
+                sequence.scheduler.roster.end(sequence, "cancelled")
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        end: bool = False,
+        outputs: Iterable[str] | None = None,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+    ) -> Response:
+        """Run one step, of one row. Cancelling it once it is dispatched ends the sequence."""
+        sequence = self._sequence
+        plain = outputs is None and queue_timeout is None and request_id is None
+        if sequence is None or end or not plain:
+            request = self._submit(inputs, end, outputs, queue_timeout, request_id)
+        else:
+            request = sequence.scheduler.submit(inputs, self._plain, sequence)
+        try:
+            return await request.reply  # type: ignore[misc, no-any-return]
+        except BaseException:
+            self._endpoint.abandon(request)
+            raise
+
+    async def end(self, *, outputs: Iterable[str] | None = None) -> Response:
+        """Run a last step that has no rows."""
+        return await self.infer(NO_ROWS, end=True, outputs=outputs)
+
+    def stream(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        end: bool = False,
+        outputs: Iterable[str] | None = None,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Response]]:
+        """Run one step that is answered many times. A last step may have no inputs."""
+        if inputs is None and end:
+            inputs = NO_ROWS
+        submit = partial(self._submit, inputs, end, outputs, queue_timeout, request_id, stream=True)
+        return streaming(self._endpoint, submit)
+
+    async def snapshot(self) -> bytes:
+        """The state between two steps, for `model.sequence(resume=...)` in any engine."""
+        if self._sequence is not None:
+            return await _snapshot(self._sequence)
+        if self._resume is None:
+            raise InvalidRequest("The sequence has no state to save until it has run a step.")
+        return encode(self._resume)
+
+    def _submit(
+        self,
+        inputs: Any,
+        end: bool,
+        outputs: Iterable[str] | None,
+        queue_timeout: float | None,
+        request_id: RequestId | None,
+        *,
+        stream: bool = False,
+    ) -> Request:
+        first = (sequence := self._sequence) is None
+        options = make_options(
+            request_id, 0, queue_timeout, outputs, b"", self._id, first, end, stream=stream
+        )
+        if sequence is not None:
+            return sequence.scheduler.submit(inputs, options, sequence)
+        if not self._open:
+            raise InvalidRequest("Use the sequence inside `async with model.sequence() as s`.")
+        scheduler = _scheduler(self._endpoint, None)
+        request = scheduler.submit(inputs, options, held=True, resume=self._resume)
+        assert request.step is not None
+        self._sequence, self._resume = request.step.sequence, None
+        return request
+
+
+def cancel_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> None:
+    sequence = _find(endpoint, sequence_id, even_if_closed=True)
+    sequence.scheduler.roster.end(sequence, "cancelled")
+
+
+async def snapshot_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> bytes:
+    return await _snapshot(_find(endpoint, sequence_id))
+
+
+def _find(endpoint: Endpoint, sequence_id: SequenceId, *, even_if_closed: bool = False) -> Sequence:
+    endpoint.check_caller(even_if_closed=True)
+    sequence_id = checked_id("sequence_id", sequence_id)
+    return _scheduler(endpoint, sequence_id).roster.find(sequence_id, even_if_closed=even_if_closed)
+
+
+def _scheduler(endpoint: Endpoint, sequence_id: SequenceId | None) -> SequenceScheduler:
+    if not isinstance(scheduler := endpoint.scheduler_for(sequence_id), SequenceScheduler):
+        raise InvalidRequest(
+            f"Model {endpoint.model_name!r} is not stateful. Give its config "
+            "sequence_batching=gr.SequenceBatching()."
+        )
+    return scheduler
+
+
+async def _snapshot(sequence: Sequence) -> bytes:
+    scheduler = sequence.scheduler
+    scheduler.roster.check_open(sequence)
+    if sequence.current is not None or sequence.waiting:
+        raise InvalidRequest(f"Sequence {sequence.id!r} has a step in flight. Await it first.")
+    if sequence.owes_start:
+        raise InvalidRequest(f"Sequence {sequence.id!r} has no state yet: its first step failed.")
+    # Encoded now, since the next step may change the dict. Implicit state is never changed.
+    state = decode(encode(Snapshot({}, sequence.state))).state
+    form = sequence.last_form or Form()
+    tensors, batched = sequence.tensors, scheduler.config.max_batch_size > 0
+
+    def save() -> bytes:
+        arrays = {name: on_host(tensor) for name, tensor in tensors.items()}
+        arrays = {name: array[0, ...] if batched else array for name, array in arrays.items()}
+        return encode(Snapshot(arrays, state, form.signature, form.shape_values))
+
+    if any(isinstance(tensor, Remote) for tensor in tensors.values()):
+        return await run_off_loop("greenroom snapshot", save)
+    return save()

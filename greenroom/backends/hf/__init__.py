@@ -1,0 +1,1 @@
+"""What language models and encoders share: checkpoints, tokenizers, layers and kernels."""

@@ -1,0 +1,1 @@
+"""Quicker stand-ins for transformers' layers."""

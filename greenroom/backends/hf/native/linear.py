@@ -1,0 +1,85 @@
+"""Linear layers whose weights are packed into panels for the C kernels."""
+
+import ctypes
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.backends.hf.native.library import load_kernels
+
+_PACKED_AT_ONCE = 2**20  # Weights, so that packing needs little memory of its own.
+
+
+class Weights(ctypes.Structure):
+    _fields_ = (
+        ("panels", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("inputs", ctypes.c_int64),
+        ("outputs", ctypes.c_int64),
+        ("half", ctypes.c_int64),
+    )
+
+
+class PanelLinear(nn.Module):
+    """Sums in float32. Weights that bfloat16 holds exactly are kept so, which halves the reading.
+
+    That is so for the many checkpoints published in bfloat16, whatever dtype they are run in.
+    """
+
+    weight = None  # Some models look at their layers' weights, and accept this.
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._kernels = load_kernels()
+        self._lanes = lanes = self._kernels.vector_lanes()
+        self.outputs, inputs = weight.shape
+        step = max(_PACKED_AT_ONCE // inputs // (2 * lanes), 1)
+        parts = torch.split(weight, step * 2 * lanes)
+        self._half = all(torch.equal(part.bfloat16().to(part.dtype), part) for part in parts)
+        shape = -(-self.outputs // (2 * lanes)), inputs, 2 * lanes
+        self._panels = torch.empty(shape, dtype=torch.bfloat16 if self._half else torch.float32)
+        for into, part in zip(torch.split(self._panels, step), parts):
+            halves = pad_rows(part, 2 * lanes).view(-1, 2, lanes, inputs)
+            ordered = halves.permute(0, 3, 2, 1) if self._half else halves.permute(0, 3, 1, 2)
+            into.view(ordered.shape).copy_(ordered)
+        self._bias = None if bias is None else pad_rows(bias.float(), 2 * lanes)
+        self.weights = Weights(
+            self._panels.data_ptr(), address(self._bias), inputs, self.outputs, self._half
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.float().contiguous()
+        out = rows.new_empty(*x.shape[:-1], self.outputs)
+        count, threads = rows.numel() // self.weights.inputs, torch.get_num_threads()
+        self._kernels.linear(
+            ctypes.byref(self.weights), rows.data_ptr(), count, out.data_ptr(), threads
+        )
+        return out.to(x.dtype)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Rows of the original weight, for an embedding that shared it."""
+        lanes = self._lanes
+        column = indices % (2 * lanes)
+        if self._half:
+            column = column % lanes * 2 + column // lanes
+        return self._panels[indices // (2 * lanes), :, column]
+
+
+class TiedEmbedding(nn.Module):
+    """Reads the output layer's panels, so that a shared weight is still kept only once."""
+
+    def __init__(self, head: PanelLinear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._rows = head.rows
+        self._dtype = dtype
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self._rows(token_ids).to(self._dtype)
+
+
+def pad_rows(tensor: Tensor, multiple: int) -> Tensor:
+    return torch.cat([tensor, tensor.new_zeros(-len(tensor) % multiple, *tensor.shape[1:])])
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

@@ -1,0 +1,197 @@
+"""The ONNX Runtime adapter."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from greenroom.backends.contract import empty_answers, has_no_work, returned_outputs
+from greenroom.backends.onnx.config import Graph, complete
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.config.checks import is_whole
+from greenroom_actors.core.batch import Batch
+from greenroom_actors.core.errors import ConfigError, InvalidRequest
+from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_runtime.extras import require
+from greenroom_runtime.tensors.dtypes import numpy_type
+from greenroom_runtime.tensors.host import Array, as_tensor, filled, on_host
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_BFLOAT16 = 16  # In ONNX's TensorProto.DataType.
+
+
+class OnnxModel(Model):
+    """Serves an ONNX file. The config is read from the graph, where `engine.load` is given none.
+
+    `threads` is how many threads each instance computes with. By default the instances share the
+    cores equally. Raises ConfigError for a missing file, and ImportError without the `onnx` extra.
+    """
+
+    # ONNX Runtime has its own streams and allocator, and uploads fastest from pinned memory.
+    input_memory = ("pinned", "host")
+
+    def __init__(self, path: str | os.PathLike[str], *, threads: int | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ConfigError(f"OnnxModel takes the path of a file, not a {type(path).__name__}.")
+        if threads is not None and not is_whole(threads, 1):
+            raise ConfigError(f"threads must be a whole number, 1 or more, not {threads!r}.")
+        self.path = Path(path).expanduser().absolute()
+        self.threads = threads
+        self._check_file()
+        _runtime()
+        self._lock = threading.Lock()
+        self._shared: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+    def configure(self, config: ModelConfig | None) -> ModelConfig:
+        self._check_file()
+        self._shared = WeakValueDictionary()  # A reload must read the file again.
+        runtime = _runtime()
+        options = _options(threads=1)
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        providers = [_CPU]
+        on_gpu = config and any(group.device != "cpu" for group in config.instance_group)
+        if on_gpu and _CUDA in runtime.get_available_providers():
+            providers.append(_CUDA)  # Some operators exist only there.
+        try:
+            session = runtime.InferenceSession(self.path, options, providers=providers)
+        except Exception as error:
+            raise ConfigError(f"ONNX Runtime cannot load {self.path}: {error}") from error
+        return complete(config, Graph.of(session))
+
+    def load(self, instance: InstanceInfo) -> None:
+        self._config = config = instance.config
+        threads = self.threads or _share_of_cores(config)
+        # With no thread pool to fight over, instances can share one session. That keeps one copy
+        # of the weights in memory, and in the processor's cache.
+        if threads == 1 and instance.device == "cpu":
+            with self._lock:
+                self._session = self._shared.get("cpu") or self._open("cpu", 1)
+                self._shared["cpu"] = self._session
+        else:
+            self._session = self._open(instance.device, threads)
+        graph = Graph.of(self._session)
+        inputs = graph.inputs | graph.defaults
+        self._outputs = returned_outputs(config) or [
+            name for name, port in graph.outputs.items() if port.data_type
+        ]
+        self._fixed_rows = max(graph.fixed_rows(config).values(), default=0)
+        self._rowless = {s.name for s in (*config.inputs, *config.outputs) if s.is_shape_tensor}
+        self._strings = {name for name, port in inputs.items() if port.data_type == "BYTES"}
+        self._bf16_inputs = {name for name, port in inputs.items() if port.data_type == "BF16"}
+        self._bf16_outputs = any(graph.outputs[name].data_type == "BF16" for name in self._outputs)
+        if self._strings and self._bf16_outputs:
+            raise ConfigError(
+                "ONNX Runtime's Python API cannot take strings and give BF16 in one run. Export "
+                "the model with FP32 outputs."
+            )
+
+    def execute(self, batch: Batch) -> Any:
+        if has_no_work(batch, self._config):
+            return empty_answers(batch, self._config)
+        feed = {name: self._prepare(name, tensor) for name, tensor in batch.items()}
+        outputs = dict(zip(self._outputs, self._run(feed)))
+        if self._fixed_rows > batch.size:
+            for name in outputs.keys() - self._rowless:
+                outputs[name] = outputs[name][: batch.size]
+        return outputs
+
+    def unload(self) -> None:
+        self._session = None
+
+    def __repr__(self) -> str:
+        return f"OnnxModel({str(self.path)!r}, threads={self.threads})"
+
+    def _check_file(self) -> None:
+        if not self.path.is_file():
+            problem = "is a folder" if self.path.is_dir() else "does not exist"
+            raise ConfigError(f"{self.path} {problem}. Give OnnxModel the path of an .onnx file.")
+
+    def _open(self, device: str, threads: int) -> Any:
+        runtime, options = _runtime(), _options(threads)
+        if device == "cpu":
+            return runtime.InferenceSession(self.path, options, providers=[_CPU])
+        if _CUDA in runtime.get_available_providers():
+            cuda = _CUDA, {"device_id": int(device.partition(":")[2])}
+            session = runtime.InferenceSession(self.path, options, providers=[cuda, _CPU])
+            if _CUDA in session.get_providers():  # It falls back to the CPU with only a warning.
+                session.disable_fallback()
+                return session
+        raise ConfigError(
+            f"An instance is on {device}, but this ONNX Runtime cannot start {_CUDA}. Install "
+            "onnxruntime-gpu, with the CUDA and cuDNN libraries it needs, or use device='cpu'."
+        )
+
+    def _prepare(self, name: str, tensor: Any) -> Any:
+        array = tensor if type(tensor) is np.ndarray else on_host(as_tensor(tensor))
+        if self._fixed_rows and name not in self._rowless:
+            array = _fill_rows(array, self._fixed_rows)
+        if name in self._strings:
+            return _decode(name, array)
+        if name in self._bf16_inputs:
+            bits = np.asarray(array, order="C").view(np.uint16)
+            return _runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _BFLOAT16)
+        return array
+
+    def _run(self, feed: dict[str, Any]) -> Any:
+        if not self._bf16_outputs:
+            return self._session.run(self._outputs, feed)
+        wrap = _runtime().OrtValue.ortvalue_from_numpy
+        values = {
+            name: wrap(np.asarray(value, order="C")) if type(value) is np.ndarray else value
+            for name, value in feed.items()
+        }
+        return map(_to_numpy, self._session.run_with_ort_values(self._outputs, values))
+
+
+def _runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read on import.
+    return require("onnxruntime", extra="onnx", needed_for="gr.OnnxModel")
+
+
+def _options(threads: int) -> Any:
+    runtime = _runtime()
+    runtime.disable_telemetry_events()  # For a runtime that was imported before we were.
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return options
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _share_of_cores(config: ModelConfig) -> int:
+    instances = sum(group.count for group in config.instance_group) or 1
+    return max(1, usable_cores() // instances)
+
+
+def _fill_rows(array: Array, rows: int) -> Array:
+    """Repeat the rows that are there: unlike zeros, they are surely valid input."""
+    if array.ndim == 0 or len(array) >= rows:
+        return array
+    shape = rows, *array.shape[1:]
+    return np.resize(array, shape) if array.size else filled(shape, array.dtype)
+
+
+def _decode(name: str, array: Array) -> Array:
+    """ONNX Runtime would turn bytes into their repr, "b'...'"."""
+    try:
+        return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(
+            f"Input {name!r} must be UTF-8, as all ONNX strings are, but it is not: {error}."
+        ) from error
+
+
+def _to_numpy(value: Any) -> Any:
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    array = np.empty(value.shape(), numpy_type("BF16"))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

@@ -1,0 +1,78 @@
+"""`greenroom serve`."""
+
+import argparse
+import dataclasses
+import math
+
+from greenroom.cli.commands import count, port_number
+from greenroom.server.limits import ServerLimits
+
+HELP = "serve a model repository, a model file or a Hugging Face model over HTTP and gRPC"
+
+KEY_VARIABLE = "GREENROOM_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        help="a Triton model repository; an .onnx, .pt, .pt2 or model.py file; or a language or "
+        "sentence-embedding model, as a folder or an OWNER/NAME on Hugging Face",
+    )
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    for kind, port in ("http", 8000), ("grpc", 8001):
+        free = "0 picks a free one (default: %(default)s)"
+        add(f"--{kind}-port", type=port_number, default=port, metavar="PORT", help=free)
+    add("--no-grpc", action="store_true", help="serve HTTP only")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
+    add("--dashboard", action="store_true", help="serve the dashboard at /dashboard/")
+    add(
+        "--grace",
+        type=_seconds,
+        default=30,
+        metavar="SECONDS",
+        help="how long requests in hand get to finish after SIGTERM (default: %(default)s)",
+    )
+    add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
+
+    add = parser.add_argument_group("for a repository").add_argument
+    add("--model-control", action="store_true", help="let clients load and unload its models")
+    add(
+        "--load-model",
+        action="extend",
+        nargs="*",
+        metavar="NAME",
+        help="start with only these models (default: all)",
+    )
+
+    add = parser.add_argument_group("for one model").add_argument
+    add("--name", help="what clients call it (default: the file's, folder's or model's name)")
+    add("--device", help="cpu (the default), cuda or cuda:N")
+    add("--max-batch-size", type=count, metavar="N", help="the most rows or texts in a batch")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of a Hugging Face model's weights (default: float32 on a CPU)",
+    )
+
+    add = parser.add_argument_group("limits", "docs/kserve.md describes each.").add_argument
+    for limit in dataclasses.fields(ServerLimits):
+        kind_of, unit = (count, "N") if limit.type is int else (_seconds, "SECONDS")
+        flag = f"--{limit.name.replace('_', '-')}"
+        add(flag, type=kind_of, default=limit.default, metavar=unit, help="default: %(default)s")
+
+
+def run(options: argparse.Namespace) -> int:
+    from greenroom.server.run.server import serve
+
+    return serve(options)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 10**6:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds, 0 or more, not {text!r}")
+    return seconds

@@ -1,0 +1,1 @@
+"""Statistics, explanations, saved traces, Prometheus metrics and OpenTelemetry spans."""

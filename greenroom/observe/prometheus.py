@@ -1,0 +1,68 @@
+"""An engine's metrics, for prometheus-client. They are read when scraped, and not before."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from greenroom.api.engine import Engine
+from greenroom.observe.families import FAMILIES, describe_actors, describe_model
+from greenroom.observe.recent import recent_requests
+from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.extras import require
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_ATTEMPTS = 20
+
+
+class EngineCollector:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._client = require("prometheus_client", extra="metrics", needed_for="Serving metrics")
+
+    def describe(self) -> list[Metric]:
+        return [self._client.Metric(name, text, kind) for name, (kind, text) in FAMILIES.items()]
+
+    def collect(self) -> list[Metric]:
+        # A scraper's thread must not wait for the loop, which may be the thing that is stuck.
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._read()
+            except (RuntimeError, LookupError):  # The loop changed a table as it was being read.
+                continue
+        return self._read()
+
+    def _read(self) -> list[Metric]:
+        if (registry := self._engine._registry) is None:
+            return []
+        metrics = {metric.name: metric for metric in self.describe()}
+        # One that is draining comes first, and gives way to a newer one of the same name.
+        endpoints = {endpoint.name: endpoint for endpoint in registry.all_endpoints()}
+        recent = recent_requests(registry.supervisor)
+        samples = list(describe_actors(registry.supervisor))
+        for name, endpoint in endpoints.items():
+            # Earlier ones went to a model of the same name, since unloaded.
+            own = [each for each in recent.get(name, ()) if each.arrived_ns >= endpoint.born_ns]
+            samples += describe_model(endpoint, own)
+        for family, suffix, labels, value in samples:
+            # A name that came from a file system may not be valid Unicode.
+            labels = {key: text.encode(errors="replace").decode() for key, text in labels.items()}
+            metrics[family].add_sample(family + suffix, labels, value)
+        return [metric for metric in metrics.values() if metric.samples]
+
+
+def prometheus_collector(engine: Engine) -> EngineCollector:
+    """For `prometheus_client.REGISTRY.register`. Needs the `metrics` extra.
+
+    It may be made before the engine starts, and scraped from any thread.
+    """
+    if not isinstance(engine, Engine):
+        raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")
+    return EngineCollector(engine)
+
+
+def exposition(engine: Engine) -> tuple[bytes, str]:
+    """The body of a `/metrics` reply, and its content type."""
+    collector = EngineCollector(engine)
+    return collector._client.generate_latest(collector), "text/plain; version=0.0.4; charset=utf-8"

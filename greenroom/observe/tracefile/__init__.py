@@ -1,0 +1,17 @@
+"""Traces as plain data: taken from an engine, saved, and opened again."""
+
+from greenroom.observe.tracefile.files import TraceFileError, load, save
+from greenroom.observe.tracefile.flatten import flatten
+from greenroom.observe.tracefile.format import SavedTrace
+from greenroom.observe.tracefile.moment import TRACE_OFF, look
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.registry import Registry
+
+__all__ = ["SavedTrace", "TraceFileError", "capture", "load", "save"]
+
+
+def capture(registry: Registry) -> SavedTrace:
+    """Call it on the engine's loop."""
+    if not registry.supervisor.trace.capacity:
+        raise ConfigError(TRACE_OFF)
+    return flatten(look(registry))

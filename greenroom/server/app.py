@@ -1,0 +1,135 @@
+"""The ASGI app: the key, the capacity and the errors that all its routes share."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from greenroom.observe.prometheus import exposition
+from greenroom.observe.spans import joining
+from greenroom.server.failures import Failure, NotFound, Unauthorized, failure_of
+from greenroom.server.http.bodies import CLAIM, json_response
+from greenroom.server.kserve import http_routes
+from greenroom.server.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer
+from greenroom.server.kserve.service import Service
+from greenroom.server.limits import Claim
+from greenroom.server.openai import routes as openai
+
+_OPEN = "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
+_CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
+
+Shortcut = Callable[[bytes], Awaitable[tuple[int, Headers, bytes]]]
+"""From a request's whole body to its reply's status, headers and body."""
+
+
+class InferenceApp:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._kserve = HttpRoutes(service)
+        routes = [
+            *self._kserve.others(),
+            *openai.openai_routes(service.engine, service.limits),
+            Route("/metrics", self._metrics),
+        ]
+        self._router = Router(routes, redirect_slashes=False, default=_not_found)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        service, path, claim = self._service, _own_path(scope), None
+        try:
+            if service.has_key and path not in _OPEN:
+                service.check_key(dict(scope["headers"]).get(b"authorization", b""))
+            if scope["method"] == "POST":  # So that probes and metrics answer under overload.
+                claim = scope[CLAIM] = Claim(service.capacity)
+            with joining(lambda: scope["headers"]):
+                if path.startswith(MODELS):
+                    await self._kserve.serve_model(path[len(MODELS) :], scope, receive, send)
+                else:
+                    await self._router(_apart(scope, self), receive, send)
+            return
+        except ClientDisconnect:
+            response = Response(status_code=_CLIENT_GONE)
+        except Exception as error:
+            response = error_response(error, scope["method"], path)
+        finally:
+            if claim is not None:
+                claim.release()
+        try:
+            await response(scope, receive, send)
+        except OSError:  # How a server with ASGI 2.4 says that the client has gone.
+            pass
+
+    def shortcut(self, scope: Scope) -> Shortcut | None:
+        """What answers any request with this head, if it is a plain inference with a good key."""
+        service, path, given = self._service, _own_path(scope), dict(scope["headers"])
+        if (
+            scope["method"] != "POST"
+            or not path.startswith(MODELS)
+            or b"content-encoding" in given
+            or int(given.get(b"content-length", 0)) > service.limits.max_body_bytes
+        ):
+            return None
+        try:
+            if service.has_key:
+                service.check_key(given.get(b"authorization", b""))
+        except Unauthorized:
+            return None
+        infer = self._kserve.infer_for(path[len(MODELS) :], given)
+        return infer and partial(self._answer_whole, infer, path, scope["headers"].copy)
+
+    async def _answer_whole(
+        self, infer: Infer, path: str, headers: Callable[[], Headers], body: bytes
+    ) -> tuple[int, Headers, bytes]:
+        try:
+            claim = Claim(self._service.capacity)
+            try:
+                claim.add(len(body))
+                with joining(headers):
+                    return 200, *await infer(body)
+            finally:
+                claim.release()
+        except Exception as error:
+            response = error_response(error, "POST", path)
+            return response.status_code, response.raw_headers, bytes(response.body)
+
+    async def _metrics(self, request: Request) -> Response:
+        try:
+            body, content_type = exposition(self._service.engine)
+        except ImportError as error:
+            raise NotFound(str(error)) from None
+        return Response(body, headers={"content-type": content_type})
+
+
+def _own_path(scope: Scope) -> str:
+    """The path below wherever the app is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "").rstrip("/")
+    return path[len(root) :] if root and path.startswith(f"{root}/") else path
+
+
+def _apart(scope: Scope, app: InferenceApp) -> Scope:
+    """Without the host's exception handlers, which would answer in a shape of their own."""
+    return {**scope, "app": app, "starlette.exception_handlers": ({}, {})}
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+        return
+    raise NotFound(f"There is no route {_own_path(scope)!r}.")
+
+
+def error_response(error: Exception, method: str, path: str) -> Response:
+    if isinstance(error, HTTPException):
+        failure = Failure(error.status_code, f"{method} {path!r:.200}: {error.detail}.")
+        headers = error.headers
+    else:
+        headers = (failure := failure_of(error)).headers
+    error_body = openai.error_body if path.startswith("/v1/") else http_routes.error_body
+    return json_response(error_body(failure), failure.status, headers)

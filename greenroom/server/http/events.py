@@ -1,0 +1,66 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from greenroom.server.failures import Failure, failure_of
+from greenroom.server.http.disconnect import CancelOnDisconnect
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+]
+
+
+class EventStream(Response):
+    """Sends what a generator yields: bytes as they are, and anything else as JSON.
+
+    The status is sent at the first yield, which may be None for no event. So an error before it
+    is raised, and one after it becomes the last event. A disconnect cancels the generator.
+    """
+
+    def __init__(
+        self, events: AsyncGenerator[object, None], error_body: Callable[[Failure], object]
+    ) -> None:
+        super().__init__()
+        self._events = events
+        self._error_body = error_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._events) as events:
+            with CancelOnDisconnect(receive):
+                first = await anext(events, None)
+            last = None
+            try:
+                with CancelOnDisconnect(receive):
+                    start = {"type": "http.response.start", "status": 200, "headers": [*_HEADERS]}
+                    await _send(send, start)
+                    await _send_event(send, first)
+                    async for event in events:
+                        await _send_event(send, event)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                last = self._error_body(failure_of(error))
+        with suppress(ClientDisconnect):
+            await _send_event(send, last, more=False)
+
+
+async def _send_event(send: Send, event: object, *, more: bool = True) -> None:
+    body = b""
+    if event is not None:
+        body = b"data: %b\n\n" % (event if isinstance(event, bytes) else msgspec.json.encode(event))
+    await _send(send, {"type": "http.response.body", "body": body, "more_body": more})
+
+
+async def _send(send: Send, message: Message) -> None:
+    try:
+        await send(message)
+    except OSError:  # How a server with ASGI 2.4 says that the client has gone.
+        raise ClientDisconnect from None

@@ -1,0 +1,222 @@
+"""The protocol's HTTP routes."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from greenroom.server.failures import Failure, Forbidden
+from greenroom.server.http.bodies import (
+    chosen_encoding,
+    compress,
+    json_response,
+    read_body,
+    read_json,
+)
+from greenroom.server.http.disconnect import CancelOnDisconnect
+from greenroom.server.http.events import EventStream
+from greenroom.server.http.json_text import parse_json
+from greenroom.server.kserve import generate
+from greenroom.server.kserve.calls import Call
+from greenroom.server.kserve.http_tensors import JSON_LENGTH, CallReader, write_reply
+from greenroom.server.kserve.models import Served
+from greenroom.server.kserve.service import Service
+from greenroom_actors.core.errors import InvalidRequest, Unavailable
+
+MODELS = "/v2/models/"
+
+Headers = list[tuple[bytes, bytes]]
+Infer = Callable[[bytes], Awaitable[tuple[Headers, bytes]]]
+
+_COMPRESS_FROM_BYTES = 1024
+_JSON = b"content-type", b"application/json"
+_BINARY = b"content-type", b"application/octet-stream"
+
+
+class _Control(Struct, forbid_unknown_fields=True):
+    ready: bool = False
+    parameters: dict[str, Any] = {}
+
+
+_CONTROL = msgspec.json.Decoder(_Control)
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+
+def error_body(failure: Failure) -> object:
+    return {"error": failure.message}
+
+
+class HttpRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._limits = service.limits
+        self._reader = CallReader(service.limits)
+        self._actions: dict[str, tuple[str, Callable[[Request, str, str], Awaitable[Response]]]] = {
+            "ready": ("GET", self._model_ready),
+            "config": ("GET", self._config),
+            "stats": ("GET", self._statistics),
+            "generate": ("POST", self._generate),
+            "generate_stream": ("POST", self._generate_stream),
+        }
+
+    def others(self) -> list[Route]:
+        """The routes that are not under MODELS."""
+        return [
+            Route("/v2", self._server_metadata),
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+            Route("/v2/repository/models/{name:path}/load", self._load, methods=["POST"]),
+            Route("/v2/repository/models/{name:path}/unload", self._unload, methods=["POST"]),
+        ]
+
+    def serve_model(self, path: str, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """`path` follows MODELS. It is read from its end, since a name may hold slashes."""
+        model, _, action = path.rpartition("/")
+        if action == "infer" and model:
+            _check_method(scope, "POST")
+            return self._infer(*_name_and_version(model), scope, receive, send)
+        return self._serve_other(path, scope, receive, send)
+
+    def infer_for(self, path: str, given: dict[bytes, bytes]) -> Infer | None:
+        """If `path`, which follows MODELS, is an infer route: that route, given a whole body."""
+        model, _, action = path.rpartition("/")
+        if action == "infer" and model:
+            return partial(self._answer, *_name_and_version(model), given)
+        return None
+
+    async def _serve_other(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        model, _, action = path.rpartition("/")
+        if action in self._actions and (model or action == "stats"):
+            method, handle = self._actions[action]
+        else:
+            model, method, handle = path, "GET", self._metadata
+        _check_method(scope, method)
+        response = await handle(Request(scope, receive), *_name_and_version(model))
+        await response(scope, receive, send)
+
+    async def _infer(
+        self, name: str, version: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        given = dict(scope["headers"])
+        body = await read_body(given, scope, receive, self._limits)
+        with CancelOnDisconnect(receive):
+            answering = self._answer(name, version, given, body)
+            del body
+            headers, body = await answering
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(
+        self, name: str, version: str, given: dict[bytes, bytes], body: bytes
+    ) -> tuple[Headers, bytes]:
+        model = self._service.model(name, version)
+        call, binary = self._reader.read(body, given.get(JSON_LENGTH))
+        del body
+        pieces = write_reply(model.endpoint, call, await model.infer(call), binary)
+        headers = [_BINARY, (JSON_LENGTH, b"%d" % len(pieces[0]))] if len(pieces) > 1 else [_JSON]
+        body = b"".join(pieces)
+        del pieces
+        accepted = len(body) >= _COMPRESS_FROM_BYTES and given.get(b"accept-encoding")
+        if accepted and (encoding := chosen_encoding(accepted)):
+            body = await compress(body, encoding)
+            headers.append((b"content-encoding", encoding))
+        headers.append((b"content-length", b"%d" % len(body)))
+        return headers, body
+
+    async def _generate(self, request: Request, name: str, version: str) -> Response:
+        model, call = await self._read_generate(request, name, version, streamed=False)
+        replies = []
+        with CancelOnDisconnect(request.receive):
+            async with aclosing(model.stream(call)) as responses:
+                async for outputs, _ in responses:
+                    replies.append(generate.reply(model, call, outputs))
+                    if len(replies) > 1:
+                        break
+        if len(replies) != 1:
+            raise InvalidRequest(
+                f"Model {name!r} answered {'more than once' if replies else 'no times'}, and this "
+                "route has one reply. Use generate_stream."
+            )
+        return json_response(replies[0])
+
+    async def _generate_stream(self, request: Request, name: str, version: str) -> Response:
+        model, call = await self._read_generate(request, name, version, streamed=True)
+
+        async def events() -> AsyncGenerator[object, None]:
+            async with aclosing(model.stream(call)) as responses:
+                async for outputs, _ in responses:
+                    yield generate.reply(model, call, outputs)
+
+        return EventStream(events(), error_body)
+
+    async def _read_generate(
+        self, request: Request, name: str, version: str, *, streamed: bool
+    ) -> tuple[Served, Call]:
+        document = await read_json(request, _OBJECT, self._limits)
+        model = self._service.model(name, version)
+        return model, generate.read_call(model, document, streamed=streamed)
+
+    async def _live(self, request: Request) -> Response:
+        return Response()
+
+    async def _ready(self, request: Request) -> Response:
+        if not self._service.ready():
+            raise Unavailable("The engine is not running, or one of its models has broken.")
+        return Response()
+
+    async def _model_ready(self, request: Request, name: str, version: str) -> Response:
+        self._service.check_model_ready(name, version)
+        return Response()
+
+    async def _server_metadata(self, request: Request) -> Response:
+        return json_response(self._service.metadata())
+
+    async def _metadata(self, request: Request, name: str, version: str) -> Response:
+        return json_response(self._service.model_metadata(name, version))
+
+    async def _config(self, request: Request, name: str, version: str) -> Response:
+        return json_response(self._service.model_config(name, version))
+
+    async def _statistics(self, request: Request, name: str, version: str) -> Response:
+        return json_response(self._service.statistics(name, version))
+
+    async def _index(self, request: Request) -> Response:
+        control = await self._read_control(request)
+        return json_response(await self._service.index(control.ready))
+
+    async def _load(self, request: Request) -> Response:
+        control = await self._read_control(request)
+        await self._service.load(request.path_params["name"], control.parameters)
+        return Response()
+
+    async def _unload(self, request: Request) -> Response:
+        control = await self._read_control(request)
+        await self._service.unload(request.path_params["name"], control.parameters)
+        return Response()
+
+    async def _read_control(self, request: Request) -> _Control:
+        headers = dict(request.scope["headers"])
+        # Any page that its owner visits can make a browser post to a local server.
+        if headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
+            raise Forbidden("A page from another site may not use the repository routes.")
+        body = await read_body(headers, request.scope, request.receive, self._limits)
+        return parse_json(body, _CONTROL, self._limits) if body else _Control()
+
+
+def _name_and_version(path: str) -> tuple[str, str]:
+    name, found, version = path.rpartition("/versions/")
+    return (name, version) if found else (path, "")
+
+
+def _check_method(scope: Scope, method: str) -> None:
+    if scope["method"] != method and (scope["method"], method) != ("HEAD", "GET"):
+        raise HTTPException(405, headers={"Allow": method})

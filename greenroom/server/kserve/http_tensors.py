@@ -1,0 +1,178 @@
+"""The infer route's bodies: JSON, which binary tensors may follow."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from greenroom.server.http.json_text import parse_json
+from greenroom.server.kserve.calls import (
+    Call,
+    Outputs,
+    check_count,
+    check_tensor,
+    take_flag,
+    take_whole,
+)
+from greenroom.server.kserve.tensors import datatype_of, from_raw, from_values, to_raw, to_values
+from greenroom.server.limits import ServerLimits
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_runtime.tensors.host import Array
+
+JSON_LENGTH = b"inference-header-content-length"
+
+_MAX_PLANS = 1024
+_PLANNED_JSON_BYTES = 2048
+_LEADING_ID = re.compile(rb'\{"id": ?"([\w.:-]*)"')
+
+
+class _Input(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: list[int]
+    parameters: dict[str, Any] | None = None
+    data: list[Any] | None = None
+
+
+class _Output(Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Request(Struct, gc=False):
+    inputs: list[_Input]
+    id: str | None = None
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+_REQUEST = msgspec.json.Decoder(_Request)
+_encode = msgspec.json.Encoder().encode
+
+_Key = tuple[bytes, int, bool]  # The JSON after any id, the bytes after it, and if it had no id.
+Binary = bool | dict[str, bool]  # Whether outputs go back as raw bytes: all of them, or by name.
+
+
+class _Plan(Struct, frozen=True, gc=False):
+    """All that a request's JSON said, apart from its id."""
+
+    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # With their sizes in bytes.
+    outputs: list[str]
+    parameters: dict[str, Any]
+    binary: Binary
+
+
+class CallReader:
+    """A client with binary tensors repeats its JSON, so each text is parsed and checked once."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self._limits = limits
+        self._plans: dict[_Key, _Plan] = {}
+
+    def read(self, body: bytes, json_length: bytes | None) -> tuple[Call, Binary]:
+        offset = len(body) if json_length is None else _json_length(json_length, len(body))
+        if offset == len(body) or offset > _PLANNED_JSON_BYTES:
+            return _read_call(body, offset, self._limits)
+        leading = _LEADING_ID.match(body, 0, offset)
+        key = body[leading.end() if leading else 0 : offset], len(body) - offset, not leading
+        request_id = leading[1].decode() if leading else ""
+        if (plan := self._plans.get(key)) is None:
+            call, binary = _read_call(body, offset, self._limits)
+            self._remember(key, call, binary)
+            return call, binary
+        inputs: dict[str, Array] = {}
+        for name, shape, dtype, size in plan.inputs:
+            inputs[name] = np.ndarray(shape, dtype, body[offset : (offset := offset + size)])
+        return Call(request_id, inputs, plan.outputs, plan.parameters.copy()), plan.binary
+
+    def _remember(self, key: _Key, call: Call, binary: Binary) -> None:
+        """Only where every input is a plain view of its bytes, and no other id is in the text."""
+        arrays = call.inputs.items()
+        if (
+            b'"id"' in key[0]
+            or b"\\" in key[0]
+            or not all(isinstance(array.base, bytes) for _, array in arrays)
+        ):
+            return
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        inputs = [(name, array.shape, array.dtype, array.nbytes) for name, array in arrays]
+        self._plans[key] = _Plan(inputs, call.outputs, call.parameters.copy(), binary)
+
+
+def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[Call, Binary]:
+    request = parse_json(body[:offset], _REQUEST, limits, non_finite=True)
+    parameters, requested = request.parameters or {}, request.outputs or ()
+    check_count(request.inputs, requested, parameters)
+    inputs: dict[str, Array] = {}
+    for tensor in request.inputs:
+        name, own = tensor.name, tensor.parameters or {}
+        is_binary = "binary_data_size" in own
+        size = take_whole(own, "binary_data_size")
+        check_tensor(name, inputs, own)
+        if is_binary is (tensor.data is not None):
+            raise InvalidRequest(f"Input {name!r} needs data or binary_data_size, and not both.")
+        if tensor.data is not None:
+            inputs[name] = from_values(name, tensor.datatype, tensor.shape, tensor.data, limits)
+            continue
+        if size > len(body) - offset:
+            raise InvalidRequest(
+                f"Input {name!r} has a binary_data_size of {size:,}, but only "
+                f"{len(body) - offset:,} bytes of the body are left. The header "
+                "Inference-Header-Content-Length must give the length of the JSON."
+            )
+        raw = body[offset : offset + size]  # A copy, which is aligned wherever it began.
+        inputs[name] = from_raw(name, tensor.datatype, tensor.shape, raw, limits)
+        offset += size
+    if offset != len(body):
+        raise InvalidRequest(f"The last {len(body) - offset:,} bytes belong to no input.")
+    all_binary = take_flag(parameters, "binary_data_output")
+    binary: dict[str, bool] = {}
+    for output in requested:
+        own = output.parameters or {}
+        is_binary = take_flag(own, "binary_data", all_binary)
+        check_tensor(output.name, binary, own)
+        binary[output.name] = is_binary
+    return Call(request.id or "", inputs, list(binary), parameters), binary or all_binary
+
+
+def write_reply(endpoint: Endpoint, call: Call, outputs: Outputs, binary: Binary) -> list[bytes]:
+    """The JSON, and then each raw tensor."""
+    pieces, described = [b""], []
+    for name, array in outputs.items():
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": datatype_of(array.dtype),
+            "shape": array.shape,
+        }
+        if binary if isinstance(binary, bool) else binary.get(name):
+            pieces.append(raw := to_raw(array))
+            entry["parameters"] = {"binary_data_size": len(raw)}
+        else:
+            entry["data"] = values = to_values(name, array)
+            if array.dtype.kind in "fV" and not np.isfinite(array).all():
+                # As Triton does. Strict JSON would turn an infinity into null, in silence.
+                entry["data"] = msgspec.Raw(json.dumps(values))
+        described.append(entry)
+    reply = {
+        "model_name": endpoint.model_name,
+        "model_version": str(endpoint.version),
+        "outputs": described,
+    }
+    if call.id:
+        reply["id"] = call.id
+    pieces[0] = _encode(reply)
+    return pieces
+
+
+def _json_length(header: bytes, body_length: int) -> int:
+    if not (header.isdigit() and len(header) < 20 and 0 < (length := int(header)) <= body_length):
+        raise InvalidRequest(
+            f"Inference-Header-Content-Length must be the length of the JSON, from 1 to the "
+            f"body's {body_length:,} bytes, not {header.decode('latin-1')!r:.80}."
+        )
+    return length

@@ -1,0 +1,178 @@
+"""Tensors as the protocol writes them: raw bytes, or a list of values."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from math import prod
+from struct import Struct
+from typing import Any
+
+import numpy as np
+
+from greenroom.server.failures import TooLarge
+from greenroom.server.limits import ServerLimits
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_runtime.tensors.dtypes import numpy_type, type_name
+from greenroom_runtime.tensors.host import Array
+
+MAX_RANK = 32
+# Each datatype, with the field that holds its values in a gRPC message, if one does.
+DATATYPES = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    "UINT64": "uint64_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(["FP16", "BF16"]),
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+_LENGTH = Struct("<I")  # In front of each BYTES element.
+_VALUE_TYPES: dict[str, tuple[set[type], str]] = {
+    "b": ({bool}, "true or false"),
+    "i": ({int}, "whole numbers"),
+    "u": ({int}, "whole numbers"),
+    "O": ({str, bytes}, "strings"),
+}
+_NUMBERS: tuple[set[type], str] = {int, float}, "numbers"
+
+
+def from_raw(
+    name: str, datatype: str, shape: Sequence[int], raw: bytes, limits: ServerLimits
+) -> Array:
+    """Little-endian and row-major. The array borrows `raw`."""
+    dtype, count = measure(name, datatype, shape, limits)
+    if datatype == "BYTES":
+        return _strings(_unpack_strings(name, count, raw)).reshape(shape)
+    if len(raw) != count * dtype.itemsize:
+        raise InvalidRequest(
+            f"Input {name!r} is {datatype} {list(shape)}, which takes {count * dtype.itemsize:,} "
+            f"bytes, but {len(raw):,} came."
+        )
+    if datatype == "BOOL":
+        return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
+    return np.ndarray(shape, dtype, raw)
+
+
+def from_values(
+    name: str, datatype: str, shape: Sequence[int], values: Sequence[Any], limits: ServerLimits
+) -> Array:
+    """From a flat or nested list. No value is rounded to a whole number, or wrapped to fit."""
+    dtype, count = measure(name, datatype, shape, limits)
+    if count > limits.max_values:
+        raise _too_many(name, limits)
+    if len(values := flattened(values)) != count:
+        raise InvalidRequest(
+            f"Input {name!r} has the shape {list(shape)}, which takes {count:,} values, but "
+            f"{len(values):,} came."
+        )
+    allowed, wanted = _VALUE_TYPES.get(dtype.kind, _NUMBERS)
+    if not allowed.issuperset(map(type, values)):
+        wrong = next(value for value in values if type(value) not in allowed)
+        raise InvalidRequest(
+            f"Input {name!r} is {datatype}, so its values must be {wanted}, not {wrong!r:.80}."
+        )
+    if datatype == "BYTES":
+        return _strings([v.encode() if type(v) is str else v for v in values]).reshape(shape)
+    try:
+        with np.errstate(over="raise"):
+            array = np.array(values, np.float32 if datatype == "BF16" else dtype)
+    except (OverflowError, FloatingPointError):
+        raise InvalidRequest(f"Input {name!r} has a value that {datatype} cannot hold.") from None
+    return array.astype(dtype, copy=False).reshape(shape)
+
+
+def flattened(values: Sequence[Any]) -> Sequence[Any]:
+    while values and type(values[0]) is list and set(map(type, values)) == {list}:
+        values = list(chain.from_iterable(values))
+    return values
+
+
+def measure(
+    name: str, datatype: str, shape: Sequence[int], limits: ServerLimits
+) -> tuple[np.dtype[Any], int]:
+    """A tensor's type and its number of elements, once they are known to be within the limits."""
+    try:
+        dtype = _dtype(datatype)
+    except (ValueError, ImportError) as error:
+        raise InvalidRequest(f"Input {name!r} cannot be used: {error}.") from None
+    if len(shape) > MAX_RANK or (shape and min(shape) < 0):
+        raise InvalidRequest(
+            f"Input {name!r} needs a shape of up to {MAX_RANK} sizes, each 0 or more, not "
+            f"{list(shape[: MAX_RANK + 1])}."
+        )
+    # An empty tensor is padded to its neighbours in a batch, so its other sizes still count.
+    reach = (count := prod(shape)) or prod(filter(None, shape))
+    if datatype == "BYTES":
+        if reach > limits.max_values:
+            raise _too_many(name, limits)
+    elif reach * dtype.itemsize > limits.max_tensor_bytes:
+        raise TooLarge(
+            f"Input {name!r} is {datatype} {list(shape)}, which passes max_tensor_bytes "
+            f"({limits.max_tensor_bytes:,}). Send less, or raise the limit."
+        )
+    return dtype, count
+
+
+def to_raw(array: Array) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    return b"".join([part for item in array.flat for part in (_LENGTH.pack(len(item)), item)])
+
+
+def to_values(name: str, array: Array) -> list[Any]:
+    """A flat list for JSON."""
+    if not array.dtype.hasobject:
+        return array.ravel().tolist()
+    try:
+        return [item.decode() for item in array.flat]
+    except UnicodeDecodeError:
+        raise InvalidRequest(
+            f"Output {name!r} holds bytes that are not UTF-8 text, so JSON cannot carry it. Ask "
+            "the infer route for it as binary data."
+        ) from None
+
+
+def text_tensor(text: str | bytes) -> Array:
+    return _strings([text.encode() if isinstance(text, str) else text])
+
+
+@cache
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    return type_name(dtype)
+
+
+@cache
+def _dtype(datatype: str) -> np.dtype[Any]:
+    if datatype not in DATATYPES:
+        raise ValueError(f"its datatype {datatype!r:.80} is not one of {', '.join(DATATYPES)}")
+    return numpy_type(datatype)
+
+
+def _strings(items: list[bytes]) -> Array:
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
+
+
+def _unpack_strings(name: str, count: int, raw: bytes) -> list[bytes]:
+    items: list[bytes] = []
+    end, size = 0, len(raw)
+    while len(items) < count and (start := end + _LENGTH.size) <= size:
+        end = start + _LENGTH.unpack_from(raw, end)[0]
+        items.append(raw[start:end])
+    if len(items) != count or end != size:
+        raise InvalidRequest(
+            f"Input {name!r} is BYTES with {count:,} elements, each a 4-byte length and then its "
+            f"bytes, but the {size:,} bytes that came do not divide that way."
+        )
+    return items
+
+
+def _too_many(name: str, limits: ServerLimits) -> TooLarge:
+    return TooLarge(
+        f"Input {name!r} has more than {limits.max_values:,} values, which is max_values. Send "
+        "less, send numbers as binary data, or raise the limit."
+    )

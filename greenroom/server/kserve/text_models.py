@@ -1,0 +1,169 @@
+"""Language models and @batched functions, which the protocol sees as taking `text_input`."""
+
+import dataclasses
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from greenroom.api.batched import Batched
+from greenroom.api.llm.handle import LLMHandle
+from greenroom.server.http.json_text import parse_json
+from greenroom.server.kserve.calls import Call, Outputs, take_scheduling
+from greenroom.server.kserve.models import Served
+from greenroom.server.kserve.tensors import datatype_of, text_tensor
+from greenroom.server.limits import check_prompt
+from greenroom_actors.collector.validate import check_output_names
+from greenroom_actors.config import Input, ModelConfig, Output
+from greenroom_actors.core.errors import InvalidRequest, ModelError
+from greenroom_actors.core.request import checked_id
+from greenroom_actors.schedulers.generation.output.results import Completion
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_runtime.tensors.host import Array, as_tensor, on_host
+
+_TEXT_INPUT = Input("text_input", "BYTES", [1])
+# The names that Triton's vLLM and TensorRT-LLM backends use.
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "random_seed": "seed",
+    "stop_words": "stop",
+}
+_SETTINGS = [field.name for field in dataclasses.fields(Sampling) if "logprobs" not in field.name]
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+
+class _ServedText(Served):
+    def _values(self, call: Call) -> dict[str, Any]:
+        """The one value of each input that came."""
+        types = {spec.name: spec.data_type for spec in self.config.inputs}
+        values = {}
+        for name, array in call.inputs.items():
+            if types.get(name) != (given := datatype_of(array.dtype)) or array.size != 1:
+                raise InvalidRequest(
+                    f"Model {self.endpoint.model_name!r} takes one value for each of {types}, not "
+                    f"{name!r} as {given} {list(array.shape)}."
+                )
+            values[name] = array.item()
+        if "text_input" not in values:
+            raise InvalidRequest(f"Input 'text_input' is missing; the request has {list(values)}.")
+        try:
+            values["text_input"] = text = values["text_input"].decode()
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(f"Input 'text_input' must be UTF-8 text: {error}.") from None
+        check_prompt(len(text), self.limits)
+        return values
+
+
+class ServedLanguage(_ServedText):
+    config = ModelConfig(
+        backend="greenroom_llm",
+        inputs=[
+            _TEXT_INPUT,
+            Input("stream", "BOOL", [1], optional=True),
+            Input("sampling_parameters", "BYTES", [1], optional=True),
+            Input("exclude_input_in_output", "BOOL", [1], optional=True),
+        ],
+        outputs=[Output("text_output", "BYTES", [1]), Output("finish_reason", "BYTES", [1])],
+    )
+    decoupled = True
+    _handle: LLMHandle
+
+    async def infer(self, call: Call) -> Outputs:
+        values = self._values(call)
+        if values.get("stream"):
+            raise InvalidRequest(
+                "stream is true, but this call has one reply. Leave it out, or use gRPC's "
+                "ModelStreamInfer or the generate_stream route."
+            )
+        sampling, options = self._settings(call, values)
+        result = await self._handle.generate(values["text_input"], sampling, **options)
+        return _completion_outputs(call, _echo(values), result)
+
+    async def stream(self, call: Call) -> AsyncGenerator[tuple[Outputs, bool], None]:
+        if not (values := self._values(call)).get("stream"):
+            yield await self.infer(call), True
+            return
+        sampling, options = self._settings(call, values)
+        echo = _echo(values)
+        async with self._handle.stream(values["text_input"], sampling, **options) as chunks:
+            async for chunk in chunks:
+                yield _completion_outputs(call, echo, chunk), chunk.finish_reason is not None
+                echo = ""
+
+    def _settings(self, call: Call, values: dict[str, Any]) -> tuple[Sampling, Any]:
+        check_output_names(tuple(call.outputs), [spec.name for spec in self.config.outputs])
+        options = take_scheduling(call, self.endpoint)
+        given = call.parameters
+        if text := values.get("sampling_parameters"):
+            given = given | parse_json(text, _OBJECT, self.limits)
+        settings = {_ALIASES.get(k, k): v for k, v in given.items() if v is not None and v != ""}
+        if "cache_salt" in settings:
+            options["cache_salt"] = str(checked_id("cache_salt", settings.pop("cache_salt")))
+        for name in settings:
+            if name not in _SETTINGS:
+                raise InvalidRequest(
+                    f"There is no parameter {name!r:.80}. A language model takes "
+                    f"{', '.join([*_ALIASES, *_SETTINGS])}, cache_salt, priority and timeout."
+                )
+        if "logit_bias" in settings:
+            try:
+                bias = msgspec.convert(settings["logit_bias"], dict[int, float], str_keys=True)
+            except msgspec.ValidationError as error:
+                raise InvalidRequest(f"logit_bias maps token ids to numbers: {error}.") from None
+            settings["logit_bias"] = bias
+        return Sampling(**settings), options
+
+
+class ServedFunction(_ServedText):
+    """Its item is the text. A result of numbers is `output`, and any other is `text_output`."""
+
+    config = ModelConfig(backend="greenroom_function", inputs=[_TEXT_INPUT])
+    _handle: Batched[str, object]
+
+    async def infer(self, call: Call) -> Outputs:
+        text, name = self._values(call)["text_input"], self.endpoint.model_name
+        options: Any = take_scheduling(call, self.endpoint)
+        if call.parameters:
+            raise InvalidRequest(
+                f"Function {name!r} takes the parameters priority and timeout, not "
+                f"{list(call.parameters)}."
+            )
+        result = await self._handle.with_options(**options)(text)
+        try:
+            outputs = _result_outputs(result)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ModelError(
+                f"Function {name!r} returned a {type(result).__name__}, which cannot be sent "
+                f"({error}). Return text, numbers or what JSON can hold."
+            ) from error
+        check_output_names(tuple(call.outputs), list(outputs))
+        return outputs
+
+
+def _echo(values: dict[str, Any]) -> str:
+    return "" if values.get("exclude_input_in_output", True) else str(values["text_input"])
+
+
+def _completion_outputs(call: Call, echo: str, completion: Completion) -> Outputs:
+    texts = {"text_output": echo + completion.text, "finish_reason": completion.finish_reason or ""}
+    return {name: text_tensor(texts[name]) for name in call.outputs or texts}
+
+
+def _result_outputs(result: object) -> dict[str, Array]:
+    if isinstance(result, str | bytes):
+        return {"text_output": text_tensor(result)}
+    listed = result if isinstance(result, list | tuple) else [result]
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in listed):
+        result = np.asarray(result)
+    if hasattr(result, "__dlpack_device__"):
+        return {"output": on_host(as_tensor(result))}
+    return {"text_output": text_tensor(msgspec.json.encode(result, enc_hook=_plain))}
+
+
+def _plain(value: Any) -> object:
+    """NumPy's and PyTorch's numbers and arrays, inside a result."""
+    if isinstance(plain := value.tolist() if hasattr(value, "tolist") else value, type(value)):
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    return plain

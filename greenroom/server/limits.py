@@ -1,0 +1,94 @@
+"""What a server takes from its clients, and how much of it at once."""
+
+from dataclasses import dataclass, fields
+
+from greenroom.server.failures import TooLarge
+from greenroom_actors.config.checks import Fields
+from greenroom_actors.core.errors import ConfigError, QueueFull
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    """The limits of `inference_app` and `grpc_server`; docs/kserve.md describes each."""
+
+    max_body_bytes: int = 64 * 2**20
+    max_tensor_bytes: int = 64 * 2**20
+    max_values: int = 2**22
+    max_nesting: int = 64
+    max_prompt_length: int = 2**20
+    max_requests: int = 4096
+    max_held_bytes: int = 2**30
+    body_timeout: float = 60
+
+    def __post_init__(self) -> None:
+        checks = Fields(self)
+        for field in fields(self):
+            if field.type is int:
+                checks.whole(field.name, 1)
+        checks.seconds("body_timeout")
+        checks.positive("body_timeout")
+        if self.max_nesting > 256:
+            checks.refuse(f"max_nesting is {self.max_nesting}, and the most is 256")
+        if self.max_body_bytes >= 2**31:
+            checks.refuse(f"max_body_bytes is {self.max_body_bytes}, and must be below 2 GiB")
+        if self.max_held_bytes < self.max_body_bytes:
+            checks.refuse(
+                f"max_held_bytes ({self.max_held_bytes}) is below max_body_bytes "
+                f"({self.max_body_bytes}), so the largest body could never be taken"
+            )
+
+
+def checked_limits(limits: object) -> ServerLimits:
+    if limits is None:
+        return ServerLimits()
+    if not isinstance(limits, ServerLimits):
+        raise ConfigError(f"limits must be a gr.ServerLimits, not a {type(limits).__name__}.")
+    return limits
+
+
+def check_prompt(length: int, limits: ServerLimits) -> None:
+    """`length` counts characters, or token ids."""
+    if length > limits.max_prompt_length:
+        raise TooLarge(
+            f"The prompt's length is {length:,}, and max_prompt_length is "
+            f"{limits.max_prompt_length:,}. Shorten it, or raise the limit."
+        )
+
+
+class Capacity:
+    """The requests that one server has in hand, and the bytes that they came in."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self.limits = limits
+        self.requests = 0
+        self.nbytes = 0
+
+
+class Claim:
+    """One request's share of a server's capacity. Taking more than there is raises QueueFull."""
+
+    __slots__ = ("_capacity", "_nbytes")
+
+    def __init__(self, capacity: Capacity) -> None:
+        if capacity.requests >= capacity.limits.max_requests:
+            raise QueueFull(
+                f"The server has {capacity.requests:,} requests in hand, which is max_requests. "
+                "Try again later, or raise the limit."
+            )
+        capacity.requests += 1
+        self._capacity = capacity
+        self._nbytes = 0
+
+    def add(self, nbytes: int) -> None:
+        capacity = self._capacity
+        if capacity.nbytes + nbytes > capacity.limits.max_held_bytes:
+            raise QueueFull(
+                f"The server's requests hold {capacity.nbytes:,} bytes, and max_held_bytes is "
+                f"{capacity.limits.max_held_bytes:,}. Try again later, or raise the limit."
+            )
+        capacity.nbytes += nbytes
+        self._nbytes += nbytes
+
+    def release(self) -> None:
+        self._capacity.requests -= 1
+        self._capacity.nbytes -= self._nbytes

@@ -1,1 +1,0 @@
-"""Statistics, Prometheus metrics and OpenTelemetry spans."""

@@ -1,0 +1,1 @@
+"""Triton's model repository, Python backend and config checker."""

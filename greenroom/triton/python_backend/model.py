@@ -1,0 +1,190 @@
+"""Runs a `TritonPythonModel`: each instance imports the file and makes its own."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import logging
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from greenroom.triton.python_backend import completion
+from greenroom.triton.python_backend.collector import RequestCollector
+from greenroom.triton.python_backend.host import Host
+from greenroom.triton.python_backend.modules import ModelModules
+from greenroom.triton.python_backend.requests import ReceivedRequest
+from greenroom.triton.python_backend.senders import DynamicSenders, SenderScheduler, SequenceSenders
+from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.validate import TensorIntake
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.config.export import triton_config
+from greenroom_actors.core.errors import ConfigError, blame
+from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.instance.rate_limiter import Limiter
+from greenroom_actors.registry import ScheduledModelDefinition
+from greenroom_actors.schedulers.definition import ModelDefinition
+
+if TYPE_CHECKING:
+    from greenroom.api.engine import Engine
+
+log = logging.getLogger("greenroom")
+
+
+class PythonModel(Model):
+    def __init__(self, engine: Engine, name: str, version: int, file: Path) -> None:
+        self._make_host = partial(Host, engine, name, version, file.parent)
+        self._name = name
+        self._version = version
+        self._file = file
+        # Written for a process of its own, a model may not start safely on two threads at once.
+        self._starting = threading.Lock()
+
+    def configure(self, config: ModelConfig | None) -> ModelConfig:
+        config = config or ModelConfig()
+        if config.batch_input or config.batch_output:
+            raise ConfigError(
+                "A Python model gets its requests apart, so it has no batch_input or batch_output."
+            )
+        if "EXECUTION_ENV_PATH" in config.parameters:
+            log.warning("Model %r runs in this Python, not in its EXECUTION_ENV_PATH.", self._name)
+        with self._imported(self._make_host()) as model_class:
+            complete = getattr(model_class, "auto_complete_config", None)
+            if complete is None:
+                return config
+            completed = complete(completion.ModelConfig(config, self._name))
+        if not isinstance(completed, completion.ModelConfig):
+            raise ConfigError(f"{self._file}: auto_complete_config must return its argument.")
+        return completed.config
+
+    def load(self, instance: InstanceInfo) -> None:
+        kind, _, gpu = instance.device.partition(":")
+        found = "cuda:all" if kind == "cuda" else "cpu"  # Triton tells a model what "auto" came to.
+        groups = [
+            replace(group, device=found) if group.device == "auto" else group
+            for group in instance.config.instance_group
+        ]
+        told = triton_config(replace(instance.config, instance_group=groups), self._name)
+        arguments = {
+            "model_config": json.dumps(told),
+            "model_instance_kind": "GPU" if kind == "cuda" else "CPU",
+            "model_instance_name": f"{self._name}_0_{instance.index}",
+            "model_instance_device_id": gpu or "0",
+            "model_repository": str(self._file.parent.parent),
+            "model_version": str(self._version),
+            "model_name": self._name,
+        }
+        self._decoupled = instance.config.decoupled
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._host = self._make_host()
+        with self._starting, ExitStack() as opened:
+            self._model = opened.enter_context(self._imported(self._host))()
+            if hasattr(self._model, "initialize"):
+                self._model.initialize(arguments)
+            self._opened = opened.pop_all()
+
+    def execute(self, batch: Any) -> Any:
+        requests: list[ReceivedRequest] = batch
+        try:
+            returned = self._model.execute(list(requests))
+            if not inspect.iscoroutine(returned):
+                return returned
+            running = self._start(returned)
+            if not self._decoupled:
+                return running.result()
+            running.add_done_callback(partial(self._ended, requests))
+        except BaseException as raised:
+            if not (self._decoupled or any(request.sender for request in requests)):
+                raise
+            self._fail(requests, raised)  # Some may have answered, so the batch cannot run again.
+        return None
+
+    def unload(self) -> None:
+        with self._opened:
+            if hasattr(self._model, "finalize"):
+                self._model.finalize()
+        del self._model
+
+    @contextmanager
+    def _imported(self, host: Host) -> Iterator[Any]:
+        with _current_loop(), closing(ModelModules(host)) as modules:
+            found = getattr(modules.open(self._file), "TritonPythonModel", None)
+            if not hasattr(found, "execute"):
+                raise ConfigError(
+                    f"{self._file} must define a class TritonPythonModel with "
+                    "execute(self, requests)."
+                )
+            yield found
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        """An `async def execute` may block, so it gets a loop of its own."""
+        if self._loop is None:
+            self._loop = loop = asyncio.new_event_loop()
+            name = f"greenroom {self._name} loop"
+            thread = threading.Thread(
+                target=_run_until_stopped, args=[loop], name=name, daemon=True
+            )
+            thread.start()
+            if thread.ident and not self._decoupled:
+                self._host.blocking_threads.add(thread.ident)
+            self._opened.callback(loop.call_soon_threadsafe, loop.stop)
+        return asyncio.run_coroutine_threadsafe(_contained(work), self._loop)
+
+    def _ended(self, requests: list[ReceivedRequest], running: Future[Any]) -> None:
+        if not running.cancelled() and (raised := running.exception()):
+            self._fail(requests, raised)
+
+    def _fail(self, requests: list[ReceivedRequest], raised: BaseException) -> None:
+        for request in requests:
+            request.get_response_sender().channel.close(blame(f"Model {self._name!r}", raised))
+
+
+def python_definition(model: PythonModel, config: ModelConfig) -> ModelDefinition:
+    layout = Layout(config)
+    schedulers: list[SenderScheduler] = []
+
+    def make_scheduler(
+        endpoint: Endpoint, definition: ModelDefinition, limiter: Limiter
+    ) -> SenderScheduler:
+        kind = SequenceSenders if config.sequence_batching else DynamicSenders
+        schedulers.append(kind(endpoint, definition, limiter))
+        return schedulers[-1]
+
+    return ScheduledModelDefinition(
+        model,
+        config,
+        TensorIntake(layout),
+        lambda *_: RequestCollector(layout, schedulers[-1]),
+        make_scheduler=make_scheduler,
+    )
+
+
+@contextmanager
+def _current_loop() -> Iterator[None]:
+    """Triton calls a model on a main thread, where `asyncio.get_event_loop` gives a loop."""
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(None)
+        if not loop.is_running():  # On a thread of the model's own.
+            loop.close()
+
+
+async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as raised:  # Either would stop the loop.
+        raise RuntimeError(repr(raised)) from raised
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # Leaving it cancels what is left, and closes.
+        loop.run_forever()

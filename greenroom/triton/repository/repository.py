@@ -1,0 +1,257 @@
+"""A model repository, and the loading and unloading of its models."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+
+from greenroom.triton.repository import folders
+from greenroom.triton.repository.backends import file_definition, find_file
+from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.config.versions import chosen_versions
+from greenroom_actors.core.errors import ConfigError, Error, Unavailable, copies
+from greenroom_actors.registry import read_off_loop
+from greenroom_actors.schedulers.definition import ModelDefinition
+
+if TYPE_CHECKING:
+    from greenroom.api.engine import Engine
+
+T = TypeVar("T")
+
+log = logging.getLogger("greenroom")
+
+
+class IndexEntry(Struct, frozen=True):
+    """One version of a model, or a model with none loaded. `reason` is why a load failed."""
+
+    name: str
+    version: int | None
+    state: Literal["READY", "LOADING", "UNAVAILABLE"]
+    reason: str = ""
+
+
+class Repository:
+    """What `engine.load_repository` returns. `errors` has each model whose last load failed."""
+
+    def __init__(self, engine: Engine, path: Path) -> None:
+        self.path = path
+        self.errors: dict[str, Error] = {}
+        self._engine = engine
+        self._registry = engine._running()
+        self._loading: set[str] = set()
+        self._served: set[str] = set()  # Which stay in service if their folders are deleted.
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def index(self) -> list[IndexEntry]:
+        """Every model that has a folder now or is still serving, and the state of its versions."""
+        entries = []
+        for name in sorted({*await self._names(), *filter(self._serves, self._served)}):
+            reason = str(self.errors.get(name, ""))
+            if loaded := loaded_entries(self._engine, name, reason):
+                entries += loaded
+            elif name in self._loading:
+                entries.append(IndexEntry(name, None, "LOADING"))
+            else:
+                entries.append(IndexEntry(name, None, "UNAVAILABLE", reason or "unloaded"))
+        return entries
+
+    async def load(self, name: str) -> None:
+        """Load a model, or reload it from its files. An ensemble brings the models it lacks.
+
+        Raises ConfigError or ModelError, and then what was serving goes on serving. A name that is
+        not a folder of the repository raises Unavailable (also a KeyError).
+        """
+        await self._load(name, ())
+
+    async def unload(self, name: str, *, dependents: bool = False, grace: float = 30) -> None:
+        """Unload every version, and with `dependents` the models of an ensemble's steps too."""
+        if not self._serves(name):
+            await self._read(name, folders.model_folder, self.path, name)
+        async with self._lock(name):
+            self.errors.pop(name, None)
+            self._served.discard(name)
+            await unload_loaded(self._engine, name, dependents, grace)
+
+    def __repr__(self) -> str:
+        return f"<greenroom repository {str(self.path)!r}>"
+
+    def _serves(self, name: str) -> bool:
+        return name in self._served and name in self._engine
+
+    async def _names(self) -> list[str]:
+        return await self._read("repository", folders.model_names, self.path)
+
+    async def _load_each(self, names: list[str]) -> None:
+        """One at a time, since two threads that import one library can deadlock."""
+        settled: set[str] = set()
+        for name in names:
+            if name not in settled:
+                try:
+                    await self._load(name, (), settled)
+                except Error:
+                    if self._registry.closing:
+                        raise
+
+    async def _load(
+        self, name: str, above: tuple[str, ...], settled: set[str] | None = None
+    ) -> None:
+        """`above` has the ensembles that wait for this one, and `settled` the models just tried."""
+        self._engine._running()
+        folder = await self._read(name, folders.model_folder, self.path, name)
+        settled = set() if settled is None else settled
+        settled.add(name)
+        try:
+            config, versions = await self._read(name, _read_folder, folder)
+            for step in config.ensemble_scheduling:
+                await self._load_step(step.model_name, (*above, name), settled)
+            async with self._lock(name):
+                await self._load_versions(folder, config, versions)
+        except Error as error:
+            if not self._registry.closing:
+                self.errors[name] = copies(error, 1)[0]
+                cause = None if isinstance(error, ConfigError) else error.__cause__
+                log.error("Model %r did not load: %s", name, error, exc_info=cause)
+            raise
+        self.errors.pop(name, None)
+
+    async def _load_step(self, name: str, above: tuple[str, ...], settled: set[str]) -> None:
+        if name in above:
+            circle = " -> ".join(map(repr, (*above, name)))
+            raise ConfigError(f"Ensemble {above[-1]!r} contains itself: {circle}.")
+        if name in self._engine:
+            return
+        try:
+            if name not in settled:
+                await self._load(name, above, settled)
+            elif name in self.errors:
+                raise self.errors[name]
+        except Error as error:
+            if type(error) is Unavailable:
+                raise
+            if name in self._engine:  # Another of its versions did load.
+                return
+            raise ConfigError(f"Ensemble {above[-1]!r} needs the model {name!r}. {error}") from None
+
+    async def _load_versions(self, folder: Path, config: ModelConfig, versions: list[int]) -> None:
+        engine, name, failures = self._engine, folder.name, list[Error]()
+        self._loading.add(name)
+        self._served.add(name)
+        try:
+            for version in reversed(versions):  # Or an old one would pass for the latest a while.
+                try:
+                    if config.ensemble_scheduling:
+                        await engine.load(name, config, version=version)
+                    else:
+                        definition = await self._read(
+                            name, self._definition, folder, version, config
+                        )
+                        await engine._install(name, version, definition)
+                except Error as error:
+                    failures.append(error)
+            if failures:
+                raise failures[0]
+            for version in self._registry.versions(name):
+                if version not in versions and (name, version) in self._registry.endpoints:
+                    await engine.unload(name, version)
+        finally:
+            self._loading.discard(name)
+
+    def _definition(self, folder: Path, version: int, config: ModelConfig) -> ModelDefinition:
+        file, config = find_file(folder / str(version), config)
+        return file_definition(self._engine, folder.name, version, file, config)
+
+    def _lock(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
+
+    async def _read(self, name: str, read: Callable[..., T], *args: object) -> T:
+        try:
+            return await read_off_loop(name, partial(read, *args), doing="while loading")
+        except ImportError as error:
+            raise ConfigError(f"Model {name!r} cannot import what it needs: {error}") from error
+
+
+async def open_repository(
+    engine: Engine, path: str | os.PathLike[str], models: Iterable[str] | None
+) -> Repository:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"load_repository takes a folder's path, not a {type(path).__name__}.")
+    if isinstance(models, str):
+        raise ConfigError(f"models is a list of names. Write models=[{models!r}].")
+    root = await read_off_loop("repository", partial(folders.checked_root, path))
+    same = (known for known in engine._repositories if known.path == root)
+    repository = next(same, None) or Repository(engine, root)
+    present = await repository._names()
+    wanted = present if models is None else list(models)
+    if unknown := [name for name in wanted if name not in present]:
+        raise ConfigError(f"{root} has no model named {unknown[0]!r}. Its models are {present}.")
+    if repository not in engine._repositories:
+        engine._repositories.append(repository)
+    await repository._load_each(wanted)
+    return repository
+
+
+def loaded_entries(engine: Engine, name: str, reason: str = "") -> list[IndexEntry]:
+    registry, entries = engine._started(), []
+    for version in registry.versions(name):
+        scheduler = registry.endpoints[name, version].scheduler
+        if scheduler.ready:
+            entries.append(IndexEntry(name, version, "READY", reason))
+        else:
+            why = scheduler.broken or "an instance, or a step's model, is not loaded"
+            entries.append(IndexEntry(name, version, "UNAVAILABLE", why))
+    return entries
+
+
+async def unload_loaded(engine: Engine, name: str, dependents: bool, grace: float) -> None:
+    """With `dependents`, a step's model goes too, unless another ensemble still runs it."""
+    if name not in engine:
+        return
+    endpoints = engine._running().endpoints
+
+    def steps(only: str | None = None) -> list[str]:
+        configs = (s.scheduler.config for key, s in endpoints.items() if only in (None, key[0]))
+        return [step.model_name for config in configs for step in config.ensemble_scheduling]
+
+    inner = steps(name) if dependents else []
+    await engine.unload(name, grace=grace)
+    for step in inner:
+        if step not in steps():
+            await unload_loaded(engine, step, dependents, grace)
+
+
+def _read_folder(folder: Path) -> tuple[ModelConfig, list[int]]:
+    config = _read_config(folder)
+    if config.name not in ("", folder.name):
+        raise ConfigError(
+            f"{folder / folders.CONFIG_FILE} names the model {config.name!r}, but its folder is "
+            f"{folder.name!r}. Make them agree, or leave name out."
+        )
+    present = folders.version_numbers(folder)
+    if not present and not config.ensemble_scheduling:
+        raise folders.no_version(folder)
+    # An ensemble's version folders are empty, so Git does not keep them.
+    versions = chosen_versions(config.version_policy, present or [1])
+    if present and (missing := [version for version in versions if version not in present]):
+        raise ConfigError(
+            f"{folder}: version_policy asks for version {missing[0]}, but there are {present}."
+        )
+    return config, versions
+
+
+def _read_config(folder: Path) -> ModelConfig:
+    if (file := folders.find_config(folder)) is None:
+        return ModelConfig(dynamic_batching=False, instance_group=[InstanceGroup(device="auto")])
+    from greenroom_actors.config.pbtxt import read_config_and_ignored
+
+    config, ignored = read_config_and_ignored(file, may_be_empty=True)
+    if ignored:
+        log.warning("%s: these fields have no effect in greenroom: %s.", file, ", ".join(ignored))
+    return config

@@ -1,0 +1,243 @@
+"""The worker's side, in a child process or a Ray actor: one copy of a model, answering calls."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Iterator, Mapping
+from functools import cache
+from itertools import islice
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+from msgspec import Struct
+from numpy import ndarray
+
+from greenroom.workers.link import Call, Facts, Packed, Reply
+from greenroom.workers.packing import ReplyPickler, pack, seal, unpack
+from greenroom.workers.states import States
+from greenroom_actors.collector.base import Collected, Collector
+from greenroom_actors.collector.items import MAX_RESULTS
+from greenroom_actors.collector.layout import Layout
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.core.batch import make_batch
+from greenroom_actors.core.errors import DeviceLost, WrongReturn, blame
+from greenroom_actors.core.job import Job
+from greenroom_actors.core.model import InstanceInfo, Model, is_async
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.request import Form, Request, Step
+from greenroom_actors.instance.runner import misuse
+from greenroom_runtime.tensors.host import as_tensor, on_host
+
+_MAX_NOTICES = 2**16
+_WAITING: Any = object()  # In place of the reply of a request that has not ended.
+_END = object()
+_GENERATORS = GeneratorType, AsyncGeneratorType
+
+# What the model gave (None as a stream begins, and as it ends), the positions that it finished,
+# the steps' states, and whether the worker holds values that a `release` would free.
+Result = tuple[Packed, tuple[int, ...], Packed, bool]
+
+
+class _Run(Struct):
+    job: Job  # A likeness of the engine's, from which `Batch` reads.
+    collected: Collected
+    of_items: bool
+
+
+class Service:
+    """One thread calls `answer`, and any may call `notice`."""
+
+    _model: Model
+    _info: InstanceInfo
+    _async: bool
+
+    def __init__(self) -> None:
+        self._gpu: Collector | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._states = States()
+        self._runs: dict[int, _Run] = {}  # The batch that is running, and streams set aside.
+        self._ended: dict[int, None] = {}  # A notice may overtake its batch.
+
+    def answer(self, call: Call) -> Reply:
+        verb, args = call
+        try:
+            return True, getattr(self, verb)(*args)
+        except BaseException as raised:
+            return False, seal(self._diagnose(raised), ReplyPickler)
+
+    def notice(self, numbers: list[int]) -> None:
+        ended = self._ended
+        ended.update(dict.fromkeys(numbers))
+        if len(ended) > _MAX_NOTICES:
+            self._ended = dict.fromkeys(list(ended)[-_MAX_NOTICES // 2 :])
+        for run in list(self._runs.values()):
+            _mark_ended(run.job, ended)
+
+    def install(self, packed: Packed) -> None:
+        self._model, self._info = unpack(packed)
+        self._async = is_async(self._model.execute)
+        if self._info.device != "cpu":
+            from greenroom_actors.collector.gpu.collector import DeviceCollector, resolve_devices
+
+            resolve_devices(self._info.device)
+            # The engine has done the gathering, so here a batch is one request with no rows.
+            host_only = [spec for spec in self._info.config.inputs if spec.is_shape_tensor]
+            layout = Layout(ModelConfig(inputs=host_only))
+            self._gpu = DeviceCollector(layout, self._model, self._info)
+
+    def hook(self, name: str, args: tuple[Any, ...]) -> None:
+        if name == "release":
+            self._states.kept.pop(args[0], None)
+        result = getattr(self._model, name)(*((self._info,) if name == "load" else args))
+        if inspect.isawaitable(result):
+            self._await(result)
+
+    def run(
+        self, inputs: Packed, facts: Facts, states: Packed, ended: list[int], streams: bool
+    ) -> Result:
+        job = self._likeness(facts, states)
+        job.closing = set() if streams else None
+        number, given = job.record.number, unpack(inputs)
+        self._runs[number] = run = _Run(job, self._collect(job, given), type(given) is list)
+        try:
+            if ended or self._ended:
+                _mark_ended(job, {*ended, *filter(self._ended.__contains__, facts[2])})
+            return self._step(run, self._start)
+        finally:
+            if job.responses is None:
+                self.close(number)
+
+    def resume(self, number: int, ended: list[int]) -> Result:
+        """Take a stream to its next `yield`."""
+        run = self._runs[number]
+        _mark_ended(run.job, set(ended))
+        return self._step(run, self._next)
+
+    def close(self, number: int) -> None:
+        run = self._runs.pop(number)
+        try:
+            if inspect.isasyncgen(responses := run.job.responses):
+                self._await(responses.aclose())
+            elif responses is not None:
+                responses.close()
+        finally:
+            if self._gpu is not None:
+                self._gpu.release(run.collected)
+
+    def _start(self, run: _Run) -> Packed:
+        returned = self._model.execute(run.collected.batch)
+        if self._async and inspect.isawaitable(returned):
+            returned = self._await(returned)
+        elif run.job.closing is not None and isinstance(returned, _GENERATORS):
+            run.job.responses = returned
+            return None
+        return _packed(returned, run.of_items)
+
+    def _next(self, run: _Run) -> Packed:
+        if inspect.isasyncgen(responses := run.job.responses):
+            yielded = self._await(anext(responses, _END))
+        else:
+            yielded = next(responses, _END)
+        return None if yielded is _END else _packed(yielded, False)
+
+    def _step(self, run: _Run, step: Any) -> Result:
+        if self._gpu is None or self._async:
+            packed = step(run)
+        else:
+            packed = self._gpu.call(lambda _: step(run), run.collected)
+        job = run.job
+        if closing := tuple(job.closing or ()):
+            job.closing = set()
+        return (
+            packed,
+            closing,
+            job.steps and self._states.depart(job.steps),
+            bool(self._states.kept),
+        )
+
+    def _likeness(self, facts: Facts, states: Packed) -> Job:
+        number, reason, numbers, rows, options, steps = facts
+        record = BatchRecord(number, "", reason, len(rows), sum(rows), 0, 0, self._info.index)  # type: ignore[arg-type]
+        requests = [
+            Request(own, None, _form(count), _WAITING, "", 0, 0, chosen)
+            for own, count, chosen in zip(numbers, rows, options)
+        ]
+        job = Job(requests, [], record)
+        if steps is not None:
+            job.steps = [step and Step(None, *step[:3], None, step[3]) for step in steps]
+            self._states.arrive(job.steps, states)
+        return job
+
+    def _collect(self, job: Job, given: Any) -> Collected:
+        if type(given) is list:
+            return Collected(given)
+        if self._gpu is None:
+            return Collected(make_batch(job, given))
+        job.payloads = [given]
+        return self._gpu.collect(job)
+
+    def _diagnose(self, raised: BaseException) -> BaseException:
+        if self._gpu is None or not isinstance(raised, Exception):
+            return raised
+        error = self._gpu.diagnose(blame("The model", raised))
+        return error if isinstance(error, DeviceLost) else raised
+
+    def _await(self, awaitable: Awaitable[Any]) -> Any:
+        """The loop runs between calls too, for the tasks that a model starts."""
+
+        async def guarded() -> tuple[Any, BaseException | None]:
+            try:
+                return await awaitable, None
+            except BaseException as raised:  # SystemExit would end the loop.
+                return None, raised
+
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="greenroom", daemon=True).start()
+        result, raised = asyncio.run_coroutine_threadsafe(guarded(), self._loop).result()
+        if raised is not None:
+            raise raised
+        return result
+
+
+@cache
+def _form(rows: int) -> Form:
+    return Form(rows)
+
+
+def _mark_ended(job: Job, ended: Any) -> None:
+    for request in job.requests:
+        if request.number in ended:
+            request.reply = None
+
+
+def _packed(returned: Any, of_items: bool) -> Packed:
+    """The engine checks what was returned, as it does for a thread."""
+    if of_items:
+        if isinstance(returned, Iterator):
+            returned = list(islice(returned, MAX_RESULTS))
+    elif isinstance(returned, list):
+        returned = [_on_host(entry) for entry in returned]
+    else:
+        returned = _on_host(returned)
+    try:
+        return (seal if of_items else pack)(returned, ReplyPickler)
+    except Exception as error:
+        if how := misuse(returned):
+            raise WrongReturn(f"The model {how}") from None
+        raise TypeError(f"its result cannot be pickled, to leave the worker: {error}") from error
+
+
+def _on_host(outputs: Any) -> Any:
+    if not isinstance(outputs, Mapping):
+        return outputs
+    arrays = dict(outputs)
+    for name, value in arrays.items():
+        if type(value) is ndarray:
+            continue
+        try:
+            tensor = as_tensor(value)
+        except (TypeError, ValueError, BufferError):  # The engine refuses it, if it is wanted.
+            continue
+        arrays[name] = on_host(tensor)
+    return arrays

@@ -1,0 +1,1 @@
+"""Tensors, their data types, and the memory that they live in."""
