@@ -68,3 +68,24 @@ async def test_closing_waits_for_it_within_the_grace(gate):
         await asyncio.wait([call, closing])
         assert isinstance(call.exception(), outcome or type(None))
     await until(lambda: not engine_threads())
+
+
+async def test_a_large_prompt_holds_up_no_other(gate, monkeypatch):
+    slow = Bytes.encode
+    monkeypatch.setattr(
+        Bytes, "encode", lambda self, text, **o: slow(self, "x", **o) if len(text) > 9 else [7]
+    )
+    async with serving() as (_, llm, script):
+        large = await started(*(llm.generate("x" * 20_000, greedy(1)) for _ in range(6)))
+        await llm.generate("small", greedy(1))
+        assert script.steps == [[(7, 0, 1)]]
+        gate.set()
+        await asyncio.gather(*large)
+
+
+async def test_a_bad_prompt_fails_none_that_was_read_with_it(gate):
+    async with serving() as (_, llm, _):
+        calls = await started(*(llm.generate(text, greedy(1)) for text in ["a", "b", "", "c"]))
+        gate.set()
+        results = await asyncio.gather(*calls, return_exceptions=True)
+    assert [isinstance(result, gr.InvalidRequest) for result in results] == [0, 0, 1, 0]

@@ -156,7 +156,7 @@ def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_no
 class Joiner:
     def __init__(self, policy, prompt, tree=None, new=20):
         intake = GenerationIntake(SPEC, policy.cache.limits, Bytes())
-        slot = intake.make_slot(Call(prompt, greedy(new)), b"")
+        slot = intake.make_slot(Call(prompt, greedy(new)))
         if tree is not None:
             slot.drafting = Drafting(Speculation(), None, tree, range(len(tree)))
         self.payload = Generation(slot, Progress(0, len(prompt)), streams=False)

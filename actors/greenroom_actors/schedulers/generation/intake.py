@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
@@ -22,6 +23,7 @@ from greenroom_actors.schedulers.generation.spec import Codec, Drafters, ModelSp
 from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
 from greenroom_actors.schedulers.generation.speculation.options import Speculation
 from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.tokenizing import LARGE_BYTES
 
 # No tokenizer packs more into a token on average, so longer text is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -37,6 +39,7 @@ class Call(Struct, frozen=True):
     decoder_prompt: Any = None
     cross_attention_mask: Any = None
     speculative: Speculation | Literal[False] | None = None
+    cache_salt: bytes = b""
     prefills: bool = False  # It ends at its first token, with a hand-over.
     chat: bool = False  # Its token ids were made from chat messages.
 
@@ -69,7 +72,13 @@ class GenerationIntake:
                 "The model has no encoder, so it takes no decoder_prompt or cross_attention_mask."
             )
         parts = call.prompt, call.sampling.logit_bias, call.sampling.json_schema, *extras
+        if options is not None and options.cache_salt:
+            call = replace(call, cache_salt=options.cache_salt)
         return call, Form(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
+
+    def work_bytes(self, call: Call, form: Form) -> int:
+        """Its size for the tokenizer stage. Even a short schema can be slow to compile."""
+        return form.nbytes + (0 if call.sampling.json_schema is None else LARGE_BYTES)
 
     def is_quick(self, call: Call) -> bool:
         """Whether `make_slot` has so little to do that it may run on the event loop."""
@@ -89,11 +98,11 @@ class GenerationIntake:
         audio = self._spec.encoder is not None and self._spec.encoder.audio
         prompt = np.zeros(1, np.float32) if audio else [0, 0]
         try:
-            return self.make_slot(Call(prompt, Sampling(max_new_tokens=1, temperature=0)), b"")
+            return self.make_slot(Call(prompt, Sampling(max_new_tokens=1, temperature=0)))
         except InvalidRequest as error:
             raise ConfigError(f"The limits leave no room for any request. {error}") from None
 
-    def make_slot(self, call: Call, salt: bytes) -> Slot:
+    def make_slot(self, call: Call) -> Slot:
         """Raises InvalidRequest."""
         spec, limits, sampling = self._spec, self._limits, call.sampling
         source, source_length = self._source(call.prompt)
@@ -111,7 +120,9 @@ class GenerationIntake:
         elif width > 1:
             shareable = len(prompt)
         keys = (
-            PrefixKeys(limits.block_tokens, salt, source, mask) if limits.reuse_prefixes else None
+            PrefixKeys(limits.block_tokens, call.cache_salt, source, mask)
+            if limits.reuse_prefixes
+            else None
         )
         random = width == 1 and sampling.temperature > 0
         bias = sampling.logit_bias

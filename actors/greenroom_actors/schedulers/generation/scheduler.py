@@ -1,17 +1,14 @@
 """The generation scheduler: prepares requests, and passes on what each step gives them."""
 
-import asyncio
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
-from msgspec import Struct
 from msgspec.structs import asdict
 
 from greenroom_actors.batcher.actor import Batcher
 from greenroom_actors.batcher.admission import Admission
-from greenroom_actors.core.errors import Error, Unavailable, WrongLoop, blame
+from greenroom_actors.core.errors import Error, Unavailable, WrongLoop
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord, Progress, WaitReason
 from greenroom_actors.core.request import Form, Options, Request, Step
@@ -30,8 +27,8 @@ from greenroom_actors.schedulers.generation.output.results import Beam, Completi
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
 from greenroom_actors.schedulers.generation.state import Slot
 from greenroom_actors.schedulers.generation.work import Advance, Generation
+from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
 from greenroom_runtime.clock import to_ns
-from greenroom_runtime.threads import WorkerThread
 
 COMPLETION = "completion"
 """The output that every response has."""
@@ -42,11 +39,6 @@ HANDOVER = "handover"
 
 class GenerationModelDefinition(ModelDefinition, frozen=True):
     limits: Limits
-
-
-class Prepared(Struct, frozen=True):
-    request: Request
-    slot: Slot | Error
 
 
 class StepBatcher(Batcher):
@@ -83,9 +75,7 @@ class GenerationScheduler(Scheduler):
         make_policy = partial(GenerationPolicy, self.limits, to_ns(batching.priority_aging or 0))
         self._batcher = StepBatcher(f"{self.name}/steps", self, make_policy, stateful=True)
         self.batchers.append(self._batcher)
-        self._tokenizer: WorkerThread | None = None
-        self._preparing: dict[Request, asyncio.Future[Error | None]] = {}
-        self._preparing_at: Counter[int] = Counter()  # By priority level.
+        self._tokenizer = TokenizerStage(self.name, self._tokenize, self.send)
 
     @property
     def policy(self) -> GenerationPolicy:
@@ -93,11 +83,10 @@ class GenerationScheduler(Scheduler):
 
     @property
     def idle(self) -> bool:
-        if isinstance(
-            self.definition.model, CrewedModel
-        ):  # A step that no one wants can be killed.
-            return not (self.running or self.policy or self._preparing)
-        return super().idle and not self._preparing
+        # A step that no one wants can be killed.
+        if isinstance(self.definition.model, CrewedModel):
+            return not (self.running or self.policy or self._tokenizer)
+        return super().idle and not self._tokenizer
 
     def submit(self, inputs: Call, options: Options | None) -> Request:
         endpoint, admission, options = self.endpoint, self._admission, options or Options()
@@ -107,9 +96,9 @@ class GenerationScheduler(Scheduler):
             call, form = self._intake.check(inputs, options)
             level = admission.level(options)
             admission.check_room(level, self._waiting_at(level))
-            # Behind any that are still being prepared, so that arrivals keep their order.
-            quick = not self._preparing and self._intake.is_quick(call)
-            slot = self._intake.make_slot(call, options.cache_salt) if quick else None
+            # Behind the small ones that are being tokenized, so that arrivals keep their order.
+            quick = not self._tokenizer.has_small and self._intake.is_quick(call)
+            slot = self._intake.make_slot(call) if quick else None
             request = endpoint.admit(None, form, self._batcher.name, options)
         except WrongLoop:
             raise
@@ -120,31 +109,31 @@ class GenerationScheduler(Scheduler):
         if timeout_ns := admission.timeout_ns(level, options):
             endpoint.set_deadline(request, request.arrived_ns + timeout_ns)
         if slot is None:
-            self._prepare(request, call, options.cache_salt)
+            endpoint.hold(request, "tokenizing")
+            self._tokenizer.add(request, call, self._intake.work_bytes(call, form))
         else:
             self._enqueue(request, slot)
         return request
 
     async def accepted(self, request: Request) -> None:
         """Wait until the request's prompt has been read, and raise if that is as far as it got."""
-        if (prepared := self._preparing.get(request)) is not None and (error := await prepared):
-            raise error
+        await self._tokenizer.wait(request)
 
-    def receive(self, message: Prepared) -> None:
-        request, slot = message.request, message.slot
-        if request not in self._preparing:
-            return
-        if self.broken or isinstance(slot, Error):
-            self.endpoint.abort(
-                [request], slot if isinstance(slot, Error) else Unavailable(self.broken)
-            )
-        else:
-            self._end_preparing(request, None)
-            self._enqueue(request, slot)
+    def receive(self, message: Tokenized) -> None:
+        for request, slot in zip(message.requests, message.results):
+            if request not in self._tokenizer:
+                continue
+            if self.broken or isinstance(slot, Error):
+                error = slot if isinstance(slot, Error) else Unavailable(self.broken)
+                self.endpoint.abort([request], error)
+            else:
+                self._tokenizer.remove(request)
+                self.endpoint.hold(request, None)
+                self._enqueue(request, slot)
 
     def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
-        if request in self._preparing:
-            self._end_preparing(request, error)
+        if self._tokenizer.remove(request, error):
+            self.endpoint.hold(request, None)
             self.wake()
         elif request.queue == self._batcher.name:
             self._batcher.withdraw(request)
@@ -173,7 +162,7 @@ class GenerationScheduler(Scheduler):
         raise AssertionError("A step is answered once.")
 
     def belongs_in(self, batcher: Batcher, request: Request) -> bool:
-        return request.queue == batcher.name and request not in self._preparing
+        return request.queue == batcher.name and request not in self._tokenizer
 
     def warmup_jobs(self) -> Iterator[Job]:
         """One step, planned apart so that it leaves nothing in the cache's books."""
@@ -187,11 +176,7 @@ class GenerationScheduler(Scheduler):
         self.policy.forget_cache()
 
     def halt(self) -> None:
-        if not self.supervisor.loop.is_closed():
-            for request in list(self._preparing):
-                self._end_preparing(request, Unavailable(self.endpoint.closed))
-        if self._tokenizer is not None:
-            self._tokenizer.stop()
+        self._tokenizer.clear(Unavailable(self.endpoint.closed))
         # A handle may keep this scheduler for good, but must not keep its requests' prompts.
         self._batcher.policy = GenerationPolicy(self.limits)
         super().halt()
@@ -206,35 +191,10 @@ class GenerationScheduler(Scheduler):
         self.dismiss(instance)
 
     def _waiting_at(self, level: int) -> int:
-        return self.policy.queue.count_at(level) + self._preparing_at[level]
+        return self.policy.queue.count_at(level) + self._tokenizer.count_at(level)
 
-    def _prepare(self, request: Request, call: Call, salt: bytes) -> None:
-        loop = self.supervisor.loop
-
-        def prepare() -> None:
-            if request.reply is None:
-                return
-            slot: Slot | Error
-            try:
-                slot = self._intake.make_slot(call, salt)
-            except BaseException as raised:
-                slot = blame("Reading the request", raised)
-            try:
-                loop.call_soon_threadsafe(self.send, Prepared(request, slot))
-            except RuntimeError:  # The loop is closed.
-                pass
-
-        self._preparing[request] = loop.create_future()
-        self._preparing_at[request.level] += 1
-        self.endpoint.hold(request, "tokenizing")
-        self._tokenizer = self._tokenizer or WorkerThread(f"greenroom {self.name} tokenizer")
-        self._tokenizer.submit(prepare)
-
-    def _end_preparing(self, request: Request, error: Error | None) -> None:
-        self._preparing_at[request.level] -= 1
-        self.endpoint.hold(request, None)
-        if not (prepared := self._preparing.pop(request)).done():
-            prepared.set_result(error)
+    def _tokenize(self, calls: list[Call]) -> list[Slot]:
+        return [self._intake.make_slot(call) for call in calls]
 
     def _enqueue(self, request: Request, slot: Slot) -> None:
         progress = Progress(request.number, len(slot.prompt) + slot.source_length)

@@ -68,18 +68,18 @@ class HandoverIntake(GenerationIntake):
         call, form = super().check(inputs, options)
         return call, Form(nbytes=form.nbytes + len(handover.data))
 
-    def make_slot(self, call: Call, salt: bytes) -> Slot:
+    def make_slot(self, call: Call) -> Slot:
         if isinstance(call.prompt, Handover):
             return self._arriving(call, *unpack(call.prompt))
-        return self._departing(call, salt) if call.prefills else super().make_slot(call, salt)
+        return self._departing(call) if call.prefills else super().make_slot(call)
 
-    def _departing(self, call: Call, salt: bytes) -> Slot:
+    def _departing(self, call: Call) -> Slot:
         """An ordinary request for one token, so it needs room for its prompt alone."""
         asked = call.sampling
         first_only = dataclasses.replace(
             asked, max_new_tokens=1, min_new_tokens=min(asked.min_new_tokens, 1)
         )
-        slot = super().make_slot(replace(call, sampling=first_only), salt)
+        slot = super().make_slot(replace(call, sampling=first_only))
         bias = slot.bias
         slot.departure = Header(
             model=self._model(),
@@ -104,7 +104,7 @@ class HandoverIntake(GenerationIntake):
             call = replace(
                 call, prompt=source, decoder_prompt=header.prompt, cross_attention_mask=mask
             )
-        slot = super().make_slot(super().check(call, None)[0], b"")
+        slot = super().make_slot(super().check(call, None)[0])
         cells = count_cells(self._limits, len(slot.prompt), slot.source_length)
         if len(cache) != (size := cells * self._spec.token_bytes):
             damaged(f"its prompt needs {size} bytes of cache, and it has {len(cache)}")
