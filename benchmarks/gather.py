@@ -9,11 +9,11 @@ import numpy as np
 
 import harness
 from greenroom_actors.collector.host import HostCollector
-from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 
 CASES = [(1024, 64), (256, 4096), (8, 600_000), (32, 600_000), (64, 600_000)]
 LARGE_ROW_BYTES = 100_000
@@ -33,9 +33,9 @@ def measure(count, row_bytes):
     source = np.concatenate(rows)
     destination = np.ones_like(source)
     payloads = [{"x": row} for row in rows]
-    requests = [Request(0, payload, Form(), None, "", 0, 0) for payload in payloads]
+    requests = [Request(0, payload, InputSpec(), None, "", 0, 0) for payload in payloads]
     job = Job(requests, payloads, BatchRecord(0, "", "full", count, count, 0, 0))
-    collector = HostCollector(Layout(ModelConfig(max_batch_size=count)))
+    collector = HostCollector(BatchLayout(ModelConfig(max_batch_size=count)))
     assert np.array_equal(collector.collect(job).batch["x"], source)
     copies = {
         "memcpy": partial(

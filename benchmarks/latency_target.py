@@ -21,7 +21,7 @@ import looptime
 import greenroom as gr
 from greenroom_actors.core.policy import Dispatch, Reject
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
 from greenroom_actors.schedulers.dynamic.scheduler import make_policy
 from harness import print_table, print_target
@@ -59,7 +59,7 @@ class Load:
 
 def count_misses(config: gr.ModelConfig, load: Load, rate: float, stop_after: float = inf) -> int:
     """Drive a policy as the batcher does, without an event loop."""
-    policy, model, form = make_policy(config, pads=False), load.model(), Form()
+    policy, model, spec = make_policy(config, pads=False), load.model(), InputSpec()
     arrivals = [*load.arrivals_ns(rate), inf]
     running: list[tuple[int, int, BatchRecord]] = []
     free = list(range(load.instances))
@@ -69,7 +69,7 @@ def count_misses(config: gr.ModelConfig, load: Load, rate: float, stop_after: fl
     while now != inf and misses <= stop_after:
         while arrivals[arrived] <= now:
             at = arrivals[arrived]
-            policy.add(Request(arrived, None, form, None, "", at, at))
+            policy.add(Request(arrived, None, spec, None, "", at, at))
             arrived += 1
         while running and running[0][0] <= now:
             _, instance, record = heappop(running)

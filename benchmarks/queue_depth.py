@@ -15,7 +15,7 @@ from time import perf_counter_ns
 import greenroom as gr
 from greenroom_actors.core.policy import Dispatch
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.endpoint.deadlines import Deadlines
 from greenroom_actors.schedulers.dynamic.scheduler import make_policy
 from harness import Figures, interleave, machine, print_target, ratios, report
@@ -34,14 +34,14 @@ def measure(options: dict[str, float], depth: int) -> Figures:
     batching = gr.DynamicBatching(priority_levels=LEVELS, priority_aging=0.01, **options)
     config = gr.ModelConfig(max_batch_size=BATCH_SIZE, dynamic_batching=batching)
     policy, deadlines = make_policy(config, pads=False), Deadlines()
-    form, numbers, dice = Form(), count(), random.Random(0)
+    spec, numbers, dice = InputSpec(), count(), random.Random(0)
 
     def make(how_many: int) -> list[Request]:
         made = []
         for _ in range(how_many):
             at_ns = (number := next(numbers)) * GAP_NS
             level = dice.randint(1, LEVELS)
-            made.append(Request(number, None, form, None, "", at_ns, at_ns, level=level))
+            made.append(Request(number, None, spec, None, "", at_ns, at_ns, level=level))
         return made
 
     def add(requests: list[Request]) -> None:

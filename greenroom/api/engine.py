@@ -15,7 +15,6 @@ from greenroom.api.llm.handle import LLMHandle
 from greenroom.api.llm.model import LLM
 from greenroom.observe.explain import Explanation, explain
 from greenroom.observe.stats import EngineStats, engine_stats
-from greenroom_actors.collector.tensor_model import tensor_definition
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_seconds, is_whole
 from greenroom_actors.core.batch import Batch
@@ -24,7 +23,7 @@ from greenroom_actors.core.model import FunctionModel, Model, overrides
 from greenroom_actors.core.request import RequestId
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import TRACE_CAPACITY, Registry, read_off_loop
-from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_actors.schedulers.definition import ModelDefinition, tensor_definition
 from greenroom_actors.schedulers.generation.scheduler import GenerationScheduler
 
 if TYPE_CHECKING:

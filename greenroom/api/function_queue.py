@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 
 from msgspec import Struct
 
-from greenroom_actors.collector.items import ANY_ITEM, ItemCollector, ItemIntake
+from greenroom_actors.collector.items import ANY_ITEM, ItemCollector, ItemValidator
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Unavailable
 from greenroom_actors.core.model import FunctionModel
@@ -49,7 +49,7 @@ class FunctionQueue:
         name, (config, cost) = self.name, (self._settings.config, self._settings.cost)
         model = FunctionModel(self._function)
         return ModelDefinition(
-            model, config, ItemIntake(cost) if cost else ANY_ITEM, lambda *_: ItemCollector(name)
+            model, config, ItemValidator(cost) if cost else ANY_ITEM, lambda *_: ItemCollector(name)
         )
 
     def endpoint_for_this_loop(self) -> Endpoint:

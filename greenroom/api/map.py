@@ -57,14 +57,14 @@ class _Window:
         except Unavailable:  # An engine may have adopted the function meanwhile.
             self._endpoint = self._find_endpoint()
             request = self._endpoint.scheduler.submit(item, self._options)
-        self._bytes_left -= request.form.nbytes
-        self._rows += request.form.size
+        self._bytes_left -= request.spec.nbytes
+        self._rows += request.spec.size
         self.calls.append((request, request.reply, self._endpoint))  # type: ignore[arg-type]
 
     def pop(self) -> None:
         request = self.calls.popleft()[0]
-        self._bytes_left += request.form.nbytes
-        self._rows -= (size := request.form.size)
+        self._bytes_left += request.spec.nbytes
+        self._rows -= (size := request.spec.size)
         if self._limit_ns:
             pressed = 2 * (request.ended_ns - request.arrived_ns) > self._limit_ns
             wanted = self._max_rows + (-size if pressed else size)

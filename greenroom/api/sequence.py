@@ -9,7 +9,7 @@ from typing import Any, Self
 from greenroom.api.streaming import streaming
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import (
-    Form,
+    InputSpec,
     Options,
     Request,
     RequestId,
@@ -176,13 +176,13 @@ async def _snapshot(sequence: Sequence) -> bytes:
         raise InvalidRequest(f"Sequence {sequence.id!r} has no state yet: its first step failed.")
     # Encoded now, since the next step may change the dict. Implicit state is never changed.
     state = decode(encode(Snapshot({}, sequence.state))).state
-    form = sequence.last_form or Form()
+    spec = sequence.last_spec or InputSpec()
     tensors, batched = sequence.tensors, scheduler.config.max_batch_size > 0
 
     def save() -> bytes:
         arrays = {name: on_host(tensor) for name, tensor in tensors.items()}
         arrays = {name: array[0, ...] if batched else array for name, array in arrays.items()}
-        return encode(Snapshot(arrays, state, form.signature, form.shape_values))
+        return encode(Snapshot(arrays, state, spec.signature, spec.shape_values))
 
     if any(isinstance(tensor, Remote) for tensor in tensors.values()):
         return await run_off_loop("greenroom snapshot", save)

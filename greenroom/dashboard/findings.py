@@ -57,12 +57,12 @@ def unequal_shapes(seen: Evidence) -> Verdict | None:
     ]
     if len(ran) < ENOUGH_REQUESTS or len(cut) < 0.3 * len(ran):
         return None
-    kinds = {request.form.key: request.form for request, _ in ran}
+    kinds = {request.spec.key: request.spec for request, _ in ran}
     if len(kinds) < 2:
         return None
     shapes: dict[str, set[tuple[int, ...]]] = {}
-    for form in kinds.values():
-        for name, _, shape in form.signature:
+    for spec in kinds.values():
+        for name, _, shape in spec.signature:
             shapes.setdefault(name, set()).add(shape[1:])
     name = max(shapes, key=lambda name: len(shapes[name]), default="x")
     return Verdict(

@@ -79,7 +79,7 @@ class SpanRecorder:
         span = self._start(endpoint, request.options, request.arrived_ns + epoch_ns)
         if span.is_recording():
             span.set_attributes(
-                {"greenroom.request.id": str(request.id), "greenroom.rows": request.form.rows}
+                {"greenroom.request.id": str(request.id), "greenroom.rows": request.spec.rows}
             )
             self._open[endpoint.supervisor, request.number] = _Followed(span, epoch_ns)
 

@@ -199,7 +199,7 @@ def _facts(job: Job) -> Facts:
         job.record.number,
         job.record.reason,
         [request.number for request in requests],
-        [request.form.rows for request in requests],
+        [request.spec.rows for request in requests],
         [request.options for request in requests],
         None if job.steps is None else [*map(_step_facts, job.steps)],
     )

@@ -17,14 +17,14 @@ from greenroom.workers.packing import ReplyPickler, pack, seal, unpack
 from greenroom.workers.states import States
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.items import MAX_RESULTS
-from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.batch import make_batch
 from greenroom_actors.core.errors import DeviceLost, WrongReturn, blame
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import InstanceInfo, Model, is_async
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Request, Step
+from greenroom_actors.core.request import InputSpec, Request, Step
 from greenroom_actors.instance.runner import misuse
 from greenroom_runtime.tensors.host import as_tensor, on_host
 
@@ -82,7 +82,7 @@ class Service:
             resolve_devices(self._info.device)
             # The engine has done the gathering, so here a batch is one request with no rows.
             host_only = [spec for spec in self._info.config.inputs if spec.is_shape_tensor]
-            layout = Layout(ModelConfig(inputs=host_only))
+            layout = BatchLayout(ModelConfig(inputs=host_only))
             self._gpu = DeviceCollector(layout, self._model, self._info)
 
     def hook(self, name: str, args: tuple[Any, ...]) -> None:
@@ -159,7 +159,7 @@ class Service:
         number, reason, numbers, rows, options, steps = facts
         record = BatchRecord(number, "", reason, len(rows), sum(rows), 0, 0, self._info.index)  # type: ignore[arg-type]
         requests = [
-            Request(own, None, _form(count), _WAITING, "", 0, 0, chosen)
+            Request(own, None, _spec(count), _WAITING, "", 0, 0, chosen)
             for own, count, chosen in zip(numbers, rows, options)
         ]
         job = Job(requests, [], record)
@@ -201,8 +201,8 @@ class Service:
 
 
 @cache
-def _form(rows: int) -> Form:
-    return Form(rows)
+def _spec(rows: int) -> InputSpec:
+    return InputSpec(rows)
 
 
 def _mark_ended(job: Job, ended: Any) -> None:

@@ -194,8 +194,8 @@ def test_each_row_is_drawn_from_its_own_distribution():
 
 async def test_a_bias_is_cast_to_the_models_type():
     async with serving() as (_, llm, _):
-        intake = llm._endpoint.scheduler.definition.intake
-    draws = intake.make_slot(Call([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))).draws()
+        validator = llm._endpoint.scheduler.definition.validator
+    draws = validator.make_slot(Call([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))).draws()
     assert sample(torch.zeros(1, 4), draws)[0].tokens == [2]
     assert sample(torch.zeros(1, 4, dtype=torch.bfloat16), draws)[0].tokens == [1]
 

@@ -304,7 +304,7 @@ class Batcher(Actor[Message]):
         if self._endpoint.deadlines.heap:
             for request in requests:
                 request.deadline_ns = None
-        job = Job(requests, [request.payload for request in requests], record, None, dispatch.form)
+        job = Job(requests, [request.payload for request in requests], record, None, dispatch.spec)
         if self._stateful:
             job.steps = [request.step for request in requests]
         self._jobs.add(job)
@@ -382,7 +382,7 @@ class Batcher(Actor[Message]):
     ) -> None:
         for positions in groups:
             requests = [job.requests[position] for position in positions]
-            rows = sum(request.form.rows for request in requests)
+            rows = sum(request.spec.rows for request in requests)
             number = next(self._endpoint.numbers)
             record = BatchRecord(number, self.name, reason, len(requests), rows, 0, now)
             record.retry_of = job.record

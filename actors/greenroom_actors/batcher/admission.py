@@ -2,7 +2,7 @@
 
 from greenroom_actors.config import DynamicBatching, QueuePolicy
 from greenroom_actors.core.errors import InvalidRequest, QueueFull
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 from greenroom_runtime.clock import to_ns
 
 
@@ -34,10 +34,10 @@ class Admission:
             return "has allow_timeout_override off, so it ignores queue_timeout"
         return None
 
-    def check_cost(self, form: Form) -> None:
-        if (budget := self._config.max_batch_cost) and form.cost > budget:
+    def check_cost(self, spec: InputSpec) -> None:
+        if (budget := self._config.max_batch_cost) and spec.cost > budget:
             raise InvalidRequest(
-                f"The request costs {form.cost:g}, and max_batch_cost is {budget:g}, so it can "
+                f"The request costs {spec.cost:g}, and max_batch_cost is {budget:g}, so it can "
                 "never run. Send less, or raise the budget."
             )
 

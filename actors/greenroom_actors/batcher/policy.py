@@ -49,17 +49,17 @@ class DynamicPolicy:
     def decide(self, now_ns: int, draining: bool) -> Decision:
         if not self._max_size:
             first = next(iter(self._view))
-            return Dispatch([first], first.form.rows, "unbatched")
+            return Dispatch([first], first.spec.rows, "unbatched")
         candidate = self._selector.select(self._view)
         if isinstance(candidate, Reject):
             return candidate
-        if self._eager and candidate.form is not None and candidate.form.rows:  # Nothing to weigh.
+        if self._eager and candidate.spec is not None and candidate.spec.rows:  # Nothing to weigh.
             reason = "full" if candidate.size == self._max_size else candidate.closed or "no_delay"
-            return Dispatch(candidate.requests, candidate.size, reason, 0, 0, candidate.form)
+            return Dispatch(candidate.requests, candidate.size, reason, 0, 0, candidate.spec)
         return self._time(candidate, now_ns, draining)
 
     def decide_early(self, now_ns: int) -> Dispatch | None:
-        if not self._stages or len(self._view) * next(iter(self._view)).form.size < self._target:
+        if not self._stages or len(self._view) * next(iter(self._view)).spec.size < self._target:
             return None
         decision = self.decide(now_ns, False)
         # Once its delay has passed, a batch may grow past the largest preferred size.
@@ -97,16 +97,16 @@ class DynamicPolicy:
         """The largest front part of a preferred size, or else the most that stays in the target."""
         best, size = None, 0
         for count, request in enumerate(requests):
-            if size + request.form.size > self._target:
-                best = best or ((count, size) if count else (1, request.form.size))
+            if size + request.spec.size > self._target:
+                best = best or ((count, size) if count else (1, request.spec.size))
                 break
-            size += request.form.size
+            size += request.spec.size
             if size in self._preferred:
                 best = count + 1, size
         return best and (requests[: best[0]], best[1])
 
     def _dispatch(self, requests: list[Request], size: int, reason: DispatchReason) -> Dispatch:
-        rows = sum([request.form.rows for request in requests]) if self._stateful else size
+        rows = sum([request.spec.rows for request in requests]) if self._stateful else size
         if self._selector.groups:
             requests = sorted(requests, key=attrgetter("level", "number"))
         if self._selector.pads:

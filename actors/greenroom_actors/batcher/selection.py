@@ -12,7 +12,7 @@ from greenroom_actors.config import BatchHooks, DynamicBatching
 from greenroom_actors.core.errors import blame
 from greenroom_actors.core.policy import Reject
 from greenroom_actors.core.records import DispatchReason
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 
 _LEAST_LOOK_AHEAD = 128
 
@@ -23,7 +23,7 @@ class Candidate(Struct, frozen=True, gc=False):
     requests: list[Request]
     size: int
     closed: DispatchReason | None  # Why it cannot grow, if it cannot.
-    form: Form | None = None  # Set if it is known that they all share one.
+    spec: InputSpec | None = None  # Set if it is known that they all share one.
 
 
 class Selector:
@@ -40,12 +40,12 @@ class Selector:
 
     def select(self, queue: Iterable[Request]) -> Candidate | Reject:
         front = list(islice(queue, self.max_size + 1))
-        form = front[0].form
-        if self._only_sizes_matter and [r.form for r in front].count(form) == len(front):
-            count = self.max_size // form.size
+        spec = front[0].spec
+        if self._only_sizes_matter and [r.spec for r in front].count(spec) == len(front):
+            count = self.max_size // spec.size
             if len(front) > count:
-                return Candidate(front[:count], count * form.size, "next_too_large", form)
-            return Candidate(front, len(front) * form.size, None, form)
+                return Candidate(front[:count], count * spec.size, "next_too_large", spec)
+            return Candidate(front, len(front) * spec.size, None, spec)
         if self.groups:
             front = list(islice(queue, max(4 * self.max_size, _LEAST_LOOK_AHEAD)))
         if (hooks := self._hooks) is None:
@@ -75,7 +75,7 @@ class Selector:
                 except BaseException as raised:
                     return Reject([request], blame("The batching hook include", raised))
                 if obstacle and not batch.requests:
-                    return Candidate([request], request.form.size, obstacle)
+                    return Candidate([request], request.spec.size, obstacle)
             if obstacle is None:
                 batch.add(request)
                 if batch.size == self.max_size:
@@ -85,7 +85,7 @@ class Selector:
             if not self.groups or obstacle == "hook":
                 break
         unlike = closed in ("padding_limit", "shape_change")
-        if self.groups and unlike and sum(r.form.size for r in front) < self.max_size:
+        if self.groups and unlike and sum(r.spec.size for r in front) < self.max_size:
             closed = None  # Others like it may still come, and little is kept waiting.
         return Candidate(batch.requests, batch.size, closed)
 
@@ -95,44 +95,44 @@ class _Bin:
         self.requests: list[Request] = []
         self.size = 0
         self._selector = selector
-        self._key = first.form.key
-        self._extent = first.form.extent
+        self._key = first.spec.key
+        self._extent = first.spec.extent
         self._rows = 0
         self._cost: float = 0
 
     def obstacle(self, request: Request) -> DispatchReason | None:
-        selector, form = self._selector, request.form
-        if form.key != self._key:
+        selector, spec = self._selector, request.spec
+        if spec.key != self._key:
             return "shape_change"
-        if self.size + form.size > selector.max_size:
+        if self.size + spec.size > selector.max_size:
             return "next_too_large"
-        charged = cost = self._cost + form.cost
+        charged = cost = self._cost + spec.cost
         if selector.pads:
-            charged = (self._rows + form.rows) * prod(map(max, self._extent, form.extent))
+            charged = (self._rows + spec.rows) * prod(map(max, self._extent, spec.extent))
             if charged - cost > selector.max_padding * charged + 1e-9:
                 return "padding_limit"
         return "cost_budget" if charged > selector.max_cost else None
 
     def add(self, request: Request) -> None:
-        form = request.form
+        spec = request.spec
         self.requests.append(request)
-        self.size += form.size
-        self._rows += form.rows
-        self._cost += form.cost
-        self._extent = tuple(map(max, self._extent, form.extent))
+        self.size += spec.size
+        self._rows += spec.rows
+        self._cost += spec.cost
+        self._extent = tuple(map(max, self._extent, spec.extent))
 
 
 def padding_costs(requests: list[Request]) -> tuple[float, float]:
     """A batch's cost without its padding, and with it."""
-    forms = [request.form for request in requests]
-    widest = prod(map(max, zip(*(form.extent for form in forms))))
-    return sum(form.cost for form in forms), sum(form.rows for form in forms) * widest
+    specs = [request.spec for request in requests]
+    widest = prod(map(max, zip(*(spec.extent for spec in specs))))
+    return sum(spec.cost for spec in specs), sum(spec.rows for spec in specs) * widest
 
 
 def _by_likeness(front: list[Request]) -> list[Request]:
     """The first request, so that none starves, then the others from the nearest in length."""
-    length = log(prod(front[0].form.extent) or 1e-9)
+    length = log(prod(front[0].spec.extent) or 1e-9)
     others = sorted(
-        front[1:], key=lambda r: (r.level, abs(log(prod(r.form.extent) or 1e-9) - length))
+        front[1:], key=lambda r: (r.level, abs(log(prod(r.spec.extent) or 1e-9) - length))
     )
     return [front[0], *others]

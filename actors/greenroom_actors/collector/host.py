@@ -10,7 +10,7 @@ import numpy as np
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.batch_inputs import make_batch_input
 from greenroom_actors.collector.gather import POOLED_BYTES, Copier, coalesced, join_small, pad_into
-from greenroom_actors.collector.layout import Layout, Shape, Wanted
+from greenroom_actors.collector.layout import BatchLayout, Shape, Wanted
 from greenroom_actors.collector.splitting import Piece, as_output, split_returned
 from greenroom_actors.core.batch import Batch
 from greenroom_actors.core.errors import Error, ModelError
@@ -30,7 +30,7 @@ _copy = np.ndarray.copy
 
 
 class HostCollector(Collector):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: BatchLayout) -> None:
         self._layout = layout
         self._copier = Copier()
         self.pool: Pool[Array] = Pool(_allocate, _free, HOST_POOL_BYTES)
@@ -38,10 +38,10 @@ class HostCollector(Collector):
         self._returned: list[Lease[Array]] = []
 
     def blocks(self, job: Job) -> bool:
-        forms = [request.form for request in job.requests]
-        return sum(form.nbytes for form in forms) > _LOOP_COPY_BYTES or any(
-            not form.plain or (form.home is not None and form.home.gpu is not None)
-            for form in forms
+        specs = [request.spec for request in job.requests]
+        return sum(spec.nbytes for spec in specs) > _LOOP_COPY_BYTES or any(
+            not spec.plain or (spec.home is not None and spec.home.gpu is not None)
+            for spec in specs
         )
 
     def collect(self, job: Job) -> Collected:
@@ -50,8 +50,8 @@ class HostCollector(Collector):
         batch._job = job
         collected = Collected(batch)
         plain = True
-        for form in job.forms():
-            plain &= form.plain
+        for spec in job.specs():
+            plain &= spec.plain
         try:
             for name in payloads[0]:
                 parts = [payload[name] for payload in payloads]
@@ -62,8 +62,8 @@ class HostCollector(Collector):
                     batch[name] = self._join(parts, shape, collected, plain)
                 else:
                     batch[name] = self.gather(name, parts, collected, plain)
-            for spec in layout.batch_inputs:
-                batch[spec.target_name] = make_batch_input(spec, payloads)
+            for supplied in layout.batch_inputs:
+                batch[supplied.target_name] = make_batch_input(supplied, payloads)
         except BaseException:
             self.release(collected)
             raise
@@ -87,8 +87,8 @@ class HostCollector(Collector):
     ) -> tuple[Results, bool]:
         layout = self._layout
         if layout.simple and isinstance(returned, dict) and not (partial or collected.failures):
-            for form in job.forms():
-                if form.rows != 1 or form.outputs is not None or form.home is not None:
+            for spec in job.specs():
+                if spec.rows != 1 or spec.outputs is not None or spec.home is not None:
                     break
             else:
                 return self._split_single_rows(job, returned), True

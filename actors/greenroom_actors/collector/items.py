@@ -8,21 +8,21 @@ from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.config.checks import is_seconds
 from greenroom_actors.core.errors import InvalidRequest, ModelError, WrongReturn, blame
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 
-_MAX_FORMS = 4096
+_MAX_SPECS = 4096
 MAX_RESULTS = 2**24  # An endless iterator must not take all memory.
 
-ITEM = Form()
+ITEM = InputSpec()
 
 
-class ItemIntake:
+class ItemValidator:
     def __init__(self, cost: Callable[[Any], float] | None) -> None:
         self.pads = cost is not None
         self._cost = cost
-        self._forms: dict[float, Form] = {}
+        self._specs: dict[float, InputSpec] = {}
 
-    def check(self, inputs: Any, options: Options | None) -> tuple[Any, Form]:
+    def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
         if self._cost is None:
             return inputs, ITEM
         try:
@@ -31,14 +31,14 @@ class ItemIntake:
             raise blame("The cost function", raised)  # noqa: B904 - blame sets the cause
         if not (type(cost) is int and cost >= 0) and not is_seconds(cost):
             raise ModelError(f"The cost function must return a number, 0 or more, not {cost!r}.")
-        if (form := self._forms.get(cost)) is None:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            form = self._forms[cost] = Form(extent=(float(cost),), cost=float(cost))
-        return inputs, form
+        if (spec := self._specs.get(cost)) is None:
+            if len(self._specs) >= _MAX_SPECS:
+                self._specs.clear()
+            spec = self._specs[cost] = InputSpec(extent=(float(cost),), cost=float(cost))
+        return inputs, spec
 
 
-ANY_ITEM = ItemIntake(None)
+ANY_ITEM = ItemValidator(None)
 
 
 class ItemCollector(Collector):

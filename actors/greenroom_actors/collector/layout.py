@@ -26,7 +26,7 @@ class Cut(Struct, frozen=True):
     shape: Shape
 
 
-class Layout:
+class BatchLayout:
     def __init__(self, config: ModelConfig) -> None:
         self.max_rows = config.max_batch_size
         self.read_only = config.read_only
@@ -141,7 +141,7 @@ class Layout:
 
     def output_rows(self, job: Job, name: str, shape: Shape) -> list[int]:
         if shape and shape[0] == job.record.rows:
-            return [request.form.rows for request in job.requests]
+            return [request.spec.rows for request in job.requests]
         if shape and job.steps is not None and shape[0] == len(job.requests):
             return [1] * shape[0]  # So that a last step with no rows can be answered.
         raise WrongReturn(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from greenroom_actors.collector.layout import Cut, Layout, Shape, Wanted
+from greenroom_actors.collector.layout import BatchLayout, Cut, Shape, Wanted
 from greenroom_actors.core.errors import Error, WrongReturn, blame
 from greenroom_actors.core.job import NOTHING, Job
 from greenroom_actors.core.request import Request, Step
@@ -28,7 +28,7 @@ class Cutter(Protocol):
 
 
 def split_returned(
-    layout: Layout, job: Job, returned: Any, partial: bool, cutter: Cutter
+    layout: BatchLayout, job: Job, returned: Any, partial: bool, cutter: Cutter
 ) -> tuple[list[Any], bool]:
     """The body of `Collector.split`."""
     if isinstance(returned, Mapping):
@@ -59,13 +59,13 @@ def as_output(name: object, value: object) -> Tensor:
 
 
 def _split_batch(
-    layout: Layout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: Cutter
+    layout: BatchLayout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: Cutter
 ) -> list[Any]:
     results: list[Any] = []
     takers: dict[Wanted, list[int]] = {}
     wanted: dict[tuple[str, ...] | None, list[Wanted]] = {}
     for position, request in enumerate(job.requests):
-        if (requested := request.form.outputs) not in wanted:
+        if (requested := request.spec.outputs) not in wanted:
             try:
                 wanted[requested] = layout.wanted(returned, requested, partial)
             except WrongReturn as error:
@@ -80,7 +80,7 @@ def _split_batch(
     for (name, key), positions in takers.items():
         output = as_output(name, returned[name])
         view, cuts = layout.cuts(job, name, output.dtype, output.shape)
-        pieces = [Piece(cuts[p], job.requests[p].form.home, key != name) for p in positions]
+        pieces = [Piece(cuts[p], job.requests[p].spec.home, key != name) for p in positions]
         for position, tensor in zip(positions, cutter(output, view, pieces)):
             if isinstance(tensor, Error):
                 results[position] = tensor
@@ -90,7 +90,7 @@ def _split_batch(
 
 
 def _own_result(
-    layout: Layout,
+    layout: BatchLayout,
     request: Request,
     step: Step | None,
     entry: Any,
@@ -108,12 +108,12 @@ def _own_result(
         if not isinstance(entry, Mapping):
             raise WrongReturn(f"returned a {type(entry).__name__} for a request, not a mapping.")
         response = respond(request)
-        for name, key in layout.wanted(entry, request.form.outputs, lenient):
+        for name, key in layout.wanted(entry, request.spec.outputs, lenient):
             output = as_output(name, entry[name])
             shape = layout.check_output(name, output.dtype, output.shape)
             if key != name and layout.max_rows and keeps_state and shape[0] != 1:
                 raise WrongReturn(f"returned {shape[0]} rows of state {name!r} for one step.")
-            piece = Piece(Cut((), shape), request.form.home, key != name)
+            piece = Piece(Cut((), shape), request.spec.home, key != name)
             (tensor,) = cutter(output, shape, [piece])
             if isinstance(tensor, Error):
                 return tensor

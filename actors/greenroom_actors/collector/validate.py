@@ -6,26 +6,26 @@ from typing import Any
 
 from numpy import ndarray
 
-from greenroom_actors.collector.layout import Layout, variable_sizes
+from greenroom_actors.collector.layout import BatchLayout, variable_sizes
 from greenroom_actors.config import Input
 from greenroom_actors.config.sequences import fits
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.core.request import Form, Options, Signature
+from greenroom_actors.core.request import InputSpec, Options, Signature
 from greenroom_runtime.tensors.dtypes import describe
 from greenroom_runtime.tensors.host import Home, Tensor, as_tensor, byte_size, home_of, on_host
 
-_MAX_FORMS = 4096
+_MAX_SPECS = 4096
 
 
-class TensorIntake:
-    def __init__(self, layout: Layout) -> None:
+class TensorValidator:
+    def __init__(self, layout: BatchLayout) -> None:
         self.pads = bool(layout.padded)
         self._layout = layout
-        self._forms: dict[Hashable, Form] = {}
-        self._last: tuple[int, Signature, Form] = (-1, (), Form())
+        self._specs: dict[Hashable, InputSpec] = {}
+        self._last: tuple[int, Signature, InputSpec] = (-1, (), InputSpec())
 
-    def check(self, inputs: Any, options: Options | None) -> tuple[dict[str, Tensor], Form]:
-        count, signature, form = self._last
+    def check(self, inputs: Any, options: Options | None) -> tuple[dict[str, Tensor], InputSpec]:
+        count, signature, spec = self._last
         if type(inputs) is dict and len(inputs) == count:
             try:
                 for name, dtype, shape in signature:
@@ -36,14 +36,14 @@ class TensorIntake:
                         break
                 else:
                     if options is None or options.outputs is None:
-                        return inputs.copy(), form
+                        return inputs.copy(), spec
             except KeyError:
                 pass
         return self._check_anew(inputs, options.outputs if options else None)
 
     def _check_anew(
         self, inputs: Any, outputs: tuple[str, ...] | None
-    ) -> tuple[dict[str, Tensor], Form]:
+    ) -> tuple[dict[str, Tensor], InputSpec]:
         if not isinstance(inputs, Mapping):
             raise InvalidRequest(
                 f"Inputs must be a mapping of name to array, not a {type(inputs).__name__}. "
@@ -60,22 +60,22 @@ class TensorIntake:
             if tensor.dtype.hasobject or name in self._layout.shape_tensors
         )
         key = signature, outputs, home, plain, contents
-        if (form := self._forms.get(key)) is None:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            form = self._forms[key] = self._make_form(payload, signature, outputs, home, plain)
+        if (spec := self._specs.get(key)) is None:
+            if len(self._specs) >= _MAX_SPECS:
+                self._specs.clear()
+            spec = self._specs[key] = self._make_spec(payload, signature, outputs, home, plain)
         if plain and outputs is None and home is None and not contents:
-            self._last = len(signature), signature, form
-        return payload, form
+            self._last = len(signature), signature, spec
+        return payload, spec
 
-    def _make_form(
+    def _make_spec(
         self,
         payload: dict[str, Tensor],
         signature: Signature,
         outputs: tuple[str, ...] | None,
         home: Home | None,
         plain: bool,
-    ) -> Form:
+    ) -> InputSpec:
         layout = self._layout
         self._check_names(payload, outputs)
         for name, tensor in payload.items():
@@ -92,7 +92,9 @@ class TensorIntake:
         key = values, *(self._key_part(name, payload[name]) for name in sorted(payload))
         nbytes = sum(map(byte_size, payload.values()))
         cost = rows * prod(extent)
-        return Form(rows, rows, key, nbytes, extent, cost, outputs, home, plain, signature, values)
+        return InputSpec(
+            rows, rows, key, nbytes, extent, cost, outputs, home, plain, signature, values
+        )
 
     def _check_names(self, payload: dict[str, Tensor], outputs: tuple[str, ...] | None) -> None:
         layout = self._layout

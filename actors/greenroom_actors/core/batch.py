@@ -40,7 +40,7 @@ class Batch(dict[str, Any]):
             for position, request in enumerate(job.requests):
                 filler = job.steps is not None and job.steps[position] is None
                 self._requests.append(None if filler else BatchRequest(job, position, row))
-                row += request.form.rows
+                row += request.spec.rows
         return self._requests
 
 
@@ -60,7 +60,7 @@ class BatchRequest:
         self._position = position
         self._request = request = job.requests[position]
         self._step = step = job.steps[position] if job.steps is not None else None
-        rows = 0 if step is not None and step.rowless else request.form.rows
+        rows = 0 if step is not None and step.rowless else request.spec.rows
         self.rows = slice(first_row, first_row + rows)
 
     @property

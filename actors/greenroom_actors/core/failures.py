@@ -4,7 +4,7 @@ from typing import Any
 
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error, InvalidRequest, QueueFull
-from greenroom_actors.core.request import Form
+from greenroom_actors.core.request import InputSpec
 from greenroom_actors.core.stream import Stream
 
 
@@ -29,10 +29,12 @@ def tell(reply: Any, error: Error) -> None:
         reply.set_exception(error)
 
 
-def over_limit(name: str, config: ModelConfig, form: Form, live: int, live_bytes: int) -> Error:
-    if form.nbytes > config.max_pending_bytes:
+def over_limit(
+    name: str, config: ModelConfig, spec: InputSpec, live: int, live_bytes: int
+) -> Error:
+    if spec.nbytes > config.max_pending_bytes:
         return InvalidRequest(
-            f"The request holds {form.nbytes} bytes, and max_pending_bytes is "
+            f"The request holds {spec.nbytes} bytes, and max_pending_bytes is "
             f"{config.max_pending_bytes}. Send less, or raise the limit."
         )
     return QueueFull(

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Request, Step
+from greenroom_actors.core.request import InputSpec, Request, Step
 
 
 class _Marker(Enum):
@@ -31,16 +31,16 @@ class Job(Struct, eq=False):
     payloads: list[Any]
     record: BatchRecord
     steps: list[Step | None] | None = None  # For sequences; None marks a filler.
-    form: Form | None = None  # Set if it is known that the requests all share one.
+    spec: InputSpec | None = None  # Set if it is known that the requests all share one.
     claim: list[bool] | None = None  # While staged: whoever pops this owns the job.
     dropped: list[Request] | None = None  # Left out by the executor, having ended while staged.
     collected: Any = None
     responses: Any = None  # A streaming model's generator.
     closing: set[int] | None = None  # Positions whose streams the model has finished.
 
-    def forms(self) -> Iterable[Form]:
-        """Each distinct form. Reading the requests costs a thread a cache miss for each."""
-        return (self.form,) if self.form else {request.form for request in self.requests}
+    def specs(self) -> Iterable[InputSpec]:
+        """Each distinct spec. Reading the requests costs a thread a cache miss for each."""
+        return (self.spec,) if self.spec else {request.spec for request in self.requests}
 
     def take(self) -> bool:
         """Claim a staged job. Its thread and the loop may race for it, and only one wins."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.records import BatchRecord, DispatchReason, WaitReason
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 
 
 class Dispatch(Struct, frozen=True, gc=False):
@@ -16,7 +16,7 @@ class Dispatch(Struct, frozen=True, gc=False):
     reason: DispatchReason
     cost: float = 0  # With `padded_cost`, set only where inputs are padded.
     padded_cost: float = 0
-    form: Form | None = None  # Set if it is known that the requests all share one.
+    spec: InputSpec | None = None  # Set if it is known that the requests all share one.
 
 
 class Wait(Struct, frozen=True, gc=False):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from greenroom_actors.core.request import Form
+    from greenroom_actors.core.request import InputSpec
 
 DispatchReason = Literal[
     "full",
@@ -118,6 +118,6 @@ class Refused(Struct, frozen=True, gc=False):
     rows: int
     failure: str
     version: int = 0
-    form: Form | None = None  # None if its inputs were never read.
+    spec: InputSpec | None = None  # None if its inputs were never read.
     priority: int = 0
     timeout_ns: int = 0

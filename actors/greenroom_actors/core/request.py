@@ -23,7 +23,7 @@ SequenceId = str | int
 Signature = tuple[tuple[str, Any, tuple[int, ...]], ...]  # Each input's name, dtype and shape.
 
 
-class Form(Struct, frozen=True, eq=False, gc=False):
+class InputSpec(Struct, frozen=True, eq=False, gc=False):
     """All that scheduling needs to know about a request's inputs. Like requests share one."""
 
     rows: int = 1
@@ -74,7 +74,7 @@ class Step(Struct, eq=False):
     sequence_id: SequenceId
     start: bool
     end: bool
-    form: Form | None  # As admitted. A step with no rows has that of the step before it.
+    spec: InputSpec | None  # As admitted. A step with no rows has that of the step before it.
     rowless: bool = False
     state: Any = None  # The sequence's dict, once the step's turn has come.
     state_before: dict[Any, Any] | None = None
@@ -88,7 +88,7 @@ class Request(Struct, eq=False, gc=False):
 
     number: int
     payload: Any
-    form: Form
+    spec: InputSpec
     reply: Reply | None
     queue: str  # The batcher it waits in, by name.
     arrived_ns: int

@@ -27,7 +27,7 @@ from greenroom_actors.core.failures import Cancelled as Cancelled
 from greenroom_actors.core.failures import describe, over_limit, tell
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import Held, Refused, WaitReason
-from greenroom_actors.core.request import Form, Options, Request, RequestId, SequenceId
+from greenroom_actors.core.request import InputSpec, Options, Request, RequestId, SequenceId
 from greenroom_actors.core.response import Response
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.endpoint.counters import Counters
@@ -127,7 +127,12 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
             self._thread = get_ident()
 
     def admit(
-        self, payload: Any, form: Form, queue: str, options: Options | None, ongoing: bool = False
+        self,
+        payload: Any,
+        spec: InputSpec,
+        queue: str,
+        options: Options | None,
+        ongoing: bool = False,
     ) -> Request:
         """Enter a request in the table, or raise. `ongoing` work is still taken while draining."""
         # The same as asking for the running loop, which costs a system call.
@@ -136,11 +141,11 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
             inner = options is not None and options.parent is not None
             self.check_caller(even_if_closed=ongoing or inner)
         live = self.live
-        live_bytes = self.live_bytes + form.nbytes
+        live_bytes = self.live_bytes + spec.nbytes
         if len(live) >= self._max_requests or live_bytes > self._max_bytes:
-            raise over_limit(self.model_name, self._config, form, len(live), self.live_bytes)
+            raise over_limit(self.model_name, self._config, spec, len(live), self.live_bytes)
         now = clock()
-        request = Request(next(self.numbers), payload, form, create_future(), queue, now, now)
+        request = Request(next(self.numbers), payload, spec, create_future(), queue, now, now)
         if options is not None:
             request.options = options
             if options.request_id is not None or options.stream:
@@ -155,7 +160,7 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
         return request
 
     def refused(
-        self, error: Error, options: Options | None, rows: int = 0, form: Form | None = None
+        self, error: Error, options: Options | None, rows: int = 0, spec: InputSpec | None = None
     ) -> None:
         self.counters.refused[type(error).__name__] += 1
         asked, failure = options or _NO_OPTIONS, describe(error)
@@ -166,7 +171,7 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
             rows,
             failure,
             version=self.version,
-            form=form,
+            spec=spec,
             priority=asked.priority,
             timeout_ns=asked.timeout_ns,
         )
@@ -194,7 +199,7 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
                 continue
             request.reply = request.payload = request.deadline_ns = None
             request.ended_ns = now
-            nbytes += request.form.nbytes
+            nbytes += request.spec.nbytes
             if (options := request.options) is not None:
                 request.step = None
                 self._named.pop(options.request_id, None)

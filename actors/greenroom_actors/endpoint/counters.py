@@ -92,7 +92,7 @@ class Counters(Struct):
                 self._count_stages(request, now_ns)
             return
         self.queue_ns += count * batch.started_ns - arrived_ns
-        self.rows += batch.rows if count == batch.requests else sum([r.form.rows for r in requests])
+        self.rows += batch.rows if count == batch.requests else sum([r.spec.rows for r in requests])
         ran = self.ran
         ran.count += count
         ran.collect_ns += count * (batch.collected_ns - batch.started_ns)
@@ -122,7 +122,7 @@ class Counters(Struct):
             return
         started_ns, collected_ns, computed_ns, split_ns = request.marks_ns()
         self.queue_ns += started_ns - request.arrived_ns
-        self.rows += request.form.rows
+        self.rows += request.spec.rows
         ran = self.ran
         ran.count += 1
         ran.collect_ns += collected_ns - started_ns

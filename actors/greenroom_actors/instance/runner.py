@@ -109,7 +109,7 @@ def drop_ended(job: Job) -> None:
     job.payloads = [payload for payload, keep in zip(job.payloads, live) if keep]
     job.requests = [request for request, keep in zip(job.requests, live) if keep]
     job.record.requests = len(job.requests)
-    job.record.rows = sum(request.form.rows for request in job.requests)
+    job.record.rows = sum(request.spec.rows for request in job.requests)
 
 
 def _put_failures(collected: Collected, results: list[Any]) -> None:

@@ -16,7 +16,7 @@ from greenroom_actors.core.errors import ConfigError, Error, InvalidRequest, Una
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import is_generator
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Form, Options, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, Step
 from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.actor import Instance
@@ -134,11 +134,11 @@ class Scheduler(Actor[Any]):
             for _ in range(warmup.count):
                 try:
                     request = self._warmup_request(
-                        *self.definition.intake.check(warmup.inputs, None)
+                        *self.definition.validator.check(warmup.inputs, None)
                     )
                 except InvalidRequest as error:
                     raise ConfigError(f"A warm-up request is wrong: {error}") from None
-                record = BatchRecord(0, self.name, "warmup", 1, request.form.rows, 0, 0)
+                record = BatchRecord(0, self.name, "warmup", 1, request.spec.rows, 0, 0)
                 yield Job(
                     [request], [request.payload], record, [request.step] if request.step else None
                 )
@@ -245,8 +245,8 @@ class Scheduler(Actor[Any]):
     def give_up(self, error: Exception) -> None:
         self.endpoint.give_up(error)
 
-    def _warmup_request(self, payload: Any, form: Form) -> Request:
-        return Request(0, payload, form, None, self.name, 0, 0)
+    def _warmup_request(self, payload: Any, spec: InputSpec) -> Request:
+        return Request(0, payload, spec, None, self.name, 0, 0)
 
     async def _load(self, wanted: list[Placement], *, any_kept: bool) -> list[Instance]:
         new: list[Instance] = []

@@ -6,20 +6,44 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from greenroom_actors.collector.base import Collector
+from greenroom_actors.collector.host import HostCollector
+from greenroom_actors.collector.layout import BatchLayout
+from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.core.model import InstanceInfo, Model
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.model import InstanceInfo, Model, is_generator
+from greenroom_actors.core.request import InputSpec, Options
 
 
-class Intake(Protocol):
+class InputValidator(Protocol):
     pads: bool  # A batch costs as much as if every request were its longest.
 
-    def check(self, inputs: Any, options: Options | None) -> tuple[Any, Form]:
-        """The payload to queue and its form. Raises InvalidRequest."""
+    def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
+        """The payload to queue and its spec. Raises InvalidRequest."""
 
 
 class ModelDefinition(Struct, frozen=True):
     model: Model
     config: ModelConfig
-    intake: Intake
+    validator: InputValidator
     make_collector: Callable[[Model, InstanceInfo], Collector]
+
+
+def tensor_definition(model: Model, config: ModelConfig) -> ModelDefinition:
+    layout = BatchLayout(config)
+    if layout.padded and not layout.outputs:  # Not checked earlier: `configure` may add them.
+        raise ConfigError(
+            f"Input {next(iter(layout.padded))!r} has a pad_value, so list the outputs too: their "
+            "variable dimensions (-1) say what to trim."
+        )
+    if config.response_cache and is_generator(model.execute):
+        raise ConfigError("A streaming model cannot have a response_cache. Leave it out.")
+
+    def make_collector(copy: Model, instance: InstanceInfo) -> Collector:
+        if instance.device == "cpu":
+            return HostCollector(layout)
+        from greenroom_actors.collector.gpu.collector import DeviceCollector
+
+        return DeviceCollector(layout, copy, instance)
+
+    return ModelDefinition(model, config, TensorValidator(layout), make_collector)

@@ -10,7 +10,7 @@ from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import Model
 from greenroom_actors.instance.placement import placements
 from greenroom_actors.schedulers.generation.collector import StepCollector
-from greenroom_actors.schedulers.generation.handover.intake import HandoverIntake
+from greenroom_actors.schedulers.generation.handover.intake import HandoverValidator
 from greenroom_actors.schedulers.generation.limits import KVCache, Limits, plan_limits
 from greenroom_actors.schedulers.generation.scheduler import GenerationModelDefinition
 from greenroom_actors.schedulers.generation.spec import Codec, ModelSpec
@@ -105,9 +105,9 @@ class LLM:
             or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
         )
         drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
-        intake = HandoverIntake(spec, limits, codec, drafters, identity)
+        validator = HandoverValidator(spec, limits, codec, drafters, identity)
         return GenerationModelDefinition(
-            model, config, intake, lambda *_: StepCollector(spec, limits), limits
+            model, config, validator, lambda *_: StepCollector(spec, limits), limits
         )
 
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Codec]:

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from greenroom.observe.tracefile.moment import Moment
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
 
 Json = dict[str, Any]
@@ -36,7 +36,7 @@ def percentile(ordered: Sequence[int], percent: int) -> int:
     return ordered[len(ordered) * percent // 100]
 
 
-def shapes(form: Form) -> str:
-    if form.signature:
-        return ", ".join(f"{name} {dtype}{list(shape)}" for name, dtype, shape in form.signature)
-    return f"cost {form.cost:g}" if form.extent else ""
+def shapes(spec: InputSpec) -> str:
+    if spec.signature:
+        return ", ".join(f"{name} {dtype}{list(shape)}" for name, dtype, shape in spec.signature)
+    return f"cost {spec.cost:g}" if spec.extent else ""

@@ -128,8 +128,8 @@ def _member(request: Request, batch: BatchRecord) -> Json:
         "key": str(request.number),
         "id": str(request.id),
         "sequence": None if sequence is None else str(sequence),
-        "rows": request.form.rows,
-        "shapes": shapes(request.form),
+        "rows": request.spec.rows,
+        "shapes": shapes(request.spec),
         "priority": request.level,
         "age": (batch.formed_ns - request.arrived_ns) / 1e9,
         "outcome": outcome_of(request),
@@ -167,15 +167,15 @@ def _why_not(
 def _obstacle(
     batch: BatchRecord, members: list[Request], following: Request, settings: Settings | None
 ) -> str:
-    limit, form = settings.max_batch_size if settings else 0, following.form
+    limit, spec = settings.max_batch_size if settings else 0, following.spec
     if batch.reason == "full" or 0 < limit == batch.rows:
         return f"the batch had reached max_batch_size, which is {batch.rows}"
     if batch.reason == "unbatched":
         return _OBSTACLES[batch.reason]
-    if members and form.key != members[0].form.key:
-        return f"it has {shapes(form)}, and the batch has {shapes(members[0].form)}"
-    if 0 < limit < batch.rows + form.size:
-        return f"its {form.rows} rows and the batch's {batch.rows} pass max_batch_size ({limit})"
+    if members and spec.key != members[0].spec.key:
+        return f"it has {shapes(spec)}, and the batch has {shapes(members[0].spec)}"
+    if 0 < limit < batch.rows + spec.size:
+        return f"its {spec.rows} rows and the batch's {batch.rows} pass max_batch_size ({limit})"
     if batch.reason in _OBSTACLES:
         return _OBSTACLES[batch.reason]
     # The delay ran out first, so that is the recorded reason. These are the limits that remain.

@@ -76,7 +76,7 @@ def waterfall(moment: Moment, story: Story | Refused) -> Json:
         "text": str(told),
     }
     if isinstance(story, Refused):
-        return view | {"shapes": shapes(story.form) if story.form else "", "parts": []}
+        return view | {"shapes": shapes(story.spec) if story.spec else "", "parts": []}
     request = story.request
     numbers = iter([batch.number for batch in runs_of(request)])
     parts: list[Json] = [
@@ -92,7 +92,7 @@ def waterfall(moment: Moment, story: Story | Refused) -> Json:
     for step, about in zip(steps_of(moment, request), told.steps):
         start, title = (step.arrived_ns - request.arrived_ns) / 1e9, str(about).splitlines()[0]
         parts.append({"kind": "step", "key": str(step.number)} | _when(start, about.seconds, title))
-    return view | {"shapes": shapes(request.form), "parts": parts}
+    return view | {"shapes": shapes(request.spec), "parts": parts}
 
 
 def _when(start: float, seconds: float, words: object) -> Json:

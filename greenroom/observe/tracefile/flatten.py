@@ -26,7 +26,7 @@ from greenroom.observe.tracefile.format import (
 )
 from greenroom.observe.tracefile.moment import Memory, Moment
 from greenroom_actors.core.records import BatchRecord, Refused, Waited
-from greenroom_actors.core.request import Form, Options, Request
+from greenroom_actors.core.request import InputSpec, Options, Request
 from greenroom_actors.endpoint.history import Story
 from greenroom_runtime.trace import ActorCrashed
 
@@ -85,7 +85,7 @@ class _Tables:
         self.forms: dict[FormEntry, int] = {}
         self.batches: set[BatchRecord] = set()
         self.remembered: set[Request] = set()
-        self._indexes: dict[Form, int] = {}
+        self._indexes: dict[InputSpec, int] = {}
         self._keys: dict[Hashable, int] = {}  # A key may hold a shape tensor's values.
 
     def request(self, request: Request) -> RequestEntry:
@@ -94,7 +94,7 @@ class _Tables:
             number=request.number,
             model=model_key(request.queue),
             queue=request.queue,
-            form=self._form(request.form),
+            form=self._spec(request.spec),
             arrived_ns=request.arrived_ns,
             queued_ns=request.queued_ns,
             ended_ns=request.ended_ns,
@@ -118,7 +118,7 @@ class _Tables:
             at_ns=refusal.at_ns,
             failure=refusal.failure,
             rows=refusal.rows,
-            form=self._form(refusal.form) if refusal.form else None,
+            form=self._spec(refusal.spec) if refusal.spec else None,
             id=refusal.request_id,
             priority=refusal.priority,
             timeout_ns=refusal.timeout_ns,
@@ -155,18 +155,18 @@ class _Tables:
             known_from_ns=story.known_from_ns,
         )
 
-    def _form(self, form: Form) -> int:
-        if (index := self._indexes.get(form)) is None:
+    def _spec(self, spec: InputSpec) -> int:
+        if (index := self._indexes.get(spec)) is None:
             entry = FormEntry(
-                rows=form.rows,
-                size=form.size,
-                key=self._keys.setdefault(form.key, len(self._keys)),
-                nbytes=form.nbytes,
-                extent=form.extent,
-                cost=form.cost,
-                inputs=tuple((name, str(dtype), shape) for name, dtype, shape in form.signature),
+                rows=spec.rows,
+                size=spec.size,
+                key=self._keys.setdefault(spec.key, len(self._keys)),
+                nbytes=spec.nbytes,
+                extent=spec.extent,
+                cost=spec.cost,
+                inputs=tuple((name, str(dtype), shape) for name, dtype, shape in spec.signature),
             )
-            index = self._indexes[form] = self.forms.setdefault(entry, len(self.forms))
+            index = self._indexes[spec] = self.forms.setdefault(entry, len(self.forms))
         return index
 
 

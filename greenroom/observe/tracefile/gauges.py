@@ -20,7 +20,7 @@ from greenroom.observe.tracefile.format import (
     Settings,
     Totals,
 )
-from greenroom_actors.collector.items import ItemIntake
+from greenroom_actors.collector.items import ItemValidator
 from greenroom_actors.config import DynamicBatching, Oldest, QueuePolicy
 from greenroom_actors.core.model import is_async
 from greenroom_actors.endpoint.actor import Endpoint
@@ -91,8 +91,8 @@ def _settings(scheduler: Scheduler) -> Settings:
         instances=len(serving),
         batching=_plain(batching) if batching else None,
         hooks=bool(batching and batching.hooks),
-        pads=definition.intake.pads,
-        function=isinstance(definition.intake, ItemIntake),
+        pads=definition.validator.pads,
+        function=isinstance(definition.validator, ItemValidator),
         on_loop=is_async(definition.model.execute),
         streams=scheduler.streams,
         cache=config.response_cache is not None,

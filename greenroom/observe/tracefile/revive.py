@@ -18,13 +18,13 @@ from greenroom.observe.tracefile.format import (
 )
 from greenroom.observe.tracefile.moment import Memory, Moment
 from greenroom_actors.core.records import BatchRecord, Held, Progress, Refused, Waited, WaitReason
-from greenroom_actors.core.request import Form, Options, Request
+from greenroom_actors.core.request import InputSpec, Options, Request
 from greenroom_actors.endpoint.history import Story
 from greenroom_runtime.trace import ActorCrashed
 
 
-def form_of(entry: FormEntry) -> Form:
-    return Form(**shared_fields(entry, Form), signature=entry.inputs)
+def spec_of(entry: FormEntry) -> InputSpec:
+    return InputSpec(**shared_fields(entry, InputSpec), signature=entry.inputs)
 
 
 def revive(trace: SavedTrace) -> Moment:
@@ -52,7 +52,7 @@ def revive(trace: SavedTrace) -> Moment:
 
 class _Revived:
     def __init__(self, trace: SavedTrace) -> None:
-        self._forms = [form_of(entry) for entry in trace.forms]
+        self._specs = [spec_of(entry) for entry in trace.forms]
         self.batches: dict[int | None, BatchRecord] = {}
         for batch in sorted([*trace.earlier_batches, *trace.batches], key=lambda b: b.number):
             fields = shared_fields(batch, BatchRecord)
@@ -70,7 +70,7 @@ class _Revived:
             at_ns=entry.at_ns,
             rows=entry.rows,
             failure=entry.failure,
-            form=None if entry.form is None else self._forms[entry.form],
+            spec=None if entry.form is None else self._specs[entry.form],
             priority=entry.priority,
             timeout_ns=entry.timeout_ns,
         )
@@ -92,7 +92,7 @@ class _Revived:
     def _request(self, entry: RequestEntry) -> Request:
         number, first = entry.number, self.batches.get(entry.first_batch)
         request = Request(
-            number, None, self._forms[entry.form], None, entry.queue, entry.arrived_ns, 0
+            number, None, self._specs[entry.form], None, entry.queue, entry.arrived_ns, 0
         )
         request.options = Options(request_id=entry.id, **shared_fields(entry, Options))
         request.queued_ns, request.ended_ns = entry.queued_ns, entry.ended_ns

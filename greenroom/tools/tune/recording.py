@@ -16,7 +16,7 @@ from greenroom.observe.tracefile.format import (
     SavedTrace,
     Settings,
 )
-from greenroom.observe.tracefile.revive import form_of
+from greenroom.observe.tracefile.revive import spec_of
 from greenroom.tools.tune.fitting import Measured, fit_service
 from greenroom.tools.tune.service import Service
 from greenroom.tools.tune.simulator import Result, summarize
@@ -144,7 +144,7 @@ def _measured(
 def _arrivals(
     trace: SavedTrace, requests: list[RequestEntry], refusals: list[RefusalEntry]
 ) -> list[Arrival]:
-    forms = [form_of(entry) for entry in trace.forms]
+    forms = [spec_of(entry) for entry in trace.forms]
     calls = [(r.arrived_ns, r.form, r.priority, r.timeout_ns, True) for r in requests]
     calls += [(r.at_ns, r.form or 0, r.priority, r.timeout_ns, False) for r in refusals]
     calls.sort(key=lambda call: call[0])

@@ -22,7 +22,7 @@ def summary(search: Search) -> str:
         if workload.callers
         else f"at {workload.rate:,.0f} a second"
     )
-    by_rows = all(arrival.form.cost == arrival.form.rows for arrival in workload.arrivals)
+    by_rows = all(arrival.spec.cost == arrival.spec.rows for arrival in workload.arrivals)
     unit, digits = ("size", 0) if by_rows else ("cost", 3)
     ends = dict.fromkeys(
         f"{duration(curve.times_ns[at] / 1e9)} at {unit} {round(curve.works[at], digits):g}"

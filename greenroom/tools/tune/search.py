@@ -157,7 +157,7 @@ class Search:
 
     def _try_sizes(self, plain: Setting) -> None:
         """From twice the recorded size down, until they are so small that the queue only grows."""
-        least = max(arrival.form.size for arrival in self.recording.workload.arrivals)
+        least = max(arrival.spec.size for arrival in self.recording.workload.arrivals)
         if len(self.recording.service.curve.works) == 1:  # Nothing says what a batch gains.
             least = plain.size
         powers = (2**power for power in range((2 * plain.size).bit_length()))

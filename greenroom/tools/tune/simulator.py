@@ -8,7 +8,7 @@ from typing import Any, cast
 from msgspec import Struct
 
 from greenroom.tools.tune.service import Service
-from greenroom.tools.tune.stand_in import RecordedIntake, Run, StandIn
+from greenroom.tools.tune.stand_in import RecordedValidator, Run, StandIn
 from greenroom.tools.tune.virtual_time import VirtualLoop
 from greenroom.tools.tune.workload import Workload
 from greenroom_actors.collector.items import ItemCollector
@@ -65,7 +65,7 @@ def summarize(
 async def _serve(config: ModelConfig, workload: Workload, run: Run, pads: bool) -> list[Request]:
     registry = Registry({}, trace_capacity=0)
     definition = ModelDefinition(
-        StandIn(run), config, RecordedIntake(pads), lambda *_: ItemCollector("")
+        StandIn(run), config, RecordedValidator(pads), lambda *_: ItemCollector("")
     )
     callers = _Callers(registry.load_now("replay", definition), workload, run.loop)
     await callers.all_sent
@@ -121,7 +121,7 @@ class _Callers:
         if self._sent == len(self._arrivals):
             self.all_sent.set_result(None)
         try:
-            request = self._submit(arrival.form, arrival.options)
+            request = self._submit(arrival.spec, arrival.options)
         except Error:
             if self._workload.callers:
                 self._think()

@@ -10,17 +10,17 @@ from greenroom.tools.tune.service import Service
 from greenroom.tools.tune.virtual_time import VirtualLoop
 from greenroom_actors.core.job import Done, Job, Outcome
 from greenroom_actors.core.model import Model
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.instance.executors.base import Executor, Role
 
 
-class RecordedIntake:
-    """A request is nothing but its form."""
+class RecordedValidator:
+    """A request is nothing but its spec."""
 
     def __init__(self, pads: bool) -> None:
         self.pads = pads
 
-    def check(self, inputs: Form, options: Options | None) -> tuple[None, Form]:
+    def check(self, inputs: InputSpec, options: Options | None) -> tuple[None, InputSpec]:
         return None, inputs
 
 
@@ -90,7 +90,7 @@ class SimulatedExecutor:
             if not (job := self._jobs.popleft()).take():  # An idle instance has recalled it.
                 continue
             record, curve = job.record, run.service.curve
-            work = record.padded_cost or sum([request.form.cost for request in job.requests])
+            work = record.padded_cost or sum([request.spec.cost for request in job.requests])
             took_ns, stall_ns = run.service.noise.applied(
                 curve.time_ns(work), run.requests, record.requests
             )

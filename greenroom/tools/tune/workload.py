@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 
 
 class Arrival(Struct, frozen=True, gc=False):
     at_ns: int
-    form: Form = Form()
+    spec: InputSpec = InputSpec()
     options: Options | None = None
     same_turn: bool = False  # The loop had not been free since the one before.
 

@@ -9,7 +9,7 @@ from greenroom.triton.python_backend.senders import SenderScheduler
 from greenroom.triton.python_backend.values import InferenceResponse, Tensor, from_triton
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.host import copy_failed
-from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.core.errors import Error, WrongReturn
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.request import Request
@@ -18,7 +18,7 @@ from greenroom_runtime.tensors.host import on_host, send_home
 
 
 class RequestCollector(Collector):
-    def __init__(self, layout: Layout, scheduler: SenderScheduler) -> None:
+    def __init__(self, layout: BatchLayout, scheduler: SenderScheduler) -> None:
         self.layout = layout
         self.scheduler = scheduler
         self.lock = threading.Lock()
@@ -55,15 +55,15 @@ class RequestCollector(Collector):
         """As in Triton, outputs are not checked against the config, and may be left out."""
         if (error := response.error()) is not None:
             return from_triton(error)
-        layout, form, made = self.layout, request.form, respond(request)
+        layout, spec, made = self.layout, request.spec, respond(request)
         arrays = {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
         try:
-            for name, key in layout.wanted(arrays, form.outputs, True):
+            for name, key in layout.wanted(arrays, spec.outputs, True):
                 array = arrays[name].copy()
                 if name in self._reshaped or key != name:
                     array = array.reshape(layout.check_output(name, array.dtype, array.shape))
                 made[key] = (
-                    array if form.home is None or key != name else send_home(array, form.home)
+                    array if spec.home is None or key != name else send_home(array, spec.home)
                 )
         except WrongReturn as wrong:
             return WrongReturn(f"The model {wrong}")

@@ -21,8 +21,8 @@ from greenroom.triton.python_backend.host import Host
 from greenroom.triton.python_backend.modules import ModelModules
 from greenroom.triton.python_backend.requests import ReceivedRequest
 from greenroom.triton.python_backend.senders import DynamicSenders, SenderScheduler, SequenceSenders
-from greenroom_actors.collector.layout import Layout
-from greenroom_actors.collector.validate import TensorIntake
+from greenroom_actors.collector.layout import BatchLayout
+from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.export import triton_config
 from greenroom_actors.core.errors import ConfigError, blame
@@ -147,7 +147,7 @@ class PythonModel(Model):
 
 
 def python_definition(model: PythonModel, config: ModelConfig) -> ModelDefinition:
-    layout = Layout(config)
+    layout = BatchLayout(config)
     schedulers: list[SenderScheduler] = []
 
     def make_scheduler(
@@ -160,7 +160,7 @@ def python_definition(model: PythonModel, config: ModelConfig) -> ModelDefinitio
     return ScheduledModelDefinition(
         model,
         config,
-        TensorIntake(layout),
+        TensorValidator(layout),
         lambda *_: RequestCollector(layout, schedulers[-1]),
         make_scheduler=make_scheduler,
     )

@@ -20,7 +20,7 @@ from greenroom.triton.python_backend.values import (
     checked_tensors,
     to_triton,
 )
-from greenroom_actors.collector.validate import TensorIntake
+from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.core.errors import Error, InvalidRequest
 from greenroom_actors.core.request import Options, Request, SequenceId, Step, make_options
 from greenroom_actors.core.stream import Stream
@@ -114,7 +114,7 @@ class InferenceRequest:
     async def _call(self, streams: bool, thread: int) -> Answer:
         host = self._host
         endpoint = host.registry.find(*self._target)
-        if not isinstance(endpoint.scheduler.definition.intake, TensorIntake):
+        if not isinstance(endpoint.scheduler.definition.validator, TensorValidator):
             raise InvalidRequest(f"Model {endpoint.model_name!r} does not take and give tensors.")
         itself = (endpoint.model_name, endpoint.version) == (host.name, host.version)
         if itself and thread in host.blocking_threads and len(endpoint.scheduler.instances) == 1:
@@ -227,7 +227,7 @@ class ReceivedRequest(InferenceRequest):
         return (self._request.options or _NO_OPTIONS).timeout_ns // 1000
 
     def requested_output_names(self) -> list[str]:
-        return list(self._request.form.outputs or self._collector.layout.outputs)
+        return list(self._request.spec.outputs or self._collector.layout.outputs)
 
     def is_cancelled(self) -> bool:
         return _is_cancelled(self._request)

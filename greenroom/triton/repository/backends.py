@@ -12,10 +12,9 @@ from greenroom.backends.onnx.model import OnnxModel
 from greenroom.triton.python_backend.completion import DEFAULT_BATCHING
 from greenroom.triton.repository.folders import FILE_NAMES, file_inside, listing
 from greenroom.triton.repository.torchscript import read_torch_file
-from greenroom_actors.collector.tensor_model import tensor_definition
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import ConfigError
-from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_actors.schedulers.definition import ModelDefinition, tensor_definition
 
 if TYPE_CHECKING:
     from greenroom.api.engine import Engine

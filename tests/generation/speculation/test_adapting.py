@@ -8,7 +8,7 @@ import pytest
 import greenroom as gr
 from generation.scripted import Bytes, greedy
 from greenroom_actors.core.records import Progress
-from greenroom_actors.schedulers.generation.intake import Call, GenerationIntake
+from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
 from greenroom_actors.schedulers.generation.limits import plan_limits
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
 from greenroom_actors.schedulers.generation.spec import ModelSpec
@@ -155,8 +155,8 @@ def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_no
 
 class Joiner:
     def __init__(self, policy, prompt, tree=None, new=20):
-        intake = GenerationIntake(SPEC, policy.cache.limits, Bytes())
-        slot = intake.make_slot(Call(prompt, greedy(new)))
+        validator = GenerationValidator(SPEC, policy.cache.limits, Bytes())
+        slot = validator.make_slot(Call(prompt, greedy(new)))
         if tree is not None:
             slot.drafting = Drafting(Speculation(), None, tree, range(len(tree)))
         self.payload = Generation(slot, Progress(0, len(prompt)), streams=False)

@@ -15,7 +15,7 @@ from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.gather import Copier
 from greenroom_actors.collector.gpu.inputs import MEMORY_TYPES, BatchInputs, Supplier
 from greenroom_actors.collector.gpu.outputs import BatchOutputs
-from greenroom_actors.collector.layout import Layout
+from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.collector.splitting import split_returned
 from greenroom_actors.core.batch import make_batch
 from greenroom_actors.core.errors import ConfigError, DeviceLost, Error
@@ -84,7 +84,7 @@ class _Resources:
 class DeviceCollector(Collector):
     waits = True
 
-    def __init__(self, layout: Layout, model: Model, instance: InstanceInfo) -> None:
+    def __init__(self, layout: BatchLayout, model: Model, instance: InstanceInfo) -> None:
         self._memory = _allowed_memory(model)
         if "device" in self._memory and (problem := framework.problem()):
             raise ConfigError(f"A model on {instance.device} gets torch tensors, but {problem}")

@@ -9,7 +9,7 @@ import greenroom_kernels as cuda
 from greenroom_actors.collector.batch_inputs import make_batch_input
 from greenroom_actors.collector.gather import Copier, coalesced, pad_into
 from greenroom_actors.collector.host import copy_failed
-from greenroom_actors.collector.layout import Layout, Shape
+from greenroom_actors.collector.layout import BatchLayout, Shape
 from greenroom_actors.core.errors import Error, WrongReturn
 from greenroom_runtime.tensors.gpu import DeviceTensor, Transfer
 from greenroom_runtime.tensors.gpu.transfer import EVERY_REQUEST, buffers_of
@@ -56,7 +56,7 @@ class BatchInputs:
     ready: cuda.Event
 
     def __init__(
-        self, layout: Layout, memory: tuple[str, ...], copier: Copier, transfer: Transfer
+        self, layout: BatchLayout, memory: tuple[str, ...], copier: Copier, transfer: Transfer
     ) -> None:
         self.transfer = transfer
         self.awaits_destinations = False

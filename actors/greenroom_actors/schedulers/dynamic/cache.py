@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from greenroom_actors.core.request import Form, Request
+from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import Array, Tensor, as_bytes, as_tensor, byte_size, send_home
 
@@ -56,13 +56,13 @@ class Cache:
         self.nbytes = 0
 
 
-def cache_key(payload: Mapping[str, Tensor], form: Form, salt: bytes) -> bytes | None:
+def cache_key(payload: Mapping[str, Tensor], spec: InputSpec, salt: bytes) -> bytes | None:
     """None for a request that is too large to hash, or has tensors that are not host arrays."""
-    if not form.plain or form.nbytes > MAX_HASHED_BYTES:
+    if not spec.plain or spec.nbytes > MAX_HASHED_BYTES:
         return None
     names = sorted(payload)
     shapes = [(name, payload[name].dtype.name, payload[name].shape) for name in names]
-    digest = hashlib.sha256(repr((shapes, form.outputs and sorted(form.outputs), salt)).encode())
+    digest = hashlib.sha256(repr((shapes, spec.outputs and sorted(spec.outputs), salt)).encode())
     for name in names:
         array = payload[name]
         assert isinstance(array, np.ndarray)
@@ -79,5 +79,5 @@ def copy_outputs(response: Response) -> Outputs:
 
 
 def respond_from(outputs: Outputs, request: Request) -> Response:
-    home = request.form.home
+    home = request.spec.home
     return respond(request, {name: send_home(a.copy(), home) for name, a in outputs.items()})

@@ -107,8 +107,8 @@ class LatencyPolicy(DynamicPolicy):
         self.queue.add(request)
 
     def _alone_ns(self, request: Request) -> float:
-        form = request.form
-        return self.curve.estimate_ns(form.cost if self._selector.pads else form.rows)
+        spec = request.spec
+        return self.curve.estimate_ns(spec.cost if self._selector.pads else spec.rows)
 
     def _last_start_ns(self, request: Request) -> int:
         due_ns, alone_ns = request.arrived_ns + self._target_ns, self._alone_ns(request)
@@ -123,21 +123,21 @@ class LatencyPolicy(DynamicPolicy):
         from_ns = now_ns - self._target_ns
         slacks: list[float] = [request.arrived_ns - from_ns for request in requests]
         plain = self.queue.in_arrival_order
-        form, alone_ns = None, 0.0
+        spec, alone_ns = None, 0.0
         for at, request in enumerate(requests):
-            if request.form is not form:
-                form, alone_ns = request.form, self._alone_ns(request)
+            if request.spec is not spec:
+                spec, alone_ns = request.spec, self._alone_ns(request)
             if slacks[at] < alone_ns - 1 or not (plain or self.queue.is_fresh(request)):
                 slacks[at] = inf
         return slacks
 
     def _works(self, requests: list[Request]) -> list[float]:
         """The work in each front part of a batch, as `observe` will measure it."""
-        works: list[float] = list(accumulate([request.form.rows for request in requests]))
+        works: list[float] = list(accumulate([request.spec.rows for request in requests]))
         if self._selector.pads:
-            extent = requests[0].form.extent
+            extent = requests[0].spec.extent
             for at, request in enumerate(requests):
-                extent = tuple(map(max, extent, request.form.extent))
+                extent = tuple(map(max, extent, request.spec.extent))
                 works[at] *= prod(extent)
         return works
 
@@ -159,7 +159,7 @@ class LatencyPolicy(DynamicPolicy):
             return self._give_up(choice, choice[0].level, now_ns, None)
         if choice < len(requests):
             part = requests[:choice]
-            return self._dispatch(part, sum([r.form.size for r in part]), "latency_target")
+            return self._dispatch(part, sum([r.spec.size for r in part]), "latency_target")
         reason = "full" if candidate.size == self._max_size else candidate.closed
         if reason or draining:
             return self._dispatch(requests, candidate.size, reason or "draining")
@@ -173,7 +173,7 @@ class LatencyPolicy(DynamicPolicy):
         """How many to run, or who must go first. The lists describe each front part."""
         requests, pads = candidate.requests, self._selector.pads
         times = self._times_ns(works)
-        costs = list(accumulate([r.form.cost if pads else r.form.rows for r in requests]))
+        costs = list(accumulate([r.spec.cost if pads else r.spec.rows for r in requests]))
         fit = max(bisect_right(range(len(times)), 0.0, key=lambda at: times[at] - slacks[at]), 1)
         sure = fit
         while sure > 1 and self._worst_ns(works[sure - 1], times[sure - 1]) > slacks[sure - 1]:
@@ -231,9 +231,9 @@ class LatencyPolicy(DynamicPolicy):
         """The slack of those that are due: in the candidate, or near enough to take a place."""
         requests = candidate.requests
         if len(requests) < len(self):
-            key, level = requests[0].form.key, max([request.level for request in requests])
+            key, level = requests[0].spec.key, max([request.level for request in requests])
             front = islice(self.queue, _LOOK_AHEAD_BATCHES * self._max_size)
-            requests = requests + [r for r in front if r.form.key == key and r.level <= level]
+            requests = requests + [r for r in front if r.spec.key == key and r.level <= level]
         slacks = self._slacks_ns(requests, now_ns)
         return {request: slack for request, slack in zip(requests, slacks) if slack != inf}
 

@@ -12,7 +12,7 @@ from greenroom_actors.collector.items import ANY_ITEM, ITEM
 from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
 from greenroom_actors.core.errors import Error, InvalidRequest, WrongLoop, copies
 from greenroom_actors.core.job import NOT_RUN, Job
-from greenroom_actors.core.request import Form, Options, Request, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, Step
 from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.actor import Instance
@@ -70,11 +70,11 @@ class DynamicScheduler(Scheduler):
         config, batching = self.config, batching_of(self.config)
         self.cache = Cache(config.response_cache.max_bytes) if config.response_cache else None
         self._admission = Admission(batching)
-        self._check = None if definition.intake is ANY_ITEM else definition.intake.check
+        self._check = None if definition.validator is ANY_ITEM else definition.validator.check
         self._batcher = (SheddingBatcher if batching.latency_target else Batcher)(
             f"{self.name}/batcher",
             self,
-            partial(make_policy, config, definition.intake.pads),
+            partial(make_policy, config, definition.validator.pads),
             ordered=batching.preserve_ordering,
         )
         self.batchers.append(self._batcher)
@@ -83,16 +83,16 @@ class DynamicScheduler(Scheduler):
         )
 
     def submit(self, inputs: Any, options: Options | None) -> Request:
-        batcher, check, form = self._batcher, self._check, None
+        batcher, check, spec = self._batcher, self._check, None
         try:
-            payload, form = (inputs, ITEM) if check is None else check(inputs, options)
+            payload, spec = (inputs, ITEM) if check is None else check(inputs, options)
             if not self._unconditional or self.broken or (options and _asks_more(options)):
-                return self._submit_checked(payload, form, options)
-            request = self.endpoint.admit(payload, form, batcher.name, options)
+                return self._submit_checked(payload, spec, options)
+            request = self.endpoint.admit(payload, spec, batcher.name, options)
         except WrongLoop:
             raise  # From another thread, even counting the refusal would be a race.
         except Error as error:
-            self.endpoint.refused(error, options, form.rows if form else 0, form)
+            self.endpoint.refused(error, options, spec.rows if spec else 0, spec)
             raise
         add = batcher.policy.add  # `enqueue`, without the call.
         add(request)
@@ -190,7 +190,7 @@ class DynamicScheduler(Scheduler):
     def _detach(self, instance: Instance) -> None:
         instance.retiring, instance.stages = True, False
 
-    def _submit_checked(self, payload: Any, form: Form, options: Options | None) -> Request:
+    def _submit_checked(self, payload: Any, spec: InputSpec, options: Options | None) -> Request:
         endpoint, admission, batcher, cache = (
             self.endpoint,
             self._admission,
@@ -203,12 +203,12 @@ class DynamicScheduler(Scheduler):
                 f"Model {endpoint.model_name!r} has no sequence_batching, so it takes no "
                 "sequence_id, start or end."
             )
-        admission.check_cost(form)
+        admission.check_cost(spec)
         level = admission.level(options)
         if options is not None and (ignored := admission.ignored(level, options)):
             self.warn_once(ignored)
         began_ns = self.supervisor.clock.now() if cache else 0
-        key = cache_key(payload, form, options.cache_salt if options else b"") if cache else None
+        key = cache_key(payload, spec, options.cache_salt if options else b"") if cache else None
         cached = cache.get(key) if cache and key else None
         flight = cache.flights.get((key, level)) if cache and key else None
         if cached is None and flight is None:
@@ -216,7 +216,7 @@ class DynamicScheduler(Scheduler):
         if key and cached is None:
             # The answer is stored under this key, so the caller must not be able to change them.
             payload = {name: array.copy() for name, array in payload.items()}
-        request = endpoint.admit(payload, form, batcher.name, options)
+        request = endpoint.admit(payload, spec, batcher.name, options)
         request.level = level
         if batcher.order is not None:
             batcher.order.enter(request)

@@ -88,17 +88,17 @@ class EnsembleScheduler(Scheduler):
             raise ConfigError("An ensemble has no instances. Update the models of its steps.")
 
     def submit(self, inputs: Any, options: Options | None) -> Request:
-        endpoint, asked, form = self.endpoint, options or _PLAIN, None
+        endpoint, asked, spec = self.endpoint, options or _PLAIN, None
         try:
-            payload, form = self.definition.intake.check(inputs, options)
+            payload, spec = self.definition.validator.check(inputs, options)
             self.check_options(options)
             if asked.sequence_id or asked.start or asked.end:
                 self._check_sequence(asked)
-            request = endpoint.admit(payload, form, self.name, options)
+            request = endpoint.admit(payload, spec, self.name, options)
         except WrongLoop:
             raise
         except Error as error:
-            endpoint.refused(error, options, form.rows if form else 0, form)
+            endpoint.refused(error, options, spec.rows if spec else 0, spec)
             raise
         request.level = asked.priority
         inner = replace(
@@ -109,7 +109,7 @@ class EnsembleScheduler(Scheduler):
             stream=False,
             parent=request.number,
         )
-        run = self._runs[request] = Run(request, self._plan(form.outputs), inner)
+        run = self._runs[request] = Run(request, self._plan(spec.outputs), inner)
         if asked.sequence_id:
             (turns := self._turns.setdefault(asked.sequence_id, deque())).append(run)
             if len(turns) > 1:
@@ -288,14 +288,14 @@ class EnsembleScheduler(Scheduler):
     def _respond(
         self, request: Request, tensors: Mapping[str, Any], *, shared: bool = False
     ) -> Response | Error:
-        response, form = respond(request), request.form
-        for spec in self.config.outputs:
-            if spec.name in tensors and (form.outputs is None or spec.name in form.outputs):
+        response, spec = respond(request), request.spec
+        for output in self.config.outputs:
+            if output.name in tensors and (spec.outputs is None or output.name in spec.outputs):
                 try:
-                    array = on_host(tensors[spec.name])
-                    if spec.name in self._otherwise_batched:
-                        array = with_rank(array, spec, self.config.max_batch_size)
-                    response[spec.name] = send_home(array.copy() if shared else array, form.home)
+                    array = on_host(tensors[output.name])
+                    if output.name in self._otherwise_batched:
+                        array = with_rank(array, output, self.config.max_batch_size)
+                    response[output.name] = send_home(array.copy() if shared else array, spec.home)
                 except Exception as error:
                     return copy_failed("An output", error)
         return response

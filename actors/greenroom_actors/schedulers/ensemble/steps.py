@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greenroom_actors.collector.validate import TensorIntake
+from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import EnsembleStep, ModelConfig
 from greenroom_actors.core.errors import (
     Error,
@@ -65,7 +65,7 @@ class StepModels:
             raise ValueError("its steps lead back to itself")
         schedulers = [self.endpoint(step).scheduler for step in steps]
         for step, scheduler in zip(steps, schedulers):
-            if not isinstance(scheduler.definition.intake, TensorIntake):
+            if not isinstance(scheduler.definition.validator, TensorValidator):
                 raise ValueError(f"{step.model_name!r} does not take and give tensors")
         check_fit(self._config, [scheduler.config for scheduler in schedulers])
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
 from greenroom_actors.schedulers.generation.kv_cache.prefixes import PrefixKeys
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -44,7 +44,7 @@ class Call(Struct, frozen=True):
     chat: bool = False  # Its token ids were made from chat messages.
 
 
-class GenerationIntake:
+class GenerationValidator:
     pads = False
 
     def __init__(
@@ -55,7 +55,7 @@ class GenerationIntake:
         self._drafters = drafters
         self.codec = codec
 
-    def check(self, inputs: Call, options: Options | None) -> tuple[Call, Form]:
+    def check(self, inputs: Call, options: Options | None) -> tuple[Call, InputSpec]:
         """The checks that take no time. `make_slot` does the rest."""
         call, limits = inputs, self._limits
         if not isinstance(call.sampling, Sampling):
@@ -74,11 +74,11 @@ class GenerationIntake:
         parts = call.prompt, call.sampling.logit_bias, call.sampling.json_schema, *extras
         if options is not None and options.cache_salt:
             call = replace(call, cache_salt=options.cache_salt)
-        return call, Form(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
+        return call, InputSpec(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
 
-    def work_bytes(self, call: Call, form: Form) -> int:
+    def work_bytes(self, call: Call, spec: InputSpec) -> int:
         """Its size for the tokenizer stage. Even a short schema can be slow to compile."""
-        return form.nbytes + (0 if call.sampling.json_schema is None else LARGE_BYTES)
+        return spec.nbytes + (0 if call.sampling.json_schema is None else LARGE_BYTES)
 
     def is_quick(self, call: Call) -> bool:
         """Whether `make_slot` has so little to do that it may run on the event loop."""

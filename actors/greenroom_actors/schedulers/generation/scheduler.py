@@ -11,7 +11,7 @@ from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.core.errors import Error, Unavailable, WrongLoop
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord, Progress, WaitReason
-from greenroom_actors.core.request import Form, Options, Request, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, Step
 from greenroom_actors.core.response import Response, respond
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.endpoint.actor import Endpoint
@@ -21,7 +21,7 @@ from greenroom_actors.instance.rate_limiter import Limiter
 from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_actors.schedulers.dynamic.scheduler import batching_of
-from greenroom_actors.schedulers.generation.intake import Call, GenerationIntake
+from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.output.results import Beam, Completion, Usage
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
@@ -69,8 +69,8 @@ class GenerationScheduler(Scheduler):
         super().__init__(endpoint, definition, limiter)
         batching = batching_of(self.config)
         self.limits = definition.limits
-        self._intake = cast(GenerationIntake, definition.intake)
-        self.codec = self._intake.codec
+        self._validator = cast(GenerationValidator, definition.validator)
+        self.codec = self._validator.codec
         self._admission = Admission(batching)
         make_policy = partial(GenerationPolicy, self.limits, to_ns(batching.priority_aging or 0))
         self._batcher = StepBatcher(f"{self.name}/steps", self, make_policy, stateful=True)
@@ -93,13 +93,13 @@ class GenerationScheduler(Scheduler):
         try:
             endpoint.check_caller()
             self.check_options(options)
-            call, form = self._intake.check(inputs, options)
+            call, spec = self._validator.check(inputs, options)
             level = admission.level(options)
             admission.check_room(level, self._waiting_at(level))
             # Behind the small ones that are being tokenized, so that arrivals keep their order.
-            quick = not self._tokenizer.has_small and self._intake.is_quick(call)
-            slot = self._intake.make_slot(call) if quick else None
-            request = endpoint.admit(None, form, self._batcher.name, options)
+            quick = not self._tokenizer.has_small and self._validator.is_quick(call)
+            slot = self._validator.make_slot(call) if quick else None
+            request = endpoint.admit(None, spec, self._batcher.name, options)
         except WrongLoop:
             raise
         except Error as error:
@@ -110,7 +110,7 @@ class GenerationScheduler(Scheduler):
             endpoint.set_deadline(request, request.arrived_ns + timeout_ns)
         if slot is None:
             endpoint.hold(request, "tokenizing")
-            self._tokenizer.add(request, call, self._intake.work_bytes(call, form))
+            self._tokenizer.add(request, call, self._validator.work_bytes(call, spec))
         else:
             self._enqueue(request, slot)
         return request
@@ -166,9 +166,9 @@ class GenerationScheduler(Scheduler):
 
     def warmup_jobs(self) -> Iterator[Job]:
         """One step, planned apart so that it leaves nothing in the cache's books."""
-        generation = Generation(self._intake.trial_slot(), Progress(0, 0), streams=False)
+        generation = Generation(self._validator.trial_slot(), Progress(0, 0), streams=False)
         policy = GenerationPolicy(self.limits)
-        policy.add(request := self._warmup_request(generation, Form()))
+        policy.add(request := self._warmup_request(generation, InputSpec()))
         policy.decide(0, draining=False)
         yield Job([request], [generation], BatchRecord(0, self.name, "warmup", 1, 1, 0, 0))
 
@@ -194,7 +194,7 @@ class GenerationScheduler(Scheduler):
         return self.policy.queue.count_at(level) + self._tokenizer.count_at(level)
 
     def _tokenize(self, calls: list[Call]) -> list[Slot]:
-        return [self._intake.make_slot(call) for call in calls]
+        return [self._validator.make_slot(call) for call in calls]
 
     def _enqueue(self, request: Request, slot: Slot) -> None:
         progress = Progress(request.number, len(slot.prompt) + slot.source_length)

@@ -38,8 +38,8 @@ class DirectPolicy:
                 return Wait("slot_utilization", due_ns)
             reason = "delay_expired" if now_ns >= due_ns else "draining"
         first = min(ready, key=ready.__getitem__)
-        key = first.form.key
-        taken = {slot: request for request, slot in ready.items() if request.form.key == key}
+        key = first.spec.key
+        taken = {slot: request for request, slot in ready.items() if request.spec.key == key}
         rows = max(taken) + 1
         if len(taken) == self._slot_count:
             reason = "full"

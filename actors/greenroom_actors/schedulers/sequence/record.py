@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, field
 
-from greenroom_actors.core.request import Form, Request, SequenceId
+from greenroom_actors.core.request import InputSpec, Request, SequenceId
 from greenroom_runtime.tensors.host import Array, Tensor
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Sequence(Struct, eq=False):
     held_back: Request | None = None  # Its last step, where order is preserved.
     batcher: Batcher | None = None
     slot: int = -1
-    last_form: Form | None = None
+    last_spec: InputSpec | None = None
     last_reply_ns: int = 0
     seen: bool = False  # By the model, which is then owed a `release`.
     restart_released: asyncio.Future[None] | None = None

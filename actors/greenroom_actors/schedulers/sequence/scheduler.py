@@ -20,7 +20,7 @@ from greenroom_actors.core.errors import (
 )
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.policy import Policy
-from greenroom_actors.core.request import Form, Options, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, Step
 from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.actor import Instance
@@ -81,29 +81,30 @@ class SequenceScheduler(Scheduler):
         resume: Snapshot | None = None,
     ) -> Request:
         """A caller that holds its `sequence` passes it, in place of looking up its id."""
-        form = None
+        spec = None
         try:
             if inputs is NO_ROWS:
-                payload, form = None, Form(rows=0, outputs=options.outputs if options else None)
-                check_output_names(form.outputs, [spec.name for spec in self.config.outputs])
+                payload = None
+                spec = InputSpec(rows=0, outputs=options.outputs if options else None)
+                check_output_names(spec.outputs, [output.name for output in self.config.outputs])
             else:
-                payload, form = self.definition.intake.check(inputs, options)
-            if form.rows > 1:
+                payload, spec = self.definition.validator.check(inputs, options)
+            if spec.rows > 1:
                 raise InvalidRequest(
-                    f"A sequence step has one row, but this one has {form.rows}. Send them as "
+                    f"A sequence step has one row, but this one has {spec.rows}. Send them as "
                     "separate steps."
                 )
             if self.broken or self.streams:
                 self.check_options(options)
             if sequence is None or options is None:
-                return self._submit_by_id(payload, form, options or Options(), held, resume)
+                return self._submit_by_id(payload, spec, options or Options(), held, resume)
             if sequence.closed:
                 self.roster.check_open(sequence)
-            return self._add_step(sequence, payload, form, options, False, options.end)
+            return self._add_step(sequence, payload, spec, options, False, options.end)
         except WrongLoop:
             raise
         except Error as error:
-            self.endpoint.refused(error, options, form.rows if form else 0)
+            self.endpoint.refused(error, options, spec.rows if spec else 0)
             raise
 
     def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
@@ -245,14 +246,14 @@ class SequenceScheduler(Scheduler):
         )
         return DynamicPolicy(self.config.max_batch_size, batching, False, stateful=True)
 
-    def _warmup_request(self, payload: Any, form: Form) -> Request:
-        request = super()._warmup_request(payload, form)
-        request.step = step = Step(None, sequence_id := self.new_id(), True, True, form, state={})
+    def _warmup_request(self, payload: Any, spec: InputSpec) -> Request:
+        request = super()._warmup_request(payload, spec)
+        request.step = step = Step(None, sequence_id := self.new_id(), True, True, spec, state={})
         self.inputs.complete(request, step, self.inputs.id_tensor(sequence_id), self.inputs.initial)
         return request
 
     def _submit_by_id(
-        self, payload: Any, form: Form, options: Options, held: bool, resume: Snapshot | None
+        self, payload: Any, spec: InputSpec, options: Options, held: bool, resume: Snapshot | None
     ) -> Request:
         roster = self.roster
         sequence_id, start, closes = options.sequence_id, options.start, options.end
@@ -266,7 +267,7 @@ class SequenceScheduler(Scheduler):
                 )
             sequence_id, start, closes = self.new_id(), True, True
         if not start:
-            return self._add_step(roster.find(sequence_id), payload, form, options, False, closes)
+            return self._add_step(roster.find(sequence_id), payload, spec, options, False, closes)
         owner = self.endpoint.scheduler_for(sequence_id)
         latest = owner.roster.latest if isinstance(owner, SequenceScheduler) else {}
         before = latest.get(sequence_id)
@@ -274,7 +275,7 @@ class SequenceScheduler(Scheduler):
             if held:
                 raise InvalidRequest(f"Sequence {sequence_id!r} is in use. Choose another id.")
             if owner is self:
-                return self._add_step(before, payload, form, options, True, closes)
+                return self._add_step(before, payload, spec, options, True, closes)
         waiting = len(roster.slots.backlog)
         if waiting >= self.settings.max_backlog and roster.slots.best_place() is None:
             raise QueueFull(
@@ -288,10 +289,10 @@ class SequenceScheduler(Scheduler):
             rows = (1,) if self.config.max_batch_size else ()
             sequence.tensors = {n: t.reshape(*rows, *t.shape) for n, t in resume.tensors.items()}
             sequence.state, signature = resume.state, resume.signature
-            sequence.last_form = Form(
+            sequence.last_spec = InputSpec(
                 key=signature, signature=signature, shape_values=resume.shape_values
             )
-        request = self._add_step(sequence, payload, form, options, resume is None, closes)
+        request = self._add_step(sequence, payload, spec, options, resume is None, closes)
         if before is not None:
             before.scheduler.roster.close(before, "restarted")  # If it is open, in an earlier load.
         return request
@@ -300,18 +301,18 @@ class SequenceScheduler(Scheduler):
         self,
         sequence: Sequence,
         payload: Any,
-        form: Form,
+        spec: InputSpec,
         options: Options,
         start: bool,
         closes: bool,
     ) -> Request:
         roster, endpoint = self.roster, self.endpoint
         known = sequence.batcher is not None or sequence in roster.sequences
-        request = endpoint.admit(payload, form, self.name, options, known and not start)
+        request = endpoint.admit(payload, spec, self.name, options, known and not start)
         if payload is not None:
-            sequence.last_form = form
+            sequence.last_spec = spec
         rowless = payload is None
-        request.step = Step(sequence, sequence.id, start, options.end, sequence.last_form, rowless)
+        request.step = Step(sequence, sequence.id, start, options.end, sequence.last_spec, rowless)
         if closes:
             sequence.closed = "ended"
         if roster.reaper.idle:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.core.request import Form, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Request, SequenceId, Step
 from greenroom_actors.schedulers.sequence.initial_state import initial_state
 from greenroom_runtime.tensors.dtypes import numpy_type
 from greenroom_runtime.tensors.host import Array, Tensor, filled
 
-_MAX_FORMS = 1024
+_MAX_SPECS = 1024
 
 
 class StepInputs:
@@ -46,7 +46,7 @@ class StepInputs:
         }
         self._shapes_vary = any(-1 in spec.dims for spec in sequences.state)
         rows = (1,) if self._batched else ()
-        self._declared = Form(
+        self._declared = InputSpec(
             key="no inputs yet",
             signature=tuple(
                 (s.name, numpy_type(s.data_type), (*rows, *(max(size, 0) for size in s.dims)))
@@ -54,8 +54,8 @@ class StepInputs:
                 if not s.optional and not s.is_shape_tensor
             ),
         )
-        self._forms: dict[tuple[Any, ...], Form] = {}
-        self._filler: tuple[Form, Request] | None = None
+        self._specs: dict[tuple[Any, ...], InputSpec] = {}
+        self._filler: tuple[InputSpec, Request] | None = None
 
     @property
     def ids_are_text(self) -> bool:
@@ -89,8 +89,8 @@ class StepInputs:
     def complete(
         self, request: Request, step: Step, id_tensor: Array | None, state: dict[str, Tensor]
     ) -> None:
-        """Give a step, whose turn has come, the payload and form with which it is batched."""
-        form = step.form or self._declared
+        """Give a step, whose turn has come, the payload and spec with which it is batched."""
+        spec = step.spec or self._declared
         ready = not (step.rowless and self._direct)
         added: dict[str, Any] = self._flags[step.start, step.end, ready] | state
         if self._id is not None:
@@ -101,48 +101,48 @@ class StepInputs:
         shapes = tuple([tensor.shape for tensor in state.values()]) if self._shapes_vary else ()
         if step.rowless:
             rows = int(self._direct or not self._batched)  # With Direct, its slot keeps its row.
-            inputs = _blank(form, rows if self._batched else 0)
+            inputs = _blank(spec, rows if self._batched else 0)
             if not rows:
                 added = {name: filled((0, *t.shape[1:]), t.dtype) for name, t in added.items()}
             request.payload = inputs | added
-            key = (form.key, shapes) if shapes else form.key
-            request.form = replace(
-                form,
+            key = (spec.key, shapes) if shapes else spec.key
+            request.spec = replace(
+                spec,
                 rows=rows,
                 key=key,
                 nbytes=0,
                 cost=0,
-                outputs=request.form.outputs,
+                outputs=request.spec.outputs,
                 plain=plain,
             )
             return
         request.payload = request.payload | added
-        request.form = self._with_state(form, shapes, plain) if shapes or not plain else form
+        request.spec = self._with_state(spec, shapes, plain) if shapes or not plain else spec
 
     def filler_like(self, request: Request) -> Request:
         """A row of zeros in the shapes of a step, with every control false."""
-        if self._filler is None or self._filler[0] is not request.form:
+        if self._filler is None or self._filler[0] is not request.spec:
             payload = {name: filled(t.shape, t.dtype) for name, t in request.payload.items()}
-            payload |= _blank(request.form, 1) | self._flags[False, False, False]
-            filler = Request(0, payload, Form(key=request.form.key), None, "", 0, 0)
-            self._filler = request.form, filler
+            payload |= _blank(request.spec, 1) | self._flags[False, False, False]
+            filler = Request(0, payload, InputSpec(key=request.spec.key), None, "", 0, 0)
+            self._filler = request.spec, filler
         return self._filler[1]
 
-    def _with_state(self, form: Form, shapes: tuple[Any, ...], plain: bool) -> Form:
-        if (made := self._forms.get((form, shapes, plain))) is None:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            key = (form.key, shapes) if shapes else form.key
-            made = replace(form, key=key, plain=plain and form.plain)
-            self._forms[form, shapes, plain] = made
+    def _with_state(self, spec: InputSpec, shapes: tuple[Any, ...], plain: bool) -> InputSpec:
+        if (made := self._specs.get((spec, shapes, plain))) is None:
+            if len(self._specs) >= _MAX_SPECS:
+                self._specs.clear()
+            key = (spec.key, shapes) if shapes else spec.key
+            made = replace(spec, key=key, plain=plain and spec.plain)
+            self._specs[spec, shapes, plain] = made
         return made
 
 
-def _blank(form: Form, rows: int) -> dict[str, Array]:
-    values = dict(form.shape_values)
+def _blank(spec: InputSpec, rows: int) -> dict[str, Array]:
+    values = dict(spec.shape_values)
     return {
         name: np.array(values[name], dtype).reshape(shape)
         if name in values
         else filled((rows, *shape[1:]), dtype)
-        for name, dtype, shape in form.signature
+        for name, dtype, shape in spec.signature
     }

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.core.request import Form, Options
+from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
 from greenroom_actors.schedulers.generation.draws import Drawn
 from greenroom_actors.schedulers.generation.handover.cells import count_cells
@@ -23,14 +23,14 @@ from greenroom_actors.schedulers.generation.handover.format import (
     damaged,
     unpack,
 )
-from greenroom_actors.schedulers.generation.intake import Call, GenerationIntake
+from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
 from greenroom_actors.schedulers.generation.spec import Codec, Drafters, ModelSpec
 from greenroom_actors.schedulers.generation.state import Slot
 
 
-class HandoverIntake(GenerationIntake):
+class HandoverValidator(GenerationValidator):
     """`identity` tells the model from others. It is complete once the weights have loaded."""
 
     def __init__(
@@ -44,7 +44,7 @@ class HandoverIntake(GenerationIntake):
         super().__init__(spec, limits, codec, drafters)
         self._identity = identity
 
-    def check(self, inputs: Call, options: Options | None) -> tuple[Call, Form]:
+    def check(self, inputs: Call, options: Options | None) -> tuple[Call, InputSpec]:
         if isinstance(handover := inputs.prompt, bytes):
             raise InvalidRequest(
                 "The prompt is bytes. Decode it if it is text, or pass gr.Handover(data) if it "
@@ -65,8 +65,8 @@ class HandoverIntake(GenerationIntake):
                 "A Handover holds its whole request. Give sampling, cache_salt, decoder_prompt "
                 "and cross_attention_mask to prefill, and leave them out here."
             )
-        call, form = super().check(inputs, options)
-        return call, Form(nbytes=form.nbytes + len(handover.data))
+        call, spec = super().check(inputs, options)
+        return call, InputSpec(nbytes=spec.nbytes + len(handover.data))
 
     def make_slot(self, call: Call) -> Slot:
         if isinstance(call.prompt, Handover):
