@@ -11,8 +11,8 @@ from generation.scripted import greedy
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
 from greenroom.backends.hf.attention.metadata import Context, LayerCache
 from greenroom.backends.hf.attention.pytorch import TorchAttention
+from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.attention import NativeAttention
-from greenroom.backends.hf.native.library import load_kernels
 from greenroom.backends.hf.native.linear import PanelLinear
 
 
@@ -20,7 +20,7 @@ from greenroom.backends.hf.native.linear import PanelLinear
 def lanes(request, monkeypatch):
     """The widths of NEON, AVX2 and AVX-512. The compiler makes each from whatever this CPU has."""
     monkeypatch.setenv("CC", f"cc -DLANES={request.param}")
-    assert load_kernels().vector_lanes() == request.param
+    assert DECODER_KERNELS.load().vector_lanes() == request.param
     torch.manual_seed(0)
 
 
@@ -75,6 +75,7 @@ async def test_fused_layers(lanes, tmp_path):
 async def test_with_no_compiler_pytorch_takes_over(compiler, tmp_path, monkeypatch, caplog):
     model, (prompt,) = build(CONFIGS["llama"](), tmp_path), prompts(20)
     monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("GREENROOM_KERNEL_CACHE", str(tmp_path / "empty"))
     with caplog.at_level(logging.WARNING, "greenroom"):
         async with loaded(tmp_path) as (engine, llm):
             assert [(await llm.generate(prompt, greedy(8))).token_ids] == generate(model, prompt, 8)

@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from greenroom.backends.hf.attention.metadata import Attention
 from greenroom.backends.hf.attention.pytorch import TorchAttention
 from greenroom.backends.hf.families import Family
+from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.attention import NativeAttention
-from greenroom.backends.hf.native.library import NoKernels, load_kernels
+from greenroom.backends.hf.native.library import NoKernels
 from greenroom.backends.hf.native.linear import PanelLinear, TiedEmbedding
 from greenroom.backends.hf.native.llama import FusedLlamaLayer
 from greenroom_actors.core.errors import ConfigError
@@ -56,7 +57,7 @@ def choose_backend(asked: str, dtype: torch.dtype, *, on_cpu: bool) -> str:
     try:
         if not suits:
             raise NoKernels("they are for float32 and bfloat16 on a CPU")
-        load_kernels()
+        DECODER_KERNELS.load()
     except NoKernels as why:
         if asked == "native":
             raise ConfigError(f"LLM: the native kernels cannot be used, since {why}.") from None

@@ -1,1 +1,20 @@
-"""CPU kernels in C, compiled on first use for the machine at hand."""
+"""CPU kernels in C.
+
+`library` builds and loads them. `linear`, `attention` and `llama` wrap those of `decoder.c`, and
+check every tensor before C sees it.
+"""
+
+from pathlib import Path
+
+from greenroom.backends.hf.native.library import KernelLibrary
+
+DECODER_KERNELS = KernelLibrary(
+    Path(__file__).with_name("decoder.c"),
+    {
+        "linear": "ppipi",
+        "llama_project": "ppippppi",
+        "llama_finish": "ppipppi",
+        "llama_mlp": "ppipppi",
+        "attend": "ppppipipiipiiidi",
+    },
+)

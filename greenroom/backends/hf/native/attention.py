@@ -7,7 +7,7 @@ from torch import Tensor
 
 from greenroom.backends.hf.attention.metadata import Context, LayerCache
 from greenroom.backends.hf.attention.pytorch import TorchAttention
-from greenroom.backends.hf.native.library import load_kernels
+from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.linear import address
 
 
@@ -26,7 +26,7 @@ class NativeAttention(TorchAttention):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._kernels = load_kernels()
+        self._kernels = DECODER_KERNELS.load()
         self._native: _Context | None = None
         self._starts = torch.tensor(context.query_starts)
 

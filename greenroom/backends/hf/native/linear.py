@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor, nn
 
-from greenroom.backends.hf.native.library import load_kernels
+from greenroom.backends.hf.native import DECODER_KERNELS
 
 _PACKED_AT_ONCE = 2**20  # Weights, so that packing needs little memory of its own.
 
@@ -30,7 +30,7 @@ class PanelLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._kernels = load_kernels()
+        self._kernels = DECODER_KERNELS.load()
         self._lanes = lanes = self._kernels.vector_lanes()
         self.outputs, inputs = weight.shape
         step = max(_PACKED_AT_ONCE // inputs // (2 * lanes), 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from greenroom.backends.hf.native.library import load_kernels
+from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.linear import PanelLinear, Weights, address, pad_rows
 from greenroom.backends.llm.paging import PagedStep
 
@@ -42,7 +42,7 @@ class FusedLlamaLayer(nn.Module):
     def __init__(self, layer: Any, *, last: bool) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
-        self._kernels = load_kernels()
+        self._kernels = DECODER_KERNELS.load()
         self._index, self._scale, self._last = attention.layer_idx, attention.scaling, last
         self._dtype = mlp.down_proj.weight.dtype
         lanes = self._kernels.vector_lanes()
