@@ -82,6 +82,27 @@ async def test_a_slow_reader_does_not_hold_back_its_batch():
 
 
 @pytest.mark.looptime
+@pytest.mark.parametrize("count", [4, 40], ids=["ended", "paused"])
+async def test_stalled_streams_share_one_limit_and_a_prompt_reader_loses_nothing(count):
+    """A response counts 520 bytes, so the limit has room for two stalled streams."""
+    config = batching(1, config={"stream_window": 4, "max_pending_bytes": 5500})
+
+    async def stall(model):
+        async with model.stream(rows(count)) as responses:
+            await asyncio.sleep(10)
+            return len([response async for response in responses])
+
+    async with serving(counting([]), config) as (_, model):
+        stalled = asyncio.gather(*(stall(model) for _ in range(5)), return_exceptions=True)
+        await asyncio.sleep(0.1)
+        assert len(await read(model, 40)) == 40
+        *dropped, fourth, fifth = await stalled
+    assert fourth == fifth == count
+    for error in dropped:
+        assert isinstance(error, gr.QueueFull) and "max_pending_bytes (5500)" in str(error)
+
+
+@pytest.mark.looptime
 async def test_leaving_a_stream_closes_the_generator():
     log = []
     async with serving(counting(log), batching()) as (engine, model):

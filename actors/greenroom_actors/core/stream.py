@@ -4,7 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
+from greenroom_actors.core.errors import QueueFull
 from greenroom_actors.core.job import NOTHING
 from greenroom_actors.core.response import Response
 from greenroom_runtime.tensors.host import byte_size
@@ -12,10 +14,45 @@ from greenroom_runtime.tensors.host import byte_size
 _RESPONSE_OVERHEAD_BYTES = 512
 
 
+class StreamBudget:
+    """Bounds the bytes that wait in all of a model's streams, those that have ended included.
+
+    Past the limit, the streams that are furthest behind are dropped, so a reader that keeps up
+    loses nothing. A reader may leave without a word, so reads are not reported: writes raise an
+    estimate, and the streams are measured only when it passes the limit.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._at_most = 0
+        self._streams: WeakKeyDictionary[Stream, None] = WeakKeyDictionary()  # Oldest first.
+
+    def watch(self, stream: "Stream") -> None:
+        self._streams[stream] = None
+
+    def add(self, nbytes: int) -> None:
+        self._at_most += nbytes
+        if self._at_most <= self._max_bytes:
+            return
+        streams = sorted(self._streams, key=lambda stream: -stream.nbytes)
+        self._at_most = sum(stream.nbytes for stream in streams)
+        for stream in streams:
+            if 8 * self._at_most <= 7 * self._max_bytes:  # The slack keeps measuring rare.
+                return
+            if not stream.keeps_up:
+                self._at_most -= stream.nbytes
+                problem = (
+                    f"The stream's reader was {stream.nbytes} bytes behind when the model's unread "
+                    f"responses neared max_pending_bytes ({self._max_bytes}), so they were "
+                    "dropped. Read faster, or raise the limit."
+                )
+                stream.drop(QueueFull(problem))
+
+
 class Stream:
     """Responses that wait for their reader, then one end. An error comes after what was sent."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, window: int) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, window: int, budget: StreamBudget) -> None:
         self.window = window
         self.produced = 0  # Counted by the producer, which may be a thread.
         self.consumed = 0
@@ -29,18 +66,36 @@ class Stream:
         self._ended = False
         self._error: BaseException | None = None
         self._reader: asyncio.Future[None] | None = None
+        self._dropped = False
+        self._budget = budget
+        budget.watch(self)
 
     @property
     def behind(self) -> bool:
         return self.produced - self.consumed >= self.window
 
+    @property
+    def keeps_up(self) -> bool:
+        """Whether nothing waits, apart from one response that its reader is about to take."""
+        return len(self._unread) <= (self._reader is not None and not self.held)
+
     def push(self, response: Response) -> None:
+        if self._dropped:
+            return
         nbytes = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, response.values()))
         self.nbytes += nbytes
         self._unread.append((response, nbytes))
         if self.on_first is not None:
             self.on_first()
             self.on_first = None
+        self._wake_reader()
+        self._budget.add(nbytes)
+
+    def drop(self, error: BaseException) -> None:
+        """Free what waits. The reader gets `error` next, and leaving ends the request."""
+        self._unread.clear()
+        self.nbytes, self._error = 0, error
+        self._dropped = self._ended = True
         self._wake_reader()
 
     def release(self) -> None:
@@ -55,7 +110,7 @@ class Stream:
         self._end()
 
     def set_exception(self, error: BaseException, /) -> None:
-        self._error = error
+        self._error = self._error or error
         self._end()
 
     def __aiter__(self) -> Self:

@@ -29,7 +29,7 @@ from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import Held, Refused, WaitReason
 from greenroom_actors.core.request import InputSpec, Options, Request, RequestId, SequenceId
 from greenroom_actors.core.response import Response
-from greenroom_actors.core.stream import Stream
+from greenroom_actors.core.stream import Stream, StreamBudget
 from greenroom_actors.endpoint.counters import Counters
 from greenroom_actors.endpoint.deadlines import Deadlines
 from greenroom_actors.endpoint.history import Recent, remember_hold
@@ -94,6 +94,7 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
         self.scheduler = scheduler
         self._config = config = scheduler.config
         self._max_requests, self._max_bytes = config.max_pending_requests, config.max_pending_bytes
+        self._stream_budget = StreamBudget(config.max_pending_bytes)
 
     def scheduler_for(self, sequence_id: SequenceId | None) -> Scheduler:
         """The newest, unless this sequence has stayed with an earlier load."""
@@ -320,7 +321,8 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
                 )
             self._named[request_id] = request
         if options.stream:
-            request.reply = stream = Stream(self.supervisor.loop, self._config.stream_window)
+            window = self._config.stream_window
+            request.reply = stream = Stream(self.supervisor.loop, window, self._stream_budget)
             stream.on_read = partial(self._watch_reader, request, stream)
             stream.on_first = partial(self._count_first_response, request)
 
