@@ -41,7 +41,7 @@ def greenroom(dtype, backend="auto"):
     gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
 
     class TimedStep(network.PagedStep):
-        """Finding cells from block tables is buffer building, though it runs inside the model."""
+        """Finding slots from block tables is buffer building, though it runs inside the model."""
 
         def __init__(self, *args):
             start = time.perf_counter()

@@ -18,7 +18,7 @@ from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_actors.schedulers.dynamic.scheduler import DynamicScheduler
 from greenroom_actors.schedulers.ensemble.scheduler import EnsembleScheduler
 from greenroom_actors.schedulers.generation.scheduler import (
-    GenerationModelDefinition,
+    GenerationDefinition,
     GenerationScheduler,
 )
 from greenroom_actors.schedulers.sequence.scheduler import SequenceScheduler
@@ -179,7 +179,7 @@ class Registry:
         return [*self._leaving, *self.endpoints.values()]
 
     def _scheduler(self, endpoint: Endpoint, definition: ModelDefinition) -> Scheduler:
-        if isinstance(definition, GenerationModelDefinition):
+        if isinstance(definition, GenerationDefinition):
             return GenerationScheduler(endpoint, definition, self._limiter)
         if isinstance(definition, ScheduledModelDefinition):
             return definition.make_scheduler(endpoint, definition, self._limiter)

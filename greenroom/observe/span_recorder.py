@@ -17,7 +17,7 @@ from greenroom_actors.core.records import BatchRecord, Progress
 from greenroom_actors.core.request import Options, Request
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.endpoint.observer import observers
-from greenroom_actors.schedulers.generation.work import Generation
+from greenroom_actors.schedulers.generation.step import GenerationEntry
 from greenroom_runtime.supervisor import Supervisor
 
 Arguments = ParamSpec("Arguments")
@@ -101,7 +101,7 @@ class SpanRecorder:
             # A generation would otherwise have a span for every token.
             if followed and (not followed.linked or batch.retry_of or batch.failure):
                 followed.linked = True
-                if isinstance(payload, Generation):
+                if isinstance(payload, GenerationEntry):
                     followed.progress = payload.progress
                 members.append(followed)
         if members:

@@ -88,9 +88,9 @@ class TokenStore:
 
     def attend(self, cache, queries, keys, values, scale):
         context, store = self.context, cache.keys[0, :, 0]
-        store[context.new_cells] = keys
-        rows = zip(context.cells, context.host_key_counts)
-        seen = [store[cells[:count]].tolist() for cells, count in rows]
+        store[context.slot_mapping] = keys
+        rows = zip(context.key_slots, context.host_key_counts)
+        seen = [store[slots[:count]].tolist() for slots, count in rows]
         return [visible(tokens, [context.window], context.sinks)[0] for tokens in seen]
 
 

@@ -21,8 +21,8 @@ from generation.scripted import (
     serving,
 )
 from greenroom.backends.llm.sampler import sample
-from greenroom_actors.schedulers.generation.draws import Draw
-from greenroom_actors.schedulers.generation.intake import Call
+from greenroom_actors.schedulers.generation.processor import GenerationInput
+from greenroom_actors.schedulers.generation.sampling import SampleRequest
 
 pytestmark = pytest.mark.looptime
 
@@ -172,7 +172,7 @@ def test_each_row_is_drawn_from_its_own_distribution():
     ]
     logits, evenly = 2 * torch.randn(1, 600, generator=torch.manual_seed(0)), np.arange(0.5, 1000)
     draws = [
-        Draw(sampling, [], [], None, [], None, uniform / 1000, 0)
+        SampleRequest(sampling, [], [], None, [], None, uniform / 1000, 0)
         for sampling in [gr.Sampling(**case) for case in cases]
         for uniform in evenly
     ]
@@ -195,7 +195,9 @@ def test_each_row_is_drawn_from_its_own_distribution():
 async def test_a_bias_is_cast_to_the_models_type():
     async with serving() as (_, llm, _):
         validator = llm._endpoint.scheduler.definition.validator
-    draws = validator.make_slot(Call([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))).draws()
+    draws = validator.make_state(
+        GenerationInput([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))
+    ).draws()
     assert sample(torch.zeros(1, 4), draws)[0].tokens == [2]
     assert sample(torch.zeros(1, 4, dtype=torch.bfloat16), draws)[0].tokens == [1]
 

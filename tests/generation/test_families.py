@@ -20,7 +20,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 
 @pytest.fixture(autouse=True)
 def poisoned_cache(monkeypatch):
-    """Reading a cell that was never written spoils the output, even at a weight of zero."""
+    """Reading a slot that was never written spoils the output, even at a weight of zero."""
     allocate = KVMemory.__init__
 
     def poison(memory, *args):

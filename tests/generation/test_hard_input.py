@@ -11,8 +11,7 @@ import greenroom as gr
 from generation.tiny import CONFIGS, LLAMA, build, generate, loaded, prompts
 from greenroom.backends.llm.grammar import _within_limits
 from greenroom_actors.schedulers.generation.kv_cache.blocks import BlockPool
-from greenroom_actors.schedulers.generation.output.detokenizer import Transcript
-from greenroom_actors.schedulers.generation.output.words import starts_one_of
+from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, starts_one_of
 from greenroom_actors.schedulers.generation.prompts import byte_size
 
 
@@ -73,10 +72,10 @@ def test_the_first_space_survives_a_context_that_starts_inside_a_character():
     def decode(tokens):
         return bytes(tokens).decode(errors="replace").removeprefix(" ")
 
-    transcript = Transcript(decode, [], list("語語".encode()[-4:]))
+    detokenizer = Detokenizer(decode, [], list("語語".encode()[-4:]))
     for token in b" a":
-        transcript.add(token)
-    assert transcript.text == " a"
+        detokenizer.add(token)
+    assert detokenizer.text == " a"
 
 
 def test_a_pool_costs_nothing_for_blocks_that_were_never_used():

@@ -46,12 +46,12 @@ def test_attention(lanes, dtype):
     starts = [0, *itertools.accumulate(queries)]
     sights = {"causal": True}, {"causal": True, "window": 9, "sinks": 2}, {"causal": False}
     for size, sight in itertools.product([6, 64, 96, 128], sights):
-        cells = torch.randperm(5 * 333).view(5, 333)
-        new = [cells[s, keys[s] - queries[s] : keys[s]] for s in range(5)]
+        slots = torch.randperm(5 * 333).view(5, 333)
+        new = [slots[s, keys[s] - queries[s] : keys[s]] for s in range(5)]
         context = Context(
-            cells=cells,
+            key_slots=slots,
             key_counts=torch.tensor(keys),
-            new_cells=torch.cat(new),
+            slot_mapping=torch.cat(new),
             host_key_counts=keys,
             query_starts=starts,
             **sight,

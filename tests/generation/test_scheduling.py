@@ -18,7 +18,7 @@ from generation.scripted import (
     serving,
 )
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
-from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.state import GenerationState
 from support import at, outcomes, waits
 
 pytestmark = pytest.mark.looptime
@@ -371,5 +371,5 @@ async def test_nothing_is_kept_of_cancelled_requests():
         stats = engine.stats().models["m"]
         assert stats.succeeded > 10 and stats.succeeded + stats.cancelled == 10_000
         gc.collect()
-        assert not [found for found in gc.get_objects() if type(found) is Slot]
+        assert not [found for found in gc.get_objects() if type(found) is GenerationState]
         assert len(engine._registry.supervisor.trace.records()) <= 16_384

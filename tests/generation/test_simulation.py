@@ -17,11 +17,11 @@ SIGHTS = [([None], 0), ([5], 0), ([7], 3), ([3, None], 6), ([1, 9], 1)]
 
 def audit(policy, limits):
     """Each block's count of holders is the number of tables that name it."""
-    leases = [generation.lease for generation in policy.running.values()]
-    assert len(leases) <= limits.max_batch_size
+    allocations = [generation.allocation for generation in policy.running.values()]
+    assert len(allocations) <= limits.max_batch_size
     for index, pool in enumerate(policy.cache.pools):
-        lanes = [lane for lease in leases for lane in lease.tables[index].lanes]
-        held = Counter(block for lane in lanes for block in lane if block != NO_BLOCK)
+        beams = [beam for allocation in allocations for beam in allocation.tables[index].beams]
+        held = Counter(block for beam in beams for block in beam if block != NO_BLOCK)
         assert held == {block: count for block, count in enumerate(pool._holders) if count}
         unused = range(len(pool._holders), pool.size + 1)
         assert sorted([*held, *pool._free, *pool._idle, *unused]) == list(range(1, pool.size + 1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
 from greenroom_runtime.extras import require
 

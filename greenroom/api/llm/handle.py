@@ -11,16 +11,16 @@ from greenroom_actors.core.request import Options, RequestId, make_options
 from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.generation.handover.format import Handover
-from greenroom_actors.schedulers.generation.intake import Call
 from greenroom_actors.schedulers.generation.output.results import Completion
+from greenroom_actors.schedulers.generation.processor import GenerationInput
 from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
 from greenroom_actors.schedulers.generation.scheduler import (
     COMPLETION,
     HANDOVER,
     GenerationScheduler,
 )
-from greenroom_actors.schedulers.generation.spec import Codec
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.spec import Tokenizer
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
 
@@ -40,8 +40,8 @@ class LLMHandle:
         return self._endpoint.version
 
     @property
-    def _codec(self) -> Codec:
-        return cast(GenerationScheduler, self._endpoint.scheduler).codec
+    def _tokenizer(self) -> Tokenizer:
+        return cast(GenerationScheduler, self._endpoint.scheduler).tokenizer
 
     async def generate(
         self,
@@ -61,7 +61,7 @@ class LLMHandle:
         A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the
         next step. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or Unavailable.
         """
-        call = Call(
+        call = GenerationInput(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
@@ -84,7 +84,9 @@ class LLMHandle:
         Once it returns, this engine holds nothing for the request. Raises as `generate` does.
         """
         extras = decoder_prompt, cross_attention_mask
-        call = Call(prompt, _or_default(sampling), *extras, speculative=False, prefills=True)
+        call = GenerationInput(
+            prompt, _or_default(sampling), *extras, speculative=False, prefills=True
+        )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
         return cast(Handover, (await self._ask(call, options))[HANDOVER])
 
@@ -103,7 +105,7 @@ class LLMHandle:
         speculative: Speculation | Literal[False] | None = None,
     ) -> AsyncIterator[AsyncIterator[Completion]]:
         """As `generate`, a step at a time. Entering admits the request; leaving cancels it."""
-        call = Call(
+        call = GenerationInput(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
@@ -116,7 +118,7 @@ class LLMHandle:
         finally:
             self._endpoint.cancel(request)
 
-    async def _ask(self, call: Call, options: Options | None) -> Response:
+    async def _ask(self, call: GenerationInput, options: Options | None) -> Response:
         request = self._endpoint.scheduler.submit(call, options)
         try:
             return cast(Response, await request.reply)  # type: ignore[misc]

@@ -7,7 +7,7 @@ from typing import Any
 
 from greenroom.api.llm.choices import MAX_DEPTH, MAX_TOP_K, checked_choices
 from greenroom_actors.config.checks import Fields
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
 
 

@@ -10,11 +10,11 @@ from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import Model
 from greenroom_actors.instance.placement import placements
 from greenroom_actors.schedulers.generation.collector import StepCollector
-from greenroom_actors.schedulers.generation.handover.intake import HandoverValidator
+from greenroom_actors.schedulers.generation.handover.processor import HandoverValidator
 from greenroom_actors.schedulers.generation.limits import KVCache, Limits, plan_limits
-from greenroom_actors.schedulers.generation.scheduler import GenerationModelDefinition
-from greenroom_actors.schedulers.generation.spec import Codec, ModelSpec
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.scheduler import GenerationDefinition
+from greenroom_actors.schedulers.generation.spec import ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_runtime.extras import require
 
 DEFAULT_PRIORITY_LEVELS = 16
@@ -92,11 +92,11 @@ class LLM:
                 f"gr.DraftModel(source), not {self.speculative!r}"
             )
 
-    def _definition(self, config: ModelConfig | None) -> GenerationModelDefinition:
+    def _definition(self, config: ModelConfig | None) -> GenerationDefinition:
         """Reads files, so it runs on a thread."""
         config = _checked(config or ModelConfig())
         device = placements([InstanceGroup(device=self.device)])[0].device
-        model, spec, limits, codec = self._open(device)
+        model, spec, limits, tokenizer = self._open(device)
         config = dataclasses.replace(
             config,
             max_batch_size=self.max_batch_size,
@@ -105,12 +105,12 @@ class LLM:
             or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
         )
         drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
-        validator = HandoverValidator(spec, limits, codec, drafters, identity)
-        return GenerationModelDefinition(
+        validator = HandoverValidator(spec, limits, tokenizer, drafters, identity)
+        return GenerationDefinition(
             model, config, validator, lambda *_: StepCollector(spec, limits), limits
         )
 
-    def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Codec]:
+    def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Tokenizer]:
         for module in "torch", "transformers", "llguidance":
             require(module, extra="llm", needed_for="gr.LLM")
         from greenroom.backends.hf.checkpoint import read_checkpoint
@@ -128,7 +128,7 @@ class LLM:
 
             layout = plan_layout(checkpoint, self.tensor_parallel, self.pipeline_parallel, device)
             model = ParallelLanguageModel(*options, layout)
-        return model, checkpoint.spec, limits, checkpoint.codec
+        return model, checkpoint.spec, limits, checkpoint.tokenizer
 
     def _limits(self, spec: ModelSpec) -> Limits:
         return plan_limits(

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from greenroom.backends.hf.families import FAMILIES, Family
-from greenroom.backends.hf.tokenizer import TransformersCodec
+from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import EncoderSpec, ModelSpec
 
@@ -24,7 +24,7 @@ class Checkpoint:
     kv_heads: int
     head_size: int
     spec: ModelSpec
-    codec: TransformersCodec
+    tokenizer: TransformersTokenizer
 
 
 def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint:
@@ -58,7 +58,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     folder = Path(source)
     has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
     auto: Any = transformers
-    codec = TransformersCodec(
+    tokenizer = TransformersTokenizer(
         auto.AutoTokenizer.from_pretrained(source) if has_tokenizer else None,
         auto.AutoFeatureExtractor.from_pretrained(source) if family.audio else None,
         spec,
@@ -71,7 +71,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
         kv_heads=kv_heads,
         head_size=head_size,
         spec=spec,
-        codec=codec,
+        tokenizer=tokenizer,
     )
 
 

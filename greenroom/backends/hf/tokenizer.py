@@ -11,7 +11,7 @@ from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.schedulers.generation.spec import ModelSpec
 
 
-class TransformersCodec:
+class TransformersTokenizer:
     """One thread may encode while another decodes."""
 
     def __init__(self, tokenizer: Any, extractor: Any, spec: ModelSpec) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
-from greenroom_actors.schedulers.generation.handover.cells import Parcel
+from greenroom_actors.schedulers.generation.handover.payload import KVPayload
 
 _SAMPLED = 256  # Values, from each end and the middle of every weight.
 _SETTINGS = (
@@ -26,25 +26,25 @@ _SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Packing:
-    """The form of one token's keys and values in a parcel."""
+class PayloadLayout:
+    """The form of one token's keys and values in a payload."""
 
     kv_heads: int
     head_size: int
     dtype: torch.dtype
 
-    def views(self, parcel: Parcel) -> Iterator[Tensor]:
-        """Each layer's part of the parcel's own memory."""
-        return (self._shaped(torch.from_numpy(part)) for part in self._parts(parcel))
+    def views(self, payload: KVPayload) -> Iterator[Tensor]:
+        """Each layer's part of the payload's own memory."""
+        return (self._shaped(torch.from_numpy(part)) for part in self._parts(payload))
 
-    def copies(self, parcel: Parcel) -> Iterator[Tensor]:
-        """The same for a parcel that is read-only, which a tensor cannot be."""
-        return (self._shaped(torch.tensor(part)) for part in self._parts(parcel))
+    def copies(self, payload: KVPayload) -> Iterator[Tensor]:
+        """The same for a payload that is read-only, which a tensor cannot be."""
+        return (self._shaped(torch.tensor(part)) for part in self._parts(payload))
 
-    def _parts(self, parcel: Parcel) -> list[NDArray[np.uint8]]:
-        counts = [len(cells) for cells in (*parcel.cells.layers, *parcel.cells.cross_layers)]
+    def _parts(self, payload: KVPayload) -> list[NDArray[np.uint8]]:
+        counts = [len(slots) for slots in (*payload.slots.layers, *payload.slots.cross_layers)]
         token_bytes = 2 * self.kv_heads * self.head_size * self.dtype.itemsize
-        return np.split(parcel.data, np.cumsum(counts[:-1], dtype=np.int64) * token_bytes)
+        return np.split(payload.data, np.cumsum(counts[:-1], dtype=np.int64) * token_bytes)
 
     def _shaped(self, part: Tensor) -> Tensor:
         if not len(part):  # A window of one token leaves nothing to hand over.

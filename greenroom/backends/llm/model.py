@@ -16,9 +16,9 @@ from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
 from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_actors.schedulers.generation.buffers import Buffer
-from greenroom_actors.schedulers.generation.collector import Step
+from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 if TYPE_CHECKING:
     from greenroom.backends.llm.upload import Uploader
@@ -61,17 +61,17 @@ class LanguageModel(Model):
         _return_freed_memory()
 
     def execute(self, batch: Any) -> list[Any]:
-        step: Step = batch
+        step: StepInput = batch
         network, speculator, began = self._network, self._speculator, perf_counter()
         assert network is not None and speculator is not None
         try:
             with torch.inference_mode():
-                for parcel in step.arriving:
-                    network.unpack(parcel)
+                for payload in step.arriving:
+                    network.unpack(payload)
                 named = step.buffers.named(packed_mask=network.attention.reads_packed_mask)
                 logits = network.logits(step.buffers, self._place(named))
-                for parcel in step.departing.values():
-                    network.fill(parcel)
+                for payload in step.departing.values():
+                    network.fill(payload)
                 if step.speculates:
                     return speculator.finish(step, logits, began)
                 return sample(logits, step.draws)

@@ -1,4 +1,4 @@
-"""The KV cache's memory, and one step's way into it: from block tables to cells."""
+"""The KV cache's memory, and one step's way into it: from block tables to slots."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from greenroom.backends.hf.attention.metadata import Attention, Context, LayerCache
 from greenroom_actors.schedulers.generation.buffers import CrossBuffers, StepBuffers
-from greenroom_actors.schedulers.generation.handover.cells import Cells
+from greenroom_actors.schedulers.generation.handover.payload import PromptSlots
 from greenroom_actors.schedulers.generation.limits import Limits, PoolSpec
-from greenroom_actors.schedulers.generation.speculation.walk import Moves
+from greenroom_actors.schedulers.generation.speculation.verification import Moves
 
 
 class KVMemory:
-    """Never cleared, since attention reads no cell that its own sequence has not filled.
+    """Never cleared, since attention reads no slot that its own sequence has not filled.
 
     A rank holds only part of it, so its `kv_heads` gives a number for each of its own layers.
     """
@@ -50,25 +50,25 @@ class KVMemory:
         self.cross_layers = allocate(limits.cross_pool) if limits.cross_pool else {}
 
     def move(self, moves: Moves) -> None:
-        """Copy cells within each pool, in all its layers. All are read before any is written."""
-        for memory, cells in zip(self._pools, moves):
-            sources, targets = torch.from_numpy(cells).to(memory.device)
+        """Copy slots within each pool, in all its layers. All are read before any is written."""
+        for memory, slots in zip(self._pools, moves):
+            sources, targets = torch.from_numpy(slots).to(memory.device)
             memory.index_copy_(1, targets, memory.index_select(1, sources))
 
-    def read(self, cells: Cells) -> Iterator[Tensor]:
-        """For each layer that it holds: [keys and values, KV heads, cells, channels]."""
-        for cache, at in self._places(cells):
+    def read(self, slots: PromptSlots) -> Iterator[Tensor]:
+        """For each layer that it holds: [keys and values, KV heads, slots, channels]."""
+        for cache, at in self._places(slots):
             yield torch.stack([cache.keys.index_select(1, at), cache.values.index_select(1, at)])
 
-    def write(self, cells: Cells, layers: Iterable[Tensor]) -> None:
+    def write(self, slots: PromptSlots, layers: Iterable[Tensor]) -> None:
         """Takes what `read` gives."""
-        for (cache, at), (keys, values) in zip(self._places(cells), layers, strict=True):
+        for (cache, at), (keys, values) in zip(self._places(slots), layers, strict=True):
             cache.keys.index_copy_(1, at, keys.to(at.device))
             cache.values.index_copy_(1, at, values.to(at.device))
 
-    def _places(self, cells: Cells) -> Iterator[tuple[LayerCache, Tensor]]:
-        places = [(self.layers[layer][1], cells.layers[layer]) for layer in sorted(self.layers)]
-        for cache, at in *places, *zip(self.cross_layers.values(), cells.cross_layers):
+    def _places(self, slots: PromptSlots) -> Iterator[tuple[LayerCache, Tensor]]:
+        places = [(self.layers[layer][1], slots.layers[layer]) for layer in sorted(self.layers)]
+        for cache, at in *places, *zip(self.cross_layers.values(), slots.cross_layers):
             yield cache, torch.from_numpy(at).to(cache.keys.device)
 
 
@@ -98,7 +98,7 @@ class PagedStep:
         self._pools = list(map(backend, self._contexts))
         if buffers.cross is not None and not buffers.cross.skip:
             context = self._cross_context(buffers.cross)
-            self._cross, self._new_sources = backend(context), len(context.new_cells)
+            self._cross, self._new_sources = backend(context), len(context.slot_mapping)
 
     def attend(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float
@@ -125,9 +125,9 @@ class PagedStep:
         part._contexts = [
             replace(
                 whole,
-                cells=whole.cells[own],
+                key_slots=whole.key_slots[own],
                 key_counts=whole.key_counts[own],
-                new_cells=whole.new_cells[tokens],
+                slot_mapping=whole.slot_mapping[tokens],
                 host_key_counts=whole.host_key_counts[own],
                 query_starts=part.query_starts,
                 key_places=None if whole.key_places is None else whole.key_places[own],
@@ -155,14 +155,14 @@ class PagedStep:
         offsets = places - columns * size
         if window:
             columns -= (columns >= self._limits.sink_columns) * tensors[f"passed {pool}"][:, None]
-        lanes = tensors["first_lanes"][:, None]
+        beams = tensors["first_beams"][:, None]
         if "indirection" in tensors:
-            lanes = lanes + tensors["indirection"].gather(1, places)
-        cells = offsets.add_(tensors[f"blocks {pool}"][lanes, columns], alpha=size)
+            beams = beams + tensors["indirection"].gather(1, places)
+        slots = offsets.add_(tensors[f"blocks {pool}"][beams, columns], alpha=size)
         return Context(
-            cells=cells,
+            key_slots=slots,
             key_counts=counts,
-            new_cells=cells[owners, own_keys],
+            slot_mapping=slots[owners, own_keys],
             host_key_counts=host_counts.tolist(),
             query_starts=self.query_starts,
             causal=True,
@@ -177,12 +177,12 @@ class PagedStep:
         tensors, size = self._tensors, self._limits.block_tokens
         counts, host_counts = tensors["source_lengths"], cross.lengths.tolist()
         places = _up_to(counts.clamp(min=1), max(host_counts))
-        cells = (places % size).add_(tensors["cross_blocks"].gather(1, places // size), alpha=size)
-        new = [cells[sequence, : host_counts[sequence]] for sequence, _ in cross.sources]
+        slots = (places % size).add_(tensors["cross_blocks"].gather(1, places // size), alpha=size)
+        new = [slots[sequence, : host_counts[sequence]] for sequence, _ in cross.sources]
         return Context(
-            cells=cells,
+            key_slots=slots,
             key_counts=counts,
-            new_cells=torch.cat([cells[0, :0], *new]),
+            slot_mapping=torch.cat([slots[0, :0], *new]),
             host_key_counts=host_counts,
             query_starts=self.query_starts,
             causal=False,

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.hf.layers.replace import ATTENTION, tune_for_cpu
-from greenroom.backends.llm.handover import Packing, identify
+from greenroom.backends.llm.handover import PayloadLayout, identify
 from greenroom.backends.llm.paging import KVMemory, PagedStep
 from greenroom_actors.schedulers.generation.buffers import (
     Buffer,
     CrossBuffers,
-    Patchwork,
+    SparseRows,
     StepBuffers,
 )
-from greenroom_actors.schedulers.generation.handover.cells import Parcel
+from greenroom_actors.schedulers.generation.handover.payload import KVPayload
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.walk import Moves
+from greenroom_actors.schedulers.generation.speculation.verification import Moves
 
 # Transformers patches its own classes while it loads, and two threads would leave them so.
 _ONE_LOAD = threading.Lock()
@@ -64,7 +64,7 @@ def load_weights(
 
 def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
     return {
-        name: torch.from_numpy(buffer.dense() if isinstance(buffer, Patchwork) else buffer)
+        name: torch.from_numpy(buffer.dense() if isinstance(buffer, SparseRows) else buffer)
         for name, buffer in buffers.items()
     }
 
@@ -77,7 +77,7 @@ class Network:
     def __init__(self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> None:
         self.attention = ATTENTION[backend]
         self._family = family = checkpoint.family
-        self._packing = Packing(checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype)
+        self._packing = PayloadLayout(checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype)
         self._model = model = self._load(checkpoint).eval().requires_grad_(False).to(device)
         decoder = model.get_decoder()
         decoder.set_attn_implementation(_PLUG)
@@ -126,16 +126,16 @@ class Network:
         return logits[0]
 
     def move(self, moves: Moves) -> None:
-        """Copy keys and values between cells, before the next step."""
+        """Copy keys and values between slots, before the next step."""
         self._memory.move(moves)
 
-    def fill(self, parcel: Parcel) -> None:
-        """Copy its cells' keys and values into the parcel."""
-        for into, layer in zip(self._packing.views(parcel), self._memory.read(parcel.cells)):
+    def fill(self, payload: KVPayload) -> None:
+        """Copy its slots' keys and values into the payload."""
+        for into, layer in zip(self._packing.views(payload), self._memory.read(payload.slots)):
             into.copy_(layer)
 
-    def unpack(self, parcel: Parcel) -> None:
-        self._memory.write(parcel.cells, self._packing.copies(parcel))
+    def unpack(self, payload: KVPayload) -> None:
+        self._memory.write(payload.slots, self._packing.copies(payload))
 
     def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
         """Keep hidden states. Without `every_token`, only the rows with logits are finished."""

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from greenroom.backends.llm.speculation.accept import weigh_guess
-from greenroom_actors.schedulers.generation.draws import Draw, Drawn
-from greenroom_actors.schedulers.generation.sampling import Sampling
-from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.sampling import (
+    DraftToken,
+    SampleRequest,
+    SampleResult,
+    Sampling,
+)
+from greenroom_actors.schedulers.generation.state import GenerationState
 
 _FIRST_NUCLEUS = 256  # Most nuclei are smaller, and finding this many is far quicker than a sort.
 _LEAST_TEMPERATURE = 1e-6
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+def sample(logits: Tensor, draws: Sequence[SampleRequest]) -> list[SampleResult]:
     """`logits` is [draws, vocabulary], in the model's dtype, and may be overwritten."""
     if not draws:
         return []
@@ -44,7 +47,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
         guess = draws[row].guess if draws[row].uniform is None else None
         if guess is not None and weigh_guess(scores[row].softmax(0), guess) is None:
             tokens[row] = guess.token
-    drawn = [Drawn([], broken=score != -math.inf) for score in best]
+    drawn = [SampleResult([], broken=score != -math.inf) for score in best]
     chosen = tokens.tolist()
     for row in usable:
         if draws[row].sampling.normalize_logprobs and row not in reported:
@@ -53,23 +56,25 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
     return drawn
 
 
-def draw_drafts(logits: Tensor, slots: Sequence[Slot]) -> list[tuple[int, Tensor | None]]:
-    """A draft model's token for each slot, with the row of `logits` that it was drawn from, if any.
+def draw_drafts(
+    logits: Tensor, states: Sequence[GenerationState]
+) -> list[tuple[int, Tensor | None]]:
+    """For each request, a draft model's token and the row that it was drawn from, if any.
 
     A request with a seed gets the likeliest, or its output would depend on how deep it drafted.
     """
-    if not slots:
+    if not states:
         return []
     scores = logits.float()
     drafts: list[tuple[int, Tensor | None]] = [(token, None) for token in argmax(scores).tolist()]
-    for row, slot in enumerate(slots):
-        if slot.random is not None and slot.sampling.seed is None:
-            weights = _weights(scores[row : row + 1].nan_to_num_(), [slot.sampling])
-            drafts[row] = int(_pick(weights, [slot.random.random()])), weights[0].log_()
+    for row, state in enumerate(states):
+        if state.random is not None and state.sampling.seed is None:
+            weights = _weights(scores[row : row + 1].nan_to_num_(), [state.sampling])
+            drafts[row] = int(_pick(weights, [state.random.random()])), weights[0].log_()
     return drafts
 
 
-def _constrain(all_scores: Tensor, row: int, draw: Draw, dtype: torch.dtype) -> None:
+def _constrain(all_scores: Tensor, row: int, draw: SampleRequest, dtype: torch.dtype) -> None:
     sampling, device = draw.sampling, all_scores.device
     if draw.bias is not None:
         bias = torch.from_numpy(draw.bias.values).to(device, dtype).float()
@@ -135,17 +140,38 @@ def _pick(weights: Tensor, uniforms: list[float]) -> Tensor:
     return torch.searchsorted(running, targets, right=True)[:, 0]
 
 
-def _report(draw: Draw, token: int, logprobs: Tensor | None) -> Drawn:
+def _report(draw: SampleRequest, token: int, logprobs: Tensor | None) -> SampleResult:
     if logprobs is None:
-        return Drawn([token])
+        return SampleResult([token])
     asked = draw.sampling.logprobs
     top = _likeliest(logprobs, asked) if asked and asked is not True else None
     if not draw.candidates:
-        return Drawn([token], [logprobs[token].item()], top)
+        return SampleResult([token], [logprobs[token].item()], top)
     candidates = _likeliest(logprobs, draw.candidates)
-    return Drawn(list(candidates), list(candidates.values()), top)
+    return SampleResult(list(candidates), list(candidates.values()), top)
 
 
 def _likeliest(logprobs: Tensor, count: int) -> dict[int, float]:
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     return {t: value for t, value in zip(tokens.tolist(), values.tolist()) if value > -math.inf}
+
+
+def weigh_guess(weights: Tensor, guess: DraftToken) -> Tensor | None:
+    """None if the guess is accepted, or else the weights to draw another token by.
+
+    With the target's chances p and the draft's q, a draft passes if p / q reaches its bar. For a
+    bar drawn at random, what p has beyond q replaces it if not, so that the token follows p.
+    """
+    target = weights / weights.sum()
+    if guess.logits is None:
+        draft = torch.zeros_like(target)
+        draft[guess.token] = 1
+    else:
+        draft = torch.as_tensor(guess.logits).to(target).softmax(0)
+    # As a Python float, since in float32 a tiny bar is 0, which even a banned token reaches.
+    if float(target[guess.token] / draft[guess.token]) >= guess.bar:
+        return None
+    if guess.lossy:
+        return weights
+    rest = (target - draft).clamp_(min=0)
+    return rest if rest.sum() > 0 else weights

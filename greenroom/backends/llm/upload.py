@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from greenroom_actors.core.errors import DeviceLost
-from greenroom_actors.schedulers.generation.buffers import Buffer, Patchwork
+from greenroom_actors.schedulers.generation.buffers import Buffer, SparseRows
 from greenroom_kernels import DEFAULT_STREAM, CudaError, Event, Stream, get_device
 from greenroom_runtime.tensors.gpu import DeviceTensor, GpuPools, Transfer
 from greenroom_runtime.tensors.gpu.transfer import copy_kernels
@@ -33,7 +33,7 @@ class Uploader:
         self._last = transfer = Transfer(self._pools, self._stream, kernel_threshold=2)
         tensors = {}
         for name, buffer in buffers.items():
-            if isinstance(buffer, Patchwork):
+            if isinstance(buffer, SparseRows):
                 tensor = transfer.on_device(buffer.fill.dtype, buffer.shape)
                 transfer.fill(tensor, buffer.fill)
                 for row, patch in buffer.patches:

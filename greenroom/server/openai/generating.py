@@ -35,8 +35,8 @@ async def streamed(
             await stack.enter_async_context(llm.stream(*choice, **_options(body, reply, index)))
             for index, choice in enumerate(choices)
         ]
-        async for index, news in await stack.enter_async_context(aclosing(_merged(streams))):
-            if chunk := reply.chunk(index, news):
+        async for index, delta in await stack.enter_async_context(aclosing(_merged(streams))):
+            if chunk := reply.chunk(index, delta):
                 yield chunk
     if body.streams_usage:
         yield reply.usage_chunk()
@@ -68,9 +68,9 @@ async def _merged(
             done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
             for future in sorted(done, key=reading.__getitem__):
                 index = reading.pop(future)
-                if (news := future.result()) is not None:
+                if (delta := future.result()) is not None:
                     reading[read(index)] = index
-                    yield index, news
+                    yield index, delta
     finally:
         for future in reading:
             future.cancel()

@@ -7,7 +7,7 @@ from typing import Any
 
 from greenroom.server.openai.bodies import CompletionBody, GenerationBody
 from greenroom_actors.schedulers.generation.output.results import Completion
-from greenroom_actors.schedulers.generation.spec import Codec
+from greenroom_actors.schedulers.generation.spec import Tokenizer
 
 Json = dict[str, Any]
 
@@ -21,11 +21,11 @@ class Reply:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: GenerationBody, prompts: list[Any], codec: Codec) -> None:
+    def __init__(self, body: GenerationBody, prompts: list[Any], tokenizer: Tokenizer) -> None:
         """`prompts` has one for each choice."""
         self.id = f"{self.prefix}-{secrets.token_hex(12)}"
         self._body = body
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._head = {"id": self.id, "created": int(time.time()), "model": body.model}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -36,11 +36,11 @@ class Reply:
         choices = [self._choice(index, result, False) for index, result in enumerate(results)]
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, news: Completion) -> Json | None:
+    def chunk(self, index: int, delta: Completion) -> Json | None:
         """None while there is nothing to tell, as when a stop string may be under way."""
-        if not (news.text or news.logprobs or news.finish_reason):
+        if not (delta.text or delta.logprobs or delta.finish_reason):
             return None
-        return self._chunk([self._choice(index, news, True)], None)
+        return self._chunk([self._choice(index, delta, True)], None)
 
     def usage_chunk(self) -> Json:
         return self._chunk([], self._usage())
@@ -49,16 +49,16 @@ class Reply:
         chunk = self._head | {"object": self.chunk_kind, "choices": choices}
         return chunk | {"usage": usage} if self._body.streams_usage else chunk
 
-    def _choice(self, index: int, news: Completion, streamed: bool) -> Json:
-        if news.usage is not None:
-            self._completion_tokens += news.usage.completion_tokens
+    def _choice(self, index: int, delta: Completion, streamed: bool) -> Json:
+        if delta.usage is not None:
+            self._completion_tokens += delta.usage.completion_tokens
             if index % (self._body.n or 1) == 0:  # A prompt counts once, whatever n is.
-                self._prompt_tokens += news.usage.prompt_tokens
-                self._cached_tokens += news.usage.cached_tokens
-        choice = {"index": index, "finish_reason": news.finish_reason, "logprobs": None}
-        return choice | self._content(index, news, streamed)
+                self._prompt_tokens += delta.usage.prompt_tokens
+                self._cached_tokens += delta.usage.cached_tokens
+        choice = {"index": index, "finish_reason": delta.finish_reason, "logprobs": None}
+        return choice | self._content(index, delta, streamed)
 
-    def _content(self, index: int, news: Completion, streamed: bool) -> Json:
+    def _content(self, index: int, delta: Completion, streamed: bool) -> Json:
         raise NotImplementedError
 
     def _usage(self) -> Json:
@@ -69,15 +69,15 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
-    def _scored(self, news: Completion) -> Iterator[tuple[Json, list[Json]]]:
+    def _scored(self, delta: Completion) -> Iterator[tuple[Json, list[Json]]]:
         """Each token of the text, with its alternatives. An end token is no part of the text."""
-        tops = news.top_logprobs or [{}] * len(news.token_ids)
-        for token, logprob, top in zip(news.token_ids, news.logprobs or (), tops):
-            if self._codec.decode([token]) or not self._codec.token_bytes(token).strip():
+        tops = delta.top_logprobs or [{}] * len(delta.token_ids)
+        for token, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops):
+            if self._tokenizer.decode([token]) or not self._tokenizer.token_bytes(token).strip():
                 yield self._token(token, logprob), [self._token(*other) for other in top.items()]
 
     def _token(self, token: int, logprob: float) -> Json:
-        raw = self._codec.token_bytes(token)
+        raw = self._tokenizer.token_bytes(token)
         return {
             "token": raw.decode(errors="backslashreplace"),
             "logprob": max(logprob, _LEAST_LOGPROB),
@@ -88,18 +88,18 @@ class Reply:
 class ChatReply(Reply):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: GenerationBody, prompts: list[Any], codec: Codec) -> None:
-        super().__init__(body, prompts, codec)
+    def __init__(self, body: GenerationBody, prompts: list[Any], tokenizer: Tokenizer) -> None:
+        super().__init__(body, prompts, tokenizer)
         self._begun: set[int] = set()
 
-    def _content(self, index: int, news: Completion, streamed: bool) -> Json:
-        message = {"content": news.text}
+    def _content(self, index: int, delta: Completion, streamed: bool) -> Json:
+        message = {"content": delta.text}
         if index not in self._begun:
             self._begun.add(index)
             message["role"] = "assistant"
         content: Json = {"delta" if streamed else "message": message}
-        if news.logprobs is not None:
-            tokens = [token | {"top_logprobs": top} for token, top in self._scored(news)]
+        if delta.logprobs is not None:
+            tokens = [token | {"top_logprobs": top} for token, top in self._scored(delta)]
             content["logprobs"] = {"content": tokens}
         return content
 
@@ -107,16 +107,16 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: GenerationBody, prompts: list[Any], codec: Codec) -> None:
-        super().__init__(body, prompts, codec)
+    def __init__(self, body: GenerationBody, prompts: list[Any], tokenizer: Tokenizer) -> None:
+        super().__init__(body, prompts, tokenizer)
         assert isinstance(body, CompletionBody)
         self._to_echo = dict(enumerate(prompts)) if body.echo else {}
         self._offsets = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]
 
-    def _content(self, index: int, news: Completion, streamed: bool) -> Json:
-        content: Json = {"text": self._to_echo.pop(index, "") + news.text}
-        if news.logprobs is not None:
-            scored = list(self._scored(news))
+    def _content(self, index: int, delta: Completion, streamed: bool) -> Json:
+        content: Json = {"text": self._to_echo.pop(index, "") + delta.text}
+        if delta.logprobs is not None:
+            scored = list(self._scored(delta))
             content["logprobs"] = {
                 "tokens": [token["token"] for token, _ in scored],
                 "token_logprobs": [token["logprob"] for token, _ in scored],

@@ -87,7 +87,7 @@ class _Api:
         choices = body.choices()
         prompts = [prompt for prompt, _ in choices]
         check_prompt(max(map(_length, prompts)), self._limits)
-        reply = kind(body, prompts, llm._codec)
+        reply = kind(body, prompts, llm._tokenizer)
         if body.stream:
             return EventStream(generating.streamed(llm, body, choices, reply), error_body)
         with CancelOnDisconnect(request.receive):

@@ -11,7 +11,7 @@ import greenroom as gr
 import greenroom_kernels as gk
 from greenroom.backends.llm.upload import Uploader
 from greenroom_actors.core.errors import DeviceLost
-from greenroom_actors.schedulers.generation.buffers import Patchwork
+from greenroom_actors.schedulers.generation.buffers import SparseRows
 from greenroom_actors.schedulers.generation.prompts import read_mask
 
 ILLEGAL_ADDRESS = 700
@@ -32,13 +32,13 @@ def step_buffers(rng):
         "position_ids": rng.integers(0, 99, (2, 37)),
         "logit_rows": np.empty(0, np.int64),
         "blocks 0": rng.integers(0, 99, (7, 3), np.int32),
-        "indirection": Patchwork((7, 40), np.int32(0), beams),
-        "cross_mask": Patchwork((13, 50), np.True_, masks),
+        "indirection": SparseRows((7, 40), np.int32(0), beams),
+        "cross_mask": SparseRows((13, 50), np.True_, masks),
     }
 
 
 def dense(buffer):
-    return buffer.dense() if isinstance(buffer, Patchwork) else buffer
+    return buffer.dense() if isinstance(buffer, SparseRows) else buffer
 
 
 def test_every_buffer_arrives(uploader, rng):

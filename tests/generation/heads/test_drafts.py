@@ -36,7 +36,7 @@ def proposed(monkeypatch):
                 for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents)):
                     paths[node] = (*paths[parent], token)
                 own = {paths[node]: chance for node, chance in enumerate(tree.chances)}
-                found.append((turn.slot.tokens(0, 0, turn.stop + 1), turn.depth, own))
+                found.append((turn.state.tokens(0, 0, turn.stop + 1), turn.depth, own))
         return trees
 
     monkeypatch.setattr(HeadsProposer, "propose", spy)

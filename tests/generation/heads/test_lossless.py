@@ -5,8 +5,8 @@ import pytest
 import greenroom as gr
 from generation import tiny
 from generation.speculation.proof import Proof
-from greenroom_actors.schedulers.generation.draws import Guess
-from greenroom_actors.schedulers.generation.speculation import walk
+from greenroom_actors.schedulers.generation.sampling import DraftToken
+from greenroom_actors.schedulers.generation.speculation import verification
 
 
 class HeadsProof(Proof):
@@ -17,12 +17,12 @@ class HeadsProof(Proof):
     async def test_the_statistical_test_fails_if_a_draft_that_is_merely_likely_is_taken(
         self, folder, speculative, prompts, monkeypatch
     ):
-        def first_draft(slot, node):
-            tree = slot.drafting and slot.drafting.tree
+        def first_draft(state, node):
+            tree = state.drafting and state.drafting.tree
             if tree and node in tree.children:
-                return Guess(tree.tokens[tree.children[node][0]], None, 0.2)
+                return DraftToken(tree.tokens[tree.children[node][0]], None, 0.2)
 
-        monkeypatch.setattr(walk, "_guess", first_draft)
+        monkeypatch.setattr(verification, "_guess", first_draft)
         async with tiny.loaded(folder, speculative=speculative) as (_, llm):
             assert await self.sampled_surprise(llm, prompts[0], monkeypatch) > 4
 

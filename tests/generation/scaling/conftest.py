@@ -23,7 +23,7 @@ def uneven(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def poisoned_cache(monkeypatch):
-    """Reading a cell that was never written spoils the output."""
+    """Reading a slot that was never written spoils the output."""
     allocate = KVMemory.__init__
 
     def poison(memory, *args):

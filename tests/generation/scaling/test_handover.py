@@ -23,7 +23,7 @@ from generation.scaling.calls import (
 )
 from generation.scripted import greedy, report
 from greenroom.backends.llm.runner import Network
-from greenroom_actors.schedulers.generation.handover.format import Array, FirstDraw, pack, unpack
+from greenroom_actors.schedulers.generation.handover.format import Array, FirstToken, pack, unpack
 from support import until
 
 FIXTURE = Path(__file__).with_name("handover-v1.bin")
@@ -268,8 +268,8 @@ async def test_bad_bytes_are_refused_with_the_cause_and_fail_alone(uneven):
             (changed(sampling={"colour": 1}), "sampling cannot be read"),
             (changed(sampling={"top_k": -1}), "top_k"),
             (changed(sampling={"beam_width": 2}), "first tokens do not fit"),
-            (changed(first=FirstDraw([259], None, None)), "first tokens do not fit"),
-            (changed(first=FirstDraw([], None, None)), "first tokens do not fit"),
+            (changed(first=FirstToken([259], None, None)), "first tokens do not fit"),
+            (changed(first=FirstToken([], None, None)), "first tokens do not fit"),
             (changed(bias=(words, replace(words, shape=[7]))), "arrays cannot be read"),
             (changed(memoryview(b"\xff" * len(cache))), "not numbers"),
         ]

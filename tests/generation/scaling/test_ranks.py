@@ -29,7 +29,7 @@ from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel import groups, network, stage
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.speculation.proposer import Proposer
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from support import until
 
 CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block": 4}}
@@ -149,7 +149,7 @@ async def test_draft_logits_from_another_process_decide_for_every_rank(uneven, r
 
 async def test_every_rank_keeps_the_accepted_branch_of_a_tree(small_vocabulary, ranks, monkeypatch):
     movers, move = set(), KVMemory.move
-    monkeypatch.setattr(KVMemory, "move", lambda m, cells: (movers.add(m), move(m, cells)))
+    monkeypatch.setattr(KVMemory, "move", lambda m, slots: (movers.add(m), move(m, slots)))
     trees = gr.Lookahead(window=2, ngram=3, adaptive=False)
     calls = [([n, 3, 4, n, 3, 5, n], greedy(24, ignore_eos=True, logprobs=True)) for n in range(6)]
     async with tiny.loaded(small_vocabulary, speculative=trees, **split(2, 2)) as (_, llm):

@@ -169,7 +169,7 @@ class Proof:
         accepted, cancelled = loop.create_future(), threading.Event()
 
         def hold(walks, limits):
-            runs = [walk.work.lease.slot.prompt for walk in walks if walk.path]
+            runs = [walk.scheduled.state.prompt for walk in walks if walk.path]
             if runs and not cancelled.is_set():
                 loop.call_soon_threadsafe(accepted.set_result, prompts.index(runs[0]))
                 cancelled.wait(30)

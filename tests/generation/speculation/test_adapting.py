@@ -8,16 +8,15 @@ import pytest
 import greenroom as gr
 from generation.scripted import Bytes, greedy
 from greenroom_actors.core.records import Progress
-from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
 from greenroom_actors.schedulers.generation.limits import plan_limits
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
+from greenroom_actors.schedulers.generation.processor import GenerationInput, GenerationValidator
 from greenroom_actors.schedulers.generation.spec import ModelSpec
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
 from greenroom_actors.schedulers.generation.speculation.policy import choose_nodes
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
-from greenroom_actors.schedulers.generation.work import Generation
+from greenroom_actors.schedulers.generation.step import GenerationEntry
 
 SPEC = ModelSpec(vocab_size=256, max_positions=512, windows=(None,), token_bytes=8)
 REACH = 8
@@ -48,22 +47,22 @@ class Machine:
 
     def speed_up(self, requests, chance, steps=400, prompt=0, gives_drafts=True):
         """With a `prompt`, the proposer must read all that the target has before it drafts."""
-        slots = [
-            SimpleNamespace(drafting=Drafting(Speculation()), prompt=[0], known=1, max_length=999)
+        states = [
+            SimpleNamespace(
+                drafting=DraftState(Speculation()), prompt=[0], num_tokens=1, max_length=999
+            )
             for _ in range(requests)
         ]
-        works = [
-            SimpleNamespace(lease=SimpleNamespace(slot=s), stop=0, samples=True) for s in slots
-        ]
-        walks = [SimpleNamespace(work=work, path=[]) for work in works]
+        all_scheduled = [SimpleNamespace(state=s, stop=0, samples=True) for s in states]
+        walks = [SimpleNamespace(scheduled=scheduled, path=[]) for scheduled in all_scheduled]
         reading = self.cost(requests * prompt) if prompt else 0
         made, spent, unread = 0, reading, [prompt] * requests
         if prompt:
             self.planner.begin(requests * prompt, reading, walks)
         for _ in range(steps):
             noise = self.random.uniform(1, 1.3) * (4 if self.random.random() < 0.03 else 1)
-            tokens = requests + sum(len(slot.drafting.chosen) for slot in slots)
-            made += sum(self.accept(slot.drafting, chance) for slot in slots)
+            tokens = requests + sum(len(state.drafting.chosen) for state in states)
+            made += sum(self.accept(state.drafting, chance) for state in states)
             self.planner.begin(tokens, self.cost(tokens) * noise, walks)
             free = not self.drafting
             depths = self.planner.depths(int, walks, [REACH] * requests, unread, free=free)
@@ -156,23 +155,23 @@ def test_one_requests_drafts_are_fewer_where_they_would_hold_up_requests_with_no
 class Joiner:
     def __init__(self, policy, prompt, tree=None, new=20):
         validator = GenerationValidator(SPEC, policy.cache.limits, Bytes())
-        slot = validator.make_slot(Call(prompt, greedy(new)))
+        state = validator.make_state(GenerationInput(prompt, greedy(new)))
         if tree is not None:
-            slot.drafting = Drafting(Speculation(), None, tree, range(len(tree)))
-        self.payload = Generation(slot, Progress(0, len(prompt)), streams=False)
+            state.drafting = DraftState(Speculation(), None, tree, range(len(tree)))
+        self.payload = GenerationEntry(state, Progress(0, len(prompt)), streams=False)
         self.number, self.level, self.queued_ns = len(policy), 1, 0
         policy.add(self)
 
     @property
     def drafts(self):
-        return self.payload.work.drafts
+        return self.payload.scheduled.drafts
 
 
 def test_drafts_get_only_the_budget_that_is_left_over():
     policy = GenerationPolicy(limits(budget=12))
     first, second = Joiner(policy, [1, 2], Tree.chain([5] * 9)), Joiner(policy, [3] * 7)
     assert policy.decide(0, draining=False).rows == 12
-    assert (first.drafts, second.payload.work.stop) == (3, 7)
+    assert (first.drafts, second.payload.scheduled.stop) == (3, 7)
 
 
 def test_drafts_take_no_ones_blocks_and_give_back_those_that_were_rejected():
@@ -180,16 +179,16 @@ def test_drafts_take_no_ones_blocks_and_give_back_those_that_were_rejected():
     first, second = Joiner(policy, [1, 2], Tree.chain([5] * 18)), Joiner(policy, [3] * 7, new=9)
     policy.take(policy.decide(0, draining=False))
     (pool,) = policy.cache.pools
-    assert (first.drafts, second.payload.work.stop, pool.available, policy.preemptions) == (
+    assert (first.drafts, second.payload.scheduled.stop, pool.available, policy.preemptions) == (
         14,
         7,
         0,
         0,
     )
     for token in 5, 5, 5, 9:
-        first.payload.slot.beams[0].add(token, None, None)
+        first.payload.state.beams[0].add(token, None, None)
     policy.commit(first, None, accepted=3)
-    assert (first.payload.lease.computed, pool.available) == (5, 2)
+    assert (first.payload.allocation.computed, pool.available) == (5, 2)
 
 
 @pytest.mark.parametrize(("new", "windows", "drafts"), [(4, (), 3), (1, (), 0), (20, (6,), 5)])

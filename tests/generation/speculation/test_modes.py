@@ -14,7 +14,7 @@ from generation.speculation.models import FEW_TOKENS, small_prompts
 from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
 from greenroom.backends.llm.runner import Network
-from greenroom.backends.llm.speculation import accept, lookahead
+from greenroom.backends.llm.speculation import lookahead
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
@@ -157,7 +157,7 @@ class TestDraftModel(SmallProof):
         monkeypatch.setattr(
             sampler,
             "weigh_guess",
-            lambda p, guess: weighed.append(guess) or accept.weigh_guess(p, guess),
+            lambda p, guess: weighed.append(guess) or sampler.weigh_guess(p, guess),
         )
         async with tiny.loaded(folder, speculative=speculative) as (_, llm):
             await llm.generate(prompts[0], gr.Sampling(max_new_tokens=8, ignore_eos=True))
@@ -185,9 +185,9 @@ class TestExternalDraft(SmallProof):
     @pytest.mark.parametrize(
         "rule",
         [
-            accept.weigh_guess,
+            sampler.weigh_guess,
             lambda p, guess: None if p[guess.token] > 0 else p,
-            lambda p, guess: None if accept.weigh_guess(p, guess) is None else p,
+            lambda p, guess: None if sampler.weigh_guess(p, guess) is None else p,
         ],
         ids=["sound", "accepts all that is possible", "draws again from the target's own chances"],
     )
@@ -207,7 +207,7 @@ class TestExternalDraft(SmallProof):
             self.asked = asked
             monkeypatch.setattr(sampler, "weigh_guess", rule)
             surprise = await self.sampled_surprise(llm, prompts[0], monkeypatch)
-        assert (surprise < 4) == (rule is accept.weigh_guess)
+        assert (surprise < 4) == (rule is sampler.weigh_guess)
 
     async def test_a_right_draft_is_checked_in_the_step_that_reads_the_prompt(
         self, folder, prompts

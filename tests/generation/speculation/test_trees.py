@@ -15,9 +15,8 @@ from generation.speculation.models import blur
 from generation.speculation.proof import long
 from generation.test_families import poisoned_cache  # noqa: F401
 from greenroom.backends.llm.speculation.proposer import Proposer
-from greenroom_actors.schedulers.generation.speculation.drafting import Checked
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
-from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
+from greenroom_actors.schedulers.generation.speculation.tree import ROOT, ScheduledDrafts, Tree
 
 
 def from_paths(paths):
@@ -50,7 +49,7 @@ class Oracle(Speculation, Proposer):
 
     def _tree(self, turn):
         turn.options.turns.append(turn)
-        done = len(turn.slot.beams[0].tokens)
+        done = len(turn.state.beams[0].tokens)
         pick = random.Random(done)
         right = turn.options.output[done : done + pick.randint(0, turn.depth)]
         paths = [
@@ -130,7 +129,7 @@ async def test_a_proposer_is_shown_the_states_of_the_tokens_that_were_kept(tmp_p
 def test_the_mask_shows_each_node_its_ancestors_and_all_before_the_root():
     tree = from_paths([[7, 8], [9], [7, 5, 6]])
     assert (tree.tokens, tree.parents) == ([7, 8, 9, 5, 6], [-1, 0, -1, 0, 3])
-    checked = Checked(tree, [0, 2, 3, 4])
+    checked = ScheduledDrafts(tree, [0, 2, 3, 4])
     assert (checked.tokens, checked.depths) == ([7, 9, 5, 6], [1, 1, 2, 3])
     assert checked.mask().astype(int).tolist() == [
         [1, 1, 1, 1, 1],
@@ -138,7 +137,7 @@ def test_the_mask_shows_each_node_its_ancestors_and_all_before_the_root():
         [1, 0, 1, 1, 1],
         [1, 1, 0, 1, 1],
     ]
-    assert not Checked(tree, [0, 3, 4]).branches
+    assert not ScheduledDrafts(tree, [0, 3, 4]).branches
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from greenroom_actors.schedulers.generation.masks import mask_rows, pack_mask
-from greenroom_actors.schedulers.generation.speculation.drafting import Checked
-from greenroom_actors.schedulers.generation.work import Work
+from greenroom_actors.schedulers.generation.speculation.tree import ScheduledDrafts
+from greenroom_actors.schedulers.generation.step import ScheduledTokens
 
 Ints = NDArray[np.int64]
 
@@ -24,11 +23,11 @@ _VECTORS = (
     "logit_rows",
     "past_lengths",
     "query_lengths",
-    "first_lanes",
+    "first_beams",
 )
 
 
-class Patchwork(Struct, frozen=True):
+class SparseRows(Struct, frozen=True):
     """A matrix of one value, but for some runs of rows. Only those need cross to a device."""
 
     shape: tuple[int, int]
@@ -42,11 +41,11 @@ class Patchwork(Struct, frozen=True):
         return matrix
 
 
-Buffer = NDArray[Any] | Patchwork
+Buffer = NDArray[Any] | SparseRows
 
 
-class BlockTable(Struct, frozen=True):
-    blocks: NDArray[np.int32]  # [lanes, columns in use]
+class PoolBuffers(Struct, frozen=True):
+    blocks: NDArray[np.int32]  # [beams, columns in use]
     passed: Ints | None  # With a window: for each sequence, the columns cut out after the sinks.
 
 
@@ -54,7 +53,7 @@ class CrossBuffers(Struct, frozen=True):
     sources: list[tuple[int, NDArray[Any]]]  # The inputs to encode now, each with its sequence.
     lengths: Ints  # For each sequence, its encoder's positions.
     blocks: NDArray[np.int32]  # [sequences, columns in use]
-    mask: Patchwork  # [tokens, longest source]. By default a token sees all of its source.
+    mask: SparseRows  # [tokens, longest source]. By default a token sees all of its source.
     skip: bool  # No request has a source, so the cross-attention layers need not run.
 
 
@@ -66,13 +65,13 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     logit_rows: Ints  # The tokens after which a next one is drawn.
     past_lengths: Ints
     query_lengths: Ints
-    first_lanes: Ints  # For each sequence, its request's first row in the block tables.
-    tables: list[BlockTable]  # One for each pool.
-    indirection: Patchwork | None  # [sequences, longest], if any request has beams.
+    first_beams: Ints  # For each sequence, its request's first row in the block tables.
+    tables: list[PoolBuffers]  # One for each pool.
+    indirection: SparseRows | None  # [sequences, longest], if any request has beams.
     cross: CrossBuffers | None
     # If drafts branch: whether each token sees the one that lies 0, 1, 2... places before it.
     # It sees all that lie further back, as it does those of the last column.
-    tree_mask: Patchwork | None = None
+    tree_mask: SparseRows | None = None
 
     def named(self, *, packed_mask: bool) -> dict[str, Buffer]:
         """All that must be on the model's device."""
@@ -98,32 +97,36 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
         return named
 
 
-def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> StepBuffers:
+def build_buffers(
+    step: Sequence[ScheduledTokens], *, glm_positions: bool, cross: bool
+) -> StepBuffers:
     tokens: list[int] = []
     logit_rows: list[int] = []
-    first_lanes: list[int] = []
-    sequences: list[Work] = []
+    first_beams: list[int] = []
+    sequences: list[ScheduledTokens] = []
     indirection: list[tuple[int, NDArray[Any]]] = []
-    trees: list[tuple[int, Checked]] = []  # Those that branch, each with its first token.
-    lanes = 0
-    for work in step:
-        lease = work.lease
-        if lease.indirection is not None:
-            indirection.append((len(sequences), lease.indirection[: work.width, : work.stop]))
-        for lane in range(work.width):
-            tokens += lease.slot.tokens(lane, work.start, work.stop)
-            if work.samples:
+    trees: list[tuple[int, ScheduledDrafts]] = []  # Those that branch, each with its first token.
+    beams = 0
+    for scheduled in step:
+        allocation = scheduled.allocation
+        if allocation.indirection is not None:
+            indirection.append(
+                (len(sequences), allocation.indirection[: scheduled.width, : scheduled.stop])
+            )
+        for beam in range(scheduled.width):
+            tokens += allocation.state.tokens(beam, scheduled.start, scheduled.stop)
+            if scheduled.samples:
                 logit_rows.append(len(tokens) - 1)
-            first_lanes.append(lanes)
-            sequences.append(work)
-        if (checked := work.checked) is not None:
+            first_beams.append(beams)
+            sequences.append(scheduled)
+        if (checked := scheduled.checked) is not None:
             if checked.branches:
                 trees.append((len(tokens), checked))
             logit_rows += range(len(tokens), len(tokens) + len(checked.tokens))
             tokens += checked.tokens
-        lanes += len(lease.tables[0].lanes)
-    past = _ints([work.start for work in sequences])
-    stops = _ints([work.stop + work.drafts for work in sequences])
+        beams += len(allocation.tables[0].beams)
+    past = _ints([scheduled.start for scheduled in sequences])
+    stops = _ints([scheduled.stop + scheduled.drafts for scheduled in sequences])
     lengths = stops - past
     owners = np.repeat(np.arange(len(sequences)), lengths)
     places = np.arange(len(tokens)) + (stops - lengths.cumsum())[owners]
@@ -139,50 +142,54 @@ def build_buffers(step: Sequence[Work], *, glm_positions: bool, cross: bool) -> 
         logit_rows=_ints(logit_rows),
         past_lengths=past,
         query_lengths=lengths,
-        first_lanes=_ints(first_lanes),
+        first_beams=_ints(first_beams),
         tables=[
-            BlockTable(
-                _matrix([lane for work in step for lane in work.lease.tables[pool].lanes]),
-                _ints([work.lease.tables[pool].passed for work in sequences])
+            PoolBuffers(
+                _matrix(
+                    [beam for scheduled in step for beam in scheduled.allocation.tables[pool].beams]
+                ),
+                _ints([scheduled.allocation.tables[pool].passed for scheduled in sequences])
                 if table.window
                 else None,
             )
-            for pool, table in enumerate(step[0].lease.tables)
+            for pool, table in enumerate(step[0].allocation.tables)
         ],
-        indirection=Patchwork(widest, np.int32(0), indirection) if indirection else None,
+        indirection=SparseRows(widest, np.int32(0), indirection) if indirection else None,
         cross=_cross_buffers(sequences, positions) if cross else None,
         tree_mask=_tree_mask(trees, len(tokens)) if trees else None,
     )
 
 
-def _tree_mask(trees: list[tuple[int, Checked]], tokens: int) -> Patchwork:
+def _tree_mask(trees: list[tuple[int, ScheduledDrafts]], tokens: int) -> SparseRows:
     patches: list[tuple[int, NDArray[Any]]] = [(first, tree.mask()) for first, tree in trees]
-    return Patchwork((tokens, max(mask.shape[1] for _, mask in patches)), np.True_, patches)
+    return SparseRows((tokens, max(mask.shape[1] for _, mask in patches)), np.True_, patches)
 
 
-def _glm_positions(sequences: list[Work], owners: Ints, places: Ints) -> Ints:
+def _glm_positions(sequences: list[ScheduledTokens], owners: Ints, places: Ints) -> Ints:
     """The first row stops at the prompt's mask token, its last but one. The second counts on."""
-    mask_places = _ints([len(work.lease.slot.prompt) - 2 for work in sequences])[owners]
+    mask_places = _ints([len(scheduled.state.prompt) - 2 for scheduled in sequences])[owners]
     return np.stack([np.minimum(places, mask_places), np.maximum(places - mask_places, 0)])
 
 
-def _cross_buffers(sequences: list[Work], positions: Ints) -> CrossBuffers:
+def _cross_buffers(sequences: list[ScheduledTokens], positions: Ints) -> CrossBuffers:
     sources: list[tuple[int, NDArray[Any]]] = []
     patches: list[tuple[int, NDArray[Any]]] = []
     tokens = 0
-    for index, work in enumerate(sequences):
-        slot = work.lease.slot
-        first_beam = index == 0 or sequences[index - 1] is not work
-        if work.encodes and first_beam and slot.source is not None:
-            sources.append((index, slot.source))
-        count = work.stop - work.start + work.drafts
-        if slot.cross_mask is not None:
-            patches.append((tokens, mask_rows(slot.cross_mask, positions[tokens : tokens + count])))
+    for index, scheduled in enumerate(sequences):
+        state = scheduled.state
+        first_beam = index == 0 or sequences[index - 1] is not scheduled
+        if scheduled.encodes and first_beam and state.source is not None:
+            sources.append((index, state.source))
+        count = scheduled.stop - scheduled.start + scheduled.drafts
+        if state.cross_mask is not None:
+            patches.append(
+                (tokens, mask_rows(state.cross_mask, positions[tokens : tokens + count]))
+            )
         tokens += count
-    lengths = _ints([work.lease.slot.source_length for work in sequences])
+    lengths = _ints([scheduled.state.source_length for scheduled in sequences])
     longest = int(lengths.max())
-    mask = Patchwork((tokens, longest), np.True_, patches)
-    blocks = _matrix([work.lease.cross for work in sequences])
+    mask = SparseRows((tokens, longest), np.True_, patches)
+    blocks = _matrix([scheduled.allocation.cross for scheduled in sequences])
     return CrossBuffers(sources, lengths, blocks, mask, skip=not longest)
 
 
@@ -195,3 +202,37 @@ def _matrix(rows: list[list[int]]) -> NDArray[np.int32]:
     for into, row in zip(matrix, rows):
         into[: len(row)] = row
     return matrix
+
+
+ROW_ALIGNMENT = 128
+COLUMN_ALIGNMENT = 256
+
+
+def mask_rows(mask: NDArray[np.bool_], positions: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """The rows for these positions of the decoder. A short mask repeats its last row."""
+    return mask[np.minimum(positions, len(mask) - 1)]
+
+
+def pack_mask(
+    mask: NDArray[np.bool_], query_lengths: Sequence[int], key_lengths: Sequence[int]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The words, as [rows, columns / 32], and the row at which each sequence starts.
+
+    Each 64 x 64 tile takes 128 words: one for each thread of the four warps that multiply it.
+    """
+    starts = np.cumsum([0, *(_round_up(rows, ROW_ALIGNMENT) for rows in query_lengths)])
+    columns = _round_up(mask.shape[1], COLUMN_ALIGNMENT)
+    padded = np.zeros((starts[-1], columns), bool)
+    token = 0
+    for start, rows, keys in zip(starts, query_lengths, key_lengths):
+        padded[start : start + rows, :keys] = mask[token : token + rows, :keys]
+        token += rows
+    # A row is (tile, warp, half, quad) and a column is (tile, group, thread, pair).
+    split = padded.reshape(-1, 4, 2, 8, columns // 64, 8, 4, 2)
+    bits = split.transpose(0, 4, 1, 3, 6, 5, 2, 7).reshape(-1, 32)
+    words = np.packbits(bits, axis=1, bitorder="little").view("<i4")
+    return words.reshape(-1, columns // 32), starts.astype(np.int32)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

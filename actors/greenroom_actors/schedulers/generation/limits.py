@@ -105,13 +105,13 @@ def plan_limits(
     windows = _windows(spec, cache)
     block = cache.tokens_per_block
     affordable = DEFAULT_CACHE_BYTES // (spec.token_bytes * len(windows) * block)
-    lanes = max_batch_size * max_beam_width
-    blocks = (cache.max_tokens or 0) // block or min(affordable, lanes * -(-length // block))
+    beams = max_batch_size * max_beam_width
+    blocks = (cache.max_tokens or 0) // block or min(affordable, beams * -(-length // block))
     pools = []
     for window in dict.fromkeys(windows):
         layers = tuple(layer for layer, own in enumerate(windows) if own == window)
         # No more than a full batch can hold, with a part-used block at each edge.
-        seen = lanes * (cache.sink_tokens + (window or 0) + 3 * block) + max_num_tokens
+        seen = beams * (cache.sink_tokens + (window or 0) + 3 * block) + max_num_tokens
         pools.append(PoolSpec(window, layers, min(blocks, seen // block) if window else blocks))
     source, cross_pool = 0, None
     if spec.encoder is not None:

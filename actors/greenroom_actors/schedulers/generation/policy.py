@@ -11,11 +11,14 @@ from greenroom_actors.batcher.queue import RequestQueue
 from greenroom_actors.core.policy import Decision, Dispatch, Wait
 from greenroom_actors.core.records import BatchRecord, WaitReason
 from greenroom_actors.core.request import Request
-from greenroom_actors.schedulers.generation.kv_cache.manager import PagedCache
+from greenroom_actors.schedulers.generation.kv_cache.manager import KVCacheManager
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.drafting import Checked
-from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
-from greenroom_actors.schedulers.generation.work import Generation, Work, depth_limit
+from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED, ScheduledDrafts
+from greenroom_actors.schedulers.generation.step import (
+    GenerationEntry,
+    ScheduledTokens,
+    depth_limit,
+)
 
 
 class GenerationPolicy:
@@ -28,9 +31,9 @@ class GenerationPolicy:
     """
 
     def __init__(self, limits: Limits, aging_ns: int = 0) -> None:
-        self.cache = PagedCache(limits)
+        self.cache = KVCacheManager(limits)
         self.queue = RequestQueue(aging_ns)
-        self.running: dict[Request, Generation] = {}
+        self.running: dict[Request, GenerationEntry] = {}
         self.preempted: list[Request] = []  # Best first.
         self.blocked: WaitReason | None = None  # Why the last step left some in the queue.
         self.holds: list[tuple[Request, WaitReason | None]] = []  # For the actor to record.
@@ -60,7 +63,9 @@ class GenerationPolicy:
             return Wait("slow_reader")
         for request in step:
             self._add_drafts(self.running[request])
-        tokens = sum(work.tokens for request in step if (work := self.running[request].work))
+        tokens = sum(
+            scheduled.tokens for request in step if (scheduled := self.running[request].scheduled)
+        )
         return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
 
     def decide_early(self, now_ns: int) -> None:
@@ -78,8 +83,10 @@ class GenerationPolicy:
         if (generation := self.running.get(request)) is None:
             self.add(request)  # The step was planned by a policy that a crash has replaced.
         else:
-            assert generation.work is not None
-            self.cache.commit(generation.work.lease, generation.work.stop + accepted, parents)
+            assert generation.scheduled is not None
+            self.cache.commit(
+                generation.scheduled.allocation, generation.scheduled.stop + accepted, parents
+            )
 
     def release(self, request: Request) -> None:
         """The request has ended, and is in no step."""
@@ -87,7 +94,7 @@ class GenerationPolicy:
         self._remove(request)
 
     def pause(self, request: Request, paused: bool) -> None:
-        generation: Generation = request.payload
+        generation: GenerationEntry = request.payload
         generation.paused = paused
         resting: WaitReason | None = None if request in self.running else "preempted"
         self._hold(request, "slow_reader" if paused else resting)
@@ -98,11 +105,11 @@ class GenerationPolicy:
             del self.running[self._in_step.pop()]
         for request in list(self.running):
             self._preempt(request)
-        self.cache = PagedCache(self._limits)
+        self.cache = KVCacheManager(self._limits)
 
     def _add(self, request: Request) -> None:
-        generation: Generation = request.payload
-        generation.lease = generation.work = None
+        generation: GenerationEntry = request.payload
+        generation.allocation = generation.scheduled = None
         if generation.progress.steps:
             insort(self.preempted, request, key=_rank)
         else:
@@ -112,9 +119,9 @@ class GenerationPolicy:
         if request in self._in_step:
             return False  # The model is writing to its blocks, so they come back after the step.
         if (generation := self.running.pop(request, None)) is not None:
-            assert generation.lease is not None
-            self.cache.close(generation.lease)
-            generation.lease = generation.work = None
+            assert generation.allocation is not None
+            self.cache.close(generation.allocation)
+            generation.allocation = generation.scheduled = None
             return True
         if request in self.preempted:
             self.preempted.remove(request)
@@ -123,8 +130,8 @@ class GenerationPolicy:
 
     def _place(self, request: Request) -> tuple[bool, int, bool, int]:
         generation = self.running[request]
-        assert generation.lease is not None
-        prefills = generation.slot.known - generation.lease.computed > 1
+        assert generation.allocation is not None
+        prefills = generation.state.num_tokens - generation.allocation.computed > 1
         return generation.paused, generation.level, prefills, request.number
 
     def _next(self, ahead: deque[Request], now_ns: int) -> Request | None:
@@ -148,21 +155,23 @@ class GenerationPolicy:
 
     def _join(self, request: Request, level: int, ahead: deque[Request]) -> WaitReason | None:
         """Give a waiting request a place among the running, or say why not."""
-        generation: Generation = request.payload
-        slot = generation.slot
+        generation: GenerationEntry = request.payload
+        state = generation.state
         full = len(self.running) >= self._limits.max_batch_size
-        if self._budget < slot.width:
+        if self._budget < state.width:
             return "no_free_slot" if full else "token_budget"
         if full and not self._displace(request, ahead):
             return "no_free_slot"
-        while (lease := self.cache.open(slot, prefilled=slot.arrival is not None)) is None:
+        while (allocation := self.cache.open(state, prefilled=state.arrival is not None)) is None:
             if not self._displace(request, ahead):
                 return "kv_blocks"
         self._remove(request)
-        generation.lease, generation.level = lease, level
+        generation.allocation, generation.level = allocation, level
         self.running[request] = generation
-        if not (generation.progress.steps or lease.arriving):
-            generation.progress.cached_tokens = lease.computed + lease.encoded * slot.source_length
+        if not (generation.progress.steps or allocation.arriving):
+            generation.progress.cached_tokens = (
+                allocation.computed + allocation.encoded * state.source_length
+            )
         return None
 
     def _displace(self, request: Request, ahead: deque[Request]) -> bool:
@@ -174,39 +183,48 @@ class GenerationPolicy:
     def _plan(self, request: Request, ahead: deque[Request]) -> bool:
         """Give a running request its work for this step. Says whether it got any."""
         generation = self.running[request]
-        slot, lease = generation.slot, generation.lease
-        assert lease is not None
-        start, stop, width = lease.computed, slot.known, slot.width
-        if width > 1 and start < len(slot.prompt):  # The beams of a resumed request share this.
-            stop, width = len(slot.prompt), 1
+        state, allocation = generation.state, generation.allocation
+        assert allocation is not None
+        start, stop, width = allocation.computed, state.num_tokens, state.width
+        if width > 1 and start < len(state.prompt):  # The beams of a resumed request share this.
+            stop, width = len(state.prompt), 1
         if (wanted := min(stop - start, self._budget // width)) <= 0:
             self._hold(request, "token_budget")
             return False
-        while not (granted := self.cache.grow(lease, wanted, width)):
+        while not (granted := self.cache.grow(allocation, wanted, width)):
             self.blocked = "kv_blocks"
             if not ahead:
                 self._preempt(request)
                 return False
             self._preempt(ahead.pop())
         stop = start + granted
-        generation.work = Work(lease, start, stop, width, stop == slot.known, not lease.encoded)
+        generation.scheduled = ScheduledTokens(
+            allocation, start, stop, width, stop == state.num_tokens, not allocation.encoded
+        )
         # An encoder cannot run in chunks, so it may overdraw the budget.
-        self._budget -= granted * width + (0 if lease.encoded else slot.source_length)
+        self._budget -= granted * width + (0 if allocation.encoded else state.source_length)
         self._hold(request, None)
         return True
 
-    def _add_drafts(self, generation: Generation) -> None:
+    def _add_drafts(self, generation: GenerationEntry) -> None:
         """Drafts get only the tokens and blocks that are left over, so they hold no one up."""
-        drafting, work = generation.slot.drafting, generation.work
-        if drafting is None or (tree := drafting.tree) is None or work is None or not work.samples:
+        drafting, scheduled = generation.state.drafting, generation.scheduled
+        if (
+            drafting is None
+            or (tree := drafting.tree) is None
+            or scheduled is None
+            or not scheduled.samples
+        ):
             return
-        limit = depth_limit(generation.slot, self._limits)
+        limit = depth_limit(generation.state, self._limits)
         wanted = drafting.chosen[: min(max(self._budget, 0), MAX_CHECKED)]
         if not (nodes := [node for node in wanted if tree.depths[node] <= limit]):
             return
-        known = work.stop - work.start
-        if granted := self.cache.grow(work.lease, known + len(nodes), 1) - known:
-            generation.work = replace(work, checked=Checked(tree, nodes[:granted]))
+        known = scheduled.stop - scheduled.start
+        if granted := self.cache.grow(scheduled.allocation, known + len(nodes), 1) - known:
+            generation.scheduled = replace(
+                scheduled, checked=ScheduledDrafts(tree, nodes[:granted])
+            )
             self._budget -= granted
 
     def _preempt(self, request: Request) -> None:
@@ -218,7 +236,7 @@ class GenerationPolicy:
         self.pause(request, generation.paused)
 
     def _hold(self, request: Request, reason: WaitReason | None) -> None:
-        generation: Generation = request.payload
+        generation: GenerationEntry = request.payload
         if generation.held != reason:
             generation.held = reason
             self.holds.append((request, reason))

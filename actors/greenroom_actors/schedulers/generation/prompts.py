@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.schedulers.generation.draws import Bias
-from greenroom_actors.schedulers.generation.spec import Codec, ModelSpec
+from greenroom_actors.schedulers.generation.sampling import Bias
+from greenroom_actors.schedulers.generation.spec import ModelSpec, Tokenizer
 from greenroom_runtime.tensors.host import as_tensor, on_host
 
 
@@ -28,12 +28,12 @@ def byte_size(value: object) -> int:
 
 
 def read_tokens(
-    what: str, prompt: Any, spec: ModelSpec, codec: Codec, *, special_tokens: bool
+    what: str, prompt: Any, spec: ModelSpec, tokenizer: Tokenizer, *, special_tokens: bool
 ) -> list[int]:
     if isinstance(prompt, str):
-        prompt = codec.encode(prompt, special_tokens=special_tokens)
+        prompt = tokenizer.encode(prompt, special_tokens=special_tokens)
     elif is_chat(prompt):
-        prompt = codec.encode_chat(prompt)
+        prompt = tokenizer.encode_chat(prompt)
     ids = _host_array(what, prompt)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidRequest(
@@ -44,11 +44,11 @@ def read_tokens(
     return list(ids.tolist())
 
 
-def read_audio(audio: Any, codec: Codec) -> NDArray[np.float32]:
+def read_audio(audio: Any, tokenizer: Tokenizer) -> NDArray[np.float32]:
     samples = None if isinstance(audio, str) else _host_array("The prompt", audio)
     if samples is None or samples.dtype.kind != "f" or not np.isfinite(samples).all():
         raise InvalidRequest("This model's prompt is sound: an array of finite floats.")
-    return codec.features(samples.astype(np.float32))
+    return tokenizer.features(samples.astype(np.float32))
 
 
 def read_bias(bias: Any, spec: ModelSpec) -> Bias:

@@ -1,10 +1,14 @@
-"""How one request chooses its tokens, and when it ends."""
+"""A request's sampling settings, and what it asks of the sampler for each token."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NoReturn
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
 
 from greenroom_actors.config.checks import Fields, is_whole
 from greenroom_actors.core.errors import InvalidRequest
@@ -134,3 +138,41 @@ class _RequestFields(Fields):
 
 
 DEFAULT_SAMPLING = Sampling()
+
+
+class Bias(Struct, frozen=True):
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+
+class DraftToken(Struct, frozen=True, gc=False):
+    """A draft token, which is taken if its chance is at least `bar` times that by its own logits.
+
+    A bar drawn at random keeps the target's distribution. A fixed one is `lossy`.
+    """
+
+    token: int
+    logits: Any  # None if the token was certain.
+    bar: float
+    lossy: bool = False
+
+
+class SampleRequest(Struct, frozen=True, gc=False):
+    sampling: Sampling
+    prompt: list[int]
+    output: list[int]
+    bias: Bias | None
+    banned: list[int]
+    allowed: NDArray[np.bool_] | None
+    uniform: float | None  # From the request's own generator. None takes the likeliest token.
+    candidates: int  # For a beam, how many of the best tokens to return. Otherwise 0.
+    guess: DraftToken | None = None
+
+
+class SampleResult(Struct, frozen=True, gc=False):
+    """No tokens means that none is possible. `broken` logits were not numbers."""
+
+    tokens: list[int]
+    logprobs: list[float] | None = None
+    top: dict[int, float] | None = None
+    broken: bool = False

@@ -21,12 +21,12 @@ from greenroom_actors.instance.rate_limiter import Limiter
 from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_actors.schedulers.dynamic.scheduler import batching_of
-from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.output.results import Beam, Completion, Usage
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
-from greenroom_actors.schedulers.generation.state import Slot
-from greenroom_actors.schedulers.generation.work import Advance, Generation
+from greenroom_actors.schedulers.generation.processor import GenerationInput, GenerationValidator
+from greenroom_actors.schedulers.generation.state import GenerationState
+from greenroom_actors.schedulers.generation.step import GenerationEntry, StepOutput
 from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
 from greenroom_runtime.clock import to_ns
 
@@ -37,7 +37,7 @@ HANDOVER = "handover"
 """The other output of a request that only prefills."""
 
 
-class GenerationModelDefinition(ModelDefinition, frozen=True):
+class GenerationDefinition(ModelDefinition, frozen=True):
     limits: Limits
 
 
@@ -64,18 +64,18 @@ class StepBatcher(Batcher):
 
 class GenerationScheduler(Scheduler):
     def __init__(
-        self, endpoint: Endpoint, definition: GenerationModelDefinition, limiter: Limiter
+        self, endpoint: Endpoint, definition: GenerationDefinition, limiter: Limiter
     ) -> None:
         super().__init__(endpoint, definition, limiter)
         batching = batching_of(self.config)
         self.limits = definition.limits
         self._validator = cast(GenerationValidator, definition.validator)
-        self.codec = self._validator.codec
+        self.tokenizer = self._validator.tokenizer
         self._admission = Admission(batching)
         make_policy = partial(GenerationPolicy, self.limits, to_ns(batching.priority_aging or 0))
         self._batcher = StepBatcher(f"{self.name}/steps", self, make_policy, stateful=True)
         self.batchers.append(self._batcher)
-        self._tokenizer = TokenizerStage(self.name, self._tokenize, self.send)
+        self._tokenizing = TokenizerStage(self.name, self._tokenize, self.send)
 
     @property
     def policy(self) -> GenerationPolicy:
@@ -85,10 +85,10 @@ class GenerationScheduler(Scheduler):
     def idle(self) -> bool:
         # A step that no one wants can be killed.
         if isinstance(self.definition.model, CrewedModel):
-            return not (self.running or self.policy or self._tokenizer)
-        return super().idle and not self._tokenizer
+            return not (self.running or self.policy or self._tokenizing)
+        return super().idle and not self._tokenizing
 
-    def submit(self, inputs: Call, options: Options | None) -> Request:
+    def submit(self, inputs: GenerationInput, options: Options | None) -> Request:
         endpoint, admission, options = self.endpoint, self._admission, options or Options()
         try:
             endpoint.check_caller()
@@ -97,8 +97,8 @@ class GenerationScheduler(Scheduler):
             level = admission.level(options)
             admission.check_room(level, self._waiting_at(level))
             # Behind the small ones that are being tokenized, so that arrivals keep their order.
-            quick = not self._tokenizer.has_small and self._validator.is_quick(call)
-            slot = self._validator.make_slot(call) if quick else None
+            quick = not self._tokenizing.has_small and self._validator.is_quick(call)
+            state = self._validator.make_state(call) if quick else None
             request = endpoint.admit(None, spec, self._batcher.name, options)
         except WrongLoop:
             raise
@@ -108,31 +108,31 @@ class GenerationScheduler(Scheduler):
         request.level = level
         if timeout_ns := admission.timeout_ns(level, options):
             endpoint.set_deadline(request, request.arrived_ns + timeout_ns)
-        if slot is None:
+        if state is None:
             endpoint.hold(request, "tokenizing")
-            self._tokenizer.add(request, call, self._validator.work_bytes(call, spec))
+            self._tokenizing.add(request, call, self._validator.work_bytes(call, spec))
         else:
-            self._enqueue(request, slot)
+            self._enqueue(request, state)
         return request
 
     async def accepted(self, request: Request) -> None:
         """Wait until the request's prompt has been read, and raise if that is as far as it got."""
-        await self._tokenizer.wait(request)
+        await self._tokenizing.wait(request)
 
     def receive(self, message: Tokenized) -> None:
-        for request, slot in zip(message.requests, message.results):
-            if request not in self._tokenizer:
+        for request, state in zip(message.requests, message.results):
+            if request not in self._tokenizing:
                 continue
-            if self.broken or isinstance(slot, Error):
-                error = slot if isinstance(slot, Error) else Unavailable(self.broken)
+            if self.broken or isinstance(state, Error):
+                error = state if isinstance(state, Error) else Unavailable(self.broken)
                 self.endpoint.abort([request], error)
             else:
-                self._tokenizer.remove(request)
+                self._tokenizing.remove(request)
                 self.endpoint.hold(request, None)
-                self._enqueue(request, slot)
+                self._enqueue(request, state)
 
     def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
-        if self._tokenizer.remove(request, error):
+        if self._tokenizing.remove(request, error):
             self.endpoint.hold(request, None)
             self.wake()
         elif request.queue == self._batcher.name:
@@ -151,7 +151,7 @@ class GenerationScheduler(Scheduler):
     def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
         for request, generation, result in zip(job.requests, job.payloads, results):
             if request.reply is not None:
-                if isinstance(result, Advance):
+                if isinstance(result, StepOutput):
                     self._advance(request, generation, result, job.record)
                 else:
                     self.endpoint.finish([request], [result], clean=False)
@@ -162,11 +162,11 @@ class GenerationScheduler(Scheduler):
         raise AssertionError("A step is answered once.")
 
     def belongs_in(self, batcher: Batcher, request: Request) -> bool:
-        return request.queue == batcher.name and request not in self._tokenizer
+        return request.queue == batcher.name and request not in self._tokenizing
 
     def warmup_jobs(self) -> Iterator[Job]:
         """One step, planned apart so that it leaves nothing in the cache's books."""
-        generation = Generation(self._validator.trial_slot(), Progress(0, 0), streams=False)
+        generation = GenerationEntry(self._validator.warmup_state(), Progress(0, 0), streams=False)
         policy = GenerationPolicy(self.limits)
         policy.add(request := self._warmup_request(generation, InputSpec()))
         policy.decide(0, draining=False)
@@ -176,7 +176,7 @@ class GenerationScheduler(Scheduler):
         self.policy.forget_cache()
 
     def halt(self) -> None:
-        self._tokenizer.clear(Unavailable(self.endpoint.closed))
+        self._tokenizing.clear(Unavailable(self.endpoint.closed))
         # A handle may keep this scheduler for good, but must not keep its requests' prompts.
         self._batcher.policy = GenerationPolicy(self.limits)
         super().halt()
@@ -191,52 +191,54 @@ class GenerationScheduler(Scheduler):
         self.dismiss(instance)
 
     def _waiting_at(self, level: int) -> int:
-        return self.policy.queue.count_at(level) + self._tokenizer.count_at(level)
+        return self.policy.queue.count_at(level) + self._tokenizing.count_at(level)
 
-    def _tokenize(self, calls: list[Call]) -> list[Slot]:
-        return [self._validator.make_slot(call) for call in calls]
+    def _tokenize(self, calls: list[GenerationInput]) -> list[GenerationState]:
+        return [self._validator.make_state(call) for call in calls]
 
-    def _enqueue(self, request: Request, slot: Slot) -> None:
-        progress = Progress(request.number, len(slot.prompt) + slot.source_length)
+    def _enqueue(self, request: Request, state: GenerationState) -> None:
+        progress = Progress(request.number, len(state.prompt) + state.source_length)
         request.progress = progress
-        request.payload = generation = Generation(slot, progress, isinstance(request.reply, Stream))
-        if slot.arrival is not None:  # Its first token need not wait for a step.
-            progress.cached_tokens, progress.new_tokens = slot.arrival.cached_tokens, 1
+        request.payload = generation = GenerationEntry(
+            state, progress, isinstance(request.reply, Stream)
+        )
+        if state.arrival is not None:  # Its first token need not wait for a step.
+            progress.cached_tokens, progress.new_tokens = state.arrival.cached_tokens, 1
             # But a stream that has begun can no longer time out in the queue.
             begins = generation.streams and request.deadline_ns is None
-            if (begins or slot.outputs) and (news := slot.news()) is not None:
-                self._tell(request, _response(request, generation, news), last=bool(slot.outputs))
+            if (begins or state.outputs) and (delta := state.delta()) is not None:
+                self._tell(request, _response(request, generation, delta), last=bool(state.outputs))
         if request.reply is not None:
             self._batcher.enqueue(request)
 
     def _advance(
-        self, request: Request, generation: Generation, advance: Advance, step: BatchRecord
+        self, request: Request, generation: GenerationEntry, advance: StepOutput, step: BatchRecord
     ) -> None:
-        slot, progress, totals = (
-            generation.slot,
+        state, progress, totals = (
+            generation.state,
             generation.progress,
             self.endpoint.counters.generation,
         )
         if not progress.steps:
             progress.first_step = request.first_batch = step
-            if slot.arrival is None:
+            if state.arrival is None:
                 totals["prompt_tokens"] += progress.prompt_tokens
                 totals["cached_tokens"] += progress.cached_tokens
         progress.steps += 1
-        new_tokens = slot.known - len(slot.prompt)
+        new_tokens = state.num_tokens - len(state.prompt)
         totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
         progress.new_tokens = new_tokens
-        if generation.work is not None and (drafts := generation.work.drafts):
+        if generation.scheduled is not None and (drafts := generation.scheduled.drafts):
             totals["draft_steps"] += 1
             totals["draft_tokens"] += drafts
             totals["accepted_tokens"] += advance.accepted
         self.policy.commit(request, advance.parents, advance.accepted)
-        if advance.news is None:
+        if advance.delta is None:
             return
-        response = _response(request, generation, advance.news)
+        response = _response(request, generation, advance.delta)
         if advance.handover is not None:
             response[HANDOVER] = advance.handover
-        self._tell(request, response, last=bool(slot.outputs))
+        self._tell(request, response, last=bool(state.outputs))
         if isinstance(stream := request.reply, Stream) and stream.behind:
             self.policy.pause(request, True)
             stream.on_room = partial(self._resume, request)
@@ -254,13 +256,13 @@ class GenerationScheduler(Scheduler):
             self._batcher.wake()
 
 
-def _response(request: Request, generation: Generation, news: Beam) -> Response:
+def _response(request: Request, generation: GenerationEntry, delta: Beam) -> Response:
     progress, usage = generation.progress, None
-    if beams := tuple(output.result() for output in generation.slot.outputs):
+    if beams := tuple(output.result() for output in generation.state.outputs):
         usage = Usage(
             prompt_tokens=progress.prompt_tokens,
             completion_tokens=progress.new_tokens,
             cached_tokens=progress.cached_tokens,
         )
-    completion = Completion(**asdict(news), id=request.id, usage=usage, beams=beams)
+    completion = Completion(**asdict(delta), id=request.id, usage=usage, beams=beams)
     return respond(request, {COMPLETION: completion})

@@ -7,8 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 
 
 class EncoderSpec(Struct, frozen=True, kw_only=True):
@@ -50,11 +49,11 @@ class Drafters(Protocol):
 
     default: Speculation | None
 
-    def drafting(self, asked: Speculation | None) -> Drafting | None:
+    def drafting(self, asked: Speculation | None) -> DraftState | None:
         """For a request that asks for this, or for nothing. Raises InvalidRequest."""
 
 
-class Codec(Protocol):
+class Tokenizer(Protocol):
     """Between a model's tokens and people's text or sound. Bad input raises InvalidRequest."""
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]: ...

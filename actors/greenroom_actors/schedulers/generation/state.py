@@ -1,4 +1,4 @@
-"""A request's decoder slot: its prompt, its rules, and its output so far.
+"""A request's decoder state: its prompt, its rules, and its output so far.
 
 It is made for one request and dropped with it, so nothing carries over to the next. It knows
 nothing of blocks, and so outlives a pre-emption unchanged. The loop leaves it alone while its
@@ -14,19 +14,22 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest, ModelError
-from greenroom_actors.schedulers.generation.draws import Bias, Draw, Drawn
-from greenroom_actors.schedulers.generation.handover.format import Arrival, FirstDraw, Header
-from greenroom_actors.schedulers.generation.kv_cache.prefixes import PrefixKeys
-from greenroom_actors.schedulers.generation.output.beams import BeamSearch
-from greenroom_actors.schedulers.generation.output.hypothesis import Hypothesis
+from greenroom_actors.schedulers.generation.handover.format import FirstToken, Header, Prefilled
+from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
+from greenroom_actors.schedulers.generation.output.detokenizer import TokenPhrases
+from greenroom_actors.schedulers.generation.output.hypothesis import BeamSearch, Hypothesis
 from greenroom_actors.schedulers.generation.output.results import Beam
-from greenroom_actors.schedulers.generation.output.words import Words
-from greenroom_actors.schedulers.generation.sampling import Sampling
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.sampling import (
+    Bias,
+    SampleRequest,
+    SampleResult,
+    Sampling,
+)
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
-class Slot:
+class GenerationState:
     prompt: list[int]
     sampling: Sampling
     max_length: int
@@ -35,7 +38,7 @@ class Slot:
     search: BeamSearch | None
     random: "np.random.Generator | None"  # Quoted, since numpy.random is slow to import.
     bias: Bias | None
-    bad_words: Words
+    bad_words: TokenPhrases
     end_ids: tuple[int, ...]
     banned_first: tuple[int, ...]
     source: NDArray[Any] | None  # The encoder's input.
@@ -44,9 +47,9 @@ class Slot:
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
-    drafting: Drafting | None = None
+    drafting: DraftState | None = None
     departure: Header | None = None  # It is only prefilled here.
-    arrival: Arrival | None = None  # It was prefilled elsewhere.
+    arrival: Prefilled | None = None  # It was prefilled elsewhere.
     outputs: list[Hypothesis] = field(default_factory=list)  # Set at the end, best first.
     _told_tokens: int = 0
     _told_characters: int = 0
@@ -56,11 +59,11 @@ class Slot:
         return len(self.beams)
 
     @property
-    def known(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.prompt) + len((self.beams or self.outputs)[0].tokens)
 
-    def tokens(self, lane: int, start: int, stop: int) -> list[int]:
-        prompt, output = self.prompt, (self.beams or self.outputs)[lane].tokens
+    def tokens(self, beam: int, start: int, stop: int) -> list[int]:
+        prompt, output = self.prompt, (self.beams or self.outputs)[beam].tokens
         return prompt[start:stop] + output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]
 
     def keyed_columns(self, tokens: int) -> int:
@@ -72,12 +75,12 @@ class Slot:
             self.keys.extend(self.tokens(0, len(self.keys) * size, columns * size))
         return columns
 
-    def draws(self) -> list[Draw]:
+    def draws(self) -> list[SampleRequest]:
         """One for each beam. Called once for each new token, so a seed always gives one output."""
         step = len(self.beams[0].tokens)
         candidates = self.search.candidates(step) if self.search else 0
         return [
-            Draw(
+            SampleRequest(
                 self.sampling,
                 self.prompt,
                 beam.tokens,
@@ -90,7 +93,7 @@ class Slot:
             for beam in self.beams
         ]
 
-    def advance(self, drawn: Sequence[Drawn]) -> list[int] | None:
+    def advance(self, drawn: Sequence[SampleResult]) -> list[int] | None:
         """Take the sampler's answer to `draws`. A beam search returns each new beam's parent."""
         if any(row.broken for row in drawn):
             raise ModelError(
@@ -98,7 +101,7 @@ class Slot:
                 "try bfloat16 or float32."
             )
         if self.departure is not None:
-            first = FirstDraw(drawn[0].tokens, drawn[0].logprobs, drawn[0].top)
+            first = FirstToken(drawn[0].tokens, drawn[0].logprobs, drawn[0].top)
             self.departure = replace(self.departure, first=first)
         if self.search is not None:
             self.beams, parents = self.search.advance(self.beams, drawn)
@@ -113,14 +116,14 @@ class Slot:
             self.beams, self.outputs = [], [beam]
         return None
 
-    def news(self) -> Beam | None:
+    def delta(self) -> Beam | None:
         """What a stream has not been told. Beams can be overtaken, so they tell only at the end."""
         if self.search is not None and not self.outputs:
             return None
-        news = (self.beams or self.outputs)[0].result(self._told_tokens, self._told_characters)
-        self._told_tokens += len(news.token_ids)
-        self._told_characters += len(news.text)
-        return news
+        delta = (self.beams or self.outputs)[0].result(self._told_tokens, self._told_characters)
+        self._told_tokens += len(delta.token_ids)
+        self._told_characters += len(delta.text)
+        return delta
 
     def _banned(self, output: list[int]) -> list[int]:
         banned = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """Each is [KV heads, cells, channels]. Block b is the cells from b * tokens_per_block on."""
+    """Each is [KV heads, slots, channels]. Block b is the slots from b * tokens_per_block on."""
 
     keys: Tensor
     values: Tensor
@@ -22,15 +22,15 @@ class Context:
     the last `window` of them, and the first `sinks`.
     """
 
-    cells: Tensor  # [sequences, most keys]. A shorter row repeats its last cell.
+    key_slots: Tensor  # [sequences, most keys]. A shorter row repeats its last slot.
     key_counts: Tensor
-    new_cells: Tensor  # Where the step's new keys and values go.
+    slot_mapping: Tensor  # Where the step's new keys and values go.
     host_key_counts: list[int]
     query_starts: list[int]  # For each sequence, and then the end.
     causal: bool
     window: int | None = None
     sinks: int = 0
-    key_places: Tensor | None = None  # Like `cells`: how many tokens come before each key.
+    key_places: Tensor | None = None  # Like `key_slots`: how many tokens come before each key.
     distance_bias: Tensor | None = None  # [heads, distance], added to the scores.
     mask: Tensor | None = None  # [tokens, most keys]
     packed_mask: Tensor | None = None  # The same as bits, for a backend that asks for it.

@@ -22,7 +22,7 @@ class _Group:
     """Sequences with equally many queries, which one call serves."""
 
     tokens: Tensor  # [sequences, queries]
-    cells: Tensor  # [sequences, keys]
+    slots: Tensor  # [sequences, keys]
     visible: Tensor  # [sequences, 1 or heads, queries, keys]: booleans, or a bias.
 
 
@@ -36,12 +36,12 @@ class TorchAttention:
         self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor, scale: float
     ) -> Tensor:
         for pool, new in (cache.keys, keys), (cache.values, values):
-            pool.index_copy_(1, self.context.new_cells, new.transpose(0, 1).to(pool.dtype))
+            pool.index_copy_(1, self.context.slot_mapping, new.transpose(0, 1).to(pool.dtype))
         out = queries.new_zeros(queries.shape)
         for group in self._groups:
             seen_keys, seen_values = (
-                pool.index_select(1, group.cells.view(-1))
-                .view(len(pool), *group.cells.shape, -1)
+                pool.index_select(1, group.slots.view(-1))
+                .view(len(pool), *group.slots.shape, -1)
                 .transpose(0, 1)
                 .to(queries.dtype)
                 for pool in (cache.keys, cache.values)
@@ -81,7 +81,7 @@ class TorchAttention:
             yield members, queries, keys
 
     def _group(self, members: list[int], queries: int, keys: int) -> _Group:
-        context, device = self.context, self.context.cells.device
+        context, device = self.context, self.context.key_slots.device
         starts = [context.query_starts[member] for member in members]
         sequences, first_tokens = torch.tensor([members, starts], device=device)
         offsets, key_index = torch.arange(queries, device=device), torch.arange(keys, device=device)
@@ -107,4 +107,4 @@ class TorchAttention:
             distances = places.gather(1, last_seen)[..., None] - places[:, None] - skipped
             bias = context.distance_bias[:, distances * visible[:, 0]].transpose(0, 1)
             visible = bias.masked_fill(~visible, -torch.inf)
-        return _Group(tokens, context.cells[sequences, :keys].contiguous(), visible)
+        return _Group(tokens, context.key_slots[sequences, :keys].contiguous(), visible)

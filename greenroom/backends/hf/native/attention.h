@@ -1,4 +1,4 @@
-// Attention over the paged cache. One layer's keys, and its values, are [kv head][cell][channel].
+// Attention over the paged cache. One layer's keys, and its values, are [kv head][slot][channel].
 
 #pragma once
 
@@ -8,11 +8,11 @@
 
 // What every layer of a pool has in common during one step.
 typedef struct {
-  const i64* cells;          // [sequences][widest]: where each key that a sequence sees is kept.
+  const i64* slots;          // [sequences][widest]: where each key that a sequence sees is kept.
   const i64* key_counts;     // With `causal`, its queries are the last of these.
   const i64* query_starts;   // [sequences + 1]
-  const i64* new_cells;      // Where each token's key and value go.
-  i64 sequences, widest, pool_cells;
+  const i64* slot_mapping;      // Where each token's key and value go.
+  i64 sequences, widest, pool_slots;
   i64 causal, window, sinks;
   i64 half;  // Whether the cache is bfloat16.
   const char* tree_mask;  // [tokens][tree_columns]: whether the key so many back is seen.
@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
   const Context* context;
   const char *keys, *values;
-  const i64* cells;
+  const i64* slots;
   const float* queries;
   float* out;
   i64 query_stride, out_stride, group, size;
@@ -71,7 +71,7 @@ INLINE void weigh_values(const Head* h, const int half, const int span, i64 firs
                          const float* weights, i64 seen, float factor, float* out) {
   floats sums[2 * VALUE_SPAN] = {{0}};
   for (i64 key = 0; key < seen; key++) {
-    const char* row = h->values + h->cells[key] * h->size * (half ? 2 : 4);
+    const char* row = h->values + h->slots[key] * h->size * (half ? 2 : 4);
 #pragma GCC unroll 4
     for (int nth = 0; nth < span; nth++) {
       floats left, right;
@@ -95,8 +95,8 @@ INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 s
   for (i64 at = 0; at < h->group * size; at++)
     queries[at] = h->queries[channel_at(at, half)] * h->scale;
   for (i64 key = 0; key < seen; key++) {
-    const i64 offset = h->cells[key] * row_bytes;
-    const i64 later = h->cells[MIN(key + KEYS_AHEAD, seen - 1)] * row_bytes;
+    const i64 offset = h->slots[key] * row_bytes;
+    const i64 later = h->slots[MIN(key + KEYS_AHEAD, seen - 1)] * row_bytes;
     for (i64 line = 0; line < row_bytes; line += 64) {
       __builtin_prefetch(h->keys + later + line);
       __builtin_prefetch(h->values + offset + line, 0, 2);
@@ -144,7 +144,7 @@ INLINE void pack_panels(const Head* h, const int half, i64 seen, i64 padded, flo
                         float* values) {
   const i64 size = h->size, row_bytes = size * (half ? 2 : 4);
   for (i64 key = 0; key < padded; key++) {
-    const i64 offset = h->cells[MIN(key, seen - 1)] * row_bytes;
+    const i64 offset = h->slots[MIN(key, seen - 1)] * row_bytes;
     float* column = keys + key / PANEL * size * PANEL + key % PANEL;
     for (i64 at = 0; at < size; at++) column[at * PANEL] = element(h->keys + offset, at, half) * h->scale;
     for (i64 first = 0; first < size; first += PANEL) {
@@ -191,11 +191,11 @@ static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
     }
 }
 
-INLINE void keep(char* pool, i64 cell, const float* row, i64 size, int half) {
+INLINE void keep(char* pool, i64 slot, const float* row, i64 size, int half) {
   if (half)
-    for (i64 at = 0; at < size; at++) ((bf16*)pool)[cell * size + at] = narrow(row[at]);
+    for (i64 at = 0; at < size; at++) ((bf16*)pool)[slot * size + at] = narrow(row[at]);
   else
-    memcpy((float*)pool + cell * size, row, size * sizeof *row);
+    memcpy((float*)pool + slot * size, row, size * sizeof *row);
 }
 
 // Stores `new_count` keys and values, then attends. Strides are between tokens, in floats.
@@ -204,7 +204,7 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
            const float* new_keys, i64 key_stride, const float* new_values, i64 value_stride,
            i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size, double scale,
            i64 threads) {
-  const i64 group = heads / kv_heads, head_bytes = c->pool_cells * size * (c->half ? 2 : 4);
+  const i64 group = heads / kv_heads, head_bytes = c->pool_slots * size * (c->half ? 2 : 4);
   const i64 scratch_floats = (c->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
   i64 most_parts = 0;
   for (i64 sequence = 0; sequence < c->sequences; sequence++) {
@@ -220,9 +220,9 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
 #pragma omp for schedule(static)
     for (i64 token = 0; token < new_count; token++)
       for (i64 head = 0; head < kv_heads; head++) {
-        const i64 cell = head * c->pool_cells + c->new_cells[token];
-        keep(keys, cell, new_keys + token * key_stride + head * size, size, c->half);
-        keep(values, cell, new_values + token * value_stride + head * size, size, c->half);
+        const i64 slot = head * c->pool_slots + c->slot_mapping[token];
+        keep(keys, slot, new_keys + token * key_stride + head * size, size, c->half);
+        keep(values, slot, new_values + token * value_stride + head * size, size, c->half);
       }
     // The longest tasks are the last, so they are dealt first.
 #pragma omp for schedule(dynamic) nowait
@@ -234,7 +234,7 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
       const i64 seen = c->key_counts[sequence] - c->causal * (end - first - count);
       if (count <= 0) continue;
       const Head h = {c, keys + head * head_bytes, values + head * head_bytes,
-                      c->cells + sequence * c->widest,
+                      c->slots + sequence * c->widest,
                       queries + first * query_stride + head * group * size,
                       out + (first * heads + head * group) * size,
                       query_stride, heads * size, group, size, scale, first};

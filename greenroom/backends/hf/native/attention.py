@@ -13,8 +13,8 @@ from greenroom.backends.hf.native.linear import address
 
 class _Context(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("cells", "key_counts", "starts", "new_cells")),
-        *((name, ctypes.c_int64) for name in ("sequences", "widest", "pool_cells")),
+        *((name, ctypes.c_void_p) for name in ("slots", "key_counts", "starts", "slot_mapping")),
+        *((name, ctypes.c_int64) for name in ("sequences", "widest", "pool_slots")),
         *((name, ctypes.c_int64) for name in ("causal", "window", "sinks", "half")),
         ("tree_mask", ctypes.c_void_p),
         ("tree_columns", ctypes.c_int64),
@@ -37,10 +37,10 @@ class NativeAttention(TorchAttention):
         if context.mask is not None or context.distance_bias is not None:
             return super().attend(cache, queries, keys, values, scale)
         if self._native is None:
-            tensors = context.cells, context.key_counts, self._starts, context.new_cells
+            tensors = context.key_slots, context.key_counts, self._starts, context.slot_mapping
             self._native = _Context(
                 *(tensor.data_ptr() for tensor in tensors),
-                *context.cells.shape,
+                *context.key_slots.shape,
                 cache.keys.shape[1],
                 context.causal,
                 context.window or 0,

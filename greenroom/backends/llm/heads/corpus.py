@@ -16,10 +16,10 @@ from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads
 from greenroom.backends.llm.heads.distil import SHORTEST_ANSWER, Teacher, Text
 from greenroom.backends.llm.heads.proposer import target_shape
-from greenroom.backends.llm.speculation.proposer import Proposer, Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
 from greenroom_actors.core.errors import Error, InvalidRequest
 from greenroom_actors.schedulers.generation.sampling import Sampling
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 _AT_ONCE = 48
 _MOST_ROWS = 512  # Of one text. Training's attention takes memory for the square of this.
@@ -65,12 +65,12 @@ class _Recorder(Proposer[_Recording]):
     def reach(self, options: _Recording) -> int:
         return 1
 
-    def propose(self, turns: Sequence[Turn[_Recording]]) -> Sequence[None]:
+    def propose(self, turns: Sequence[DraftRequest[_Recording]]) -> Sequence[None]:
         for turn in turns:
             assert turn.hidden is not None
             last = turn.hidden.to("cpu", torch.bfloat16, copy=True)
             features = torch.cat(list(turn.inner), 1).to(last) if turn.inner else last
-            following = turn.slot.tokens(0, turn.start + 1, turn.stop + 1)
+            following = turn.state.tokens(0, turn.start + 1, turn.stop + 1)
             turn.options.rows.update(enumerate(zip(features, last, following), turn.start))
         return [None] * len(turns)
 
@@ -98,7 +98,7 @@ async def write_texts(
     failures: list[Error] = []
     indices = iter(range(writing.samples))
 
-    async def work() -> None:
+    async def scheduled() -> None:
         try:
             for index in indices:
                 texts[index] = await writer.write(index)
@@ -113,7 +113,7 @@ async def write_texts(
         await writer.check_prompts()
         async with anyio.create_task_group() as workers:
             for _ in range(_AT_ONCE):
-                workers.start_soon(work)
+                workers.start_soon(scheduled)
     if failures:
         raise failures[0]
     return recording.teachers[0], [text for _, text in sorted(texts.items()) if text is not None]
@@ -124,9 +124,9 @@ class _Writer:
         self, llm: LLMHandle, checkpoint: Checkpoint, kind: type[Heads], writing: Writing
     ) -> None:
         self._llm, self._checkpoint, self._kind, self._writing = llm, checkpoint, kind, writing
-        codec = checkpoint.codec
-        self._reads_text = _works(lambda: codec.encode("a", special_tokens=False))
-        self._chats = _works(lambda: codec.encode_chat(_chat("a")))
+        tokenizer = checkpoint.tokenizer
+        self._reads_text = _works(lambda: tokenizer.encode("a", special_tokens=False))
+        self._chats = _works(lambda: tokenizer.encode_chat(_chat("a")))
 
     async def check_prompts(self) -> None:
         """Each is admitted and cancelled, so that a bad one is found before any work is done."""
@@ -180,7 +180,7 @@ class _Writer:
         opener = rng.choice(_OPENERS)
         start: Any = opener
         if self._chats:
-            chat, other = (self._checkpoint.codec.encode_chat(_chat(t)) for t in (opener, "0"))
+            chat, other = (self._checkpoint.tokenizer.encode_chat(_chat(t)) for t in (opener, "0"))
             while other and chat[-1] == other.pop():  # What the template puts after the user.
                 chat.pop()
             start = chat
@@ -193,7 +193,7 @@ class _Writer:
         result = await self._llm.generate(
             start, sampling, speculative=False, cache_salt=_UNRECORDED
         )
-        return opener + self._checkpoint.codec.decode(list(result.token_ids))
+        return opener + self._checkpoint.tokenizer.decode(list(result.token_ids))
 
 
 def _chat(text: str) -> list[dict[str, str]]:

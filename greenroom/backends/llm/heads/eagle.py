@@ -12,7 +12,7 @@ from greenroom.backends.llm.heads.eagle_memory import EagleMemory
 from greenroom.backends.llm.heads.eagle_network import EagleHeads, attend
 from greenroom.backends.llm.heads.growth import BeamShape, Best, FixedShape, Node, Shape, grow
 from greenroom.backends.llm.heads.proposer import HeadsProposer
-from greenroom.backends.llm.speculation.proposer import Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Target
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 _TOP_K, _DEPTH, _MAX_DRAFT_TOKENS = 4, 6, 16
@@ -35,26 +35,26 @@ class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
         self.embed = self.heads.embed_tokens or target.embed
         self.output = self.heads.lm_head or target.head
 
-    def propose(self, turns: Sequence[Turn[Eagle]]) -> Sequence[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree | None]:
         """States wait to be read until a tree is wanted, so a step with no drafts costs little."""
         idle = []
         for turn in turns:
             features = torch.cat(list(turn.inner), 1) if turn.inner else turn.hidden
-            turn.state.setdefault("unread", []).append(features)
-            start = turn.state.setdefault("start", turn.start)
+            turn.scratch.setdefault("unread", []).append(features)
+            start = turn.scratch.setdefault("start", turn.start)
             if not turn.depth and turn.stop - start >= _MOST_UNREAD:
                 idle.append(turn)
         if idle:
             self._catch_up(idle)
         return super().propose(turns)
 
-    def draft(self, turns: Sequence[Turn[Eagle]]) -> Sequence[Tree]:
+    def draft(self, turns: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree]:
         last, pasts = self._catch_up(turns)
         shapes = [_shape(turn.options, turn.depth) for turn in turns]
         draft = _Draft(self, turns, pasts, max(shape.top_k for shape in shapes))
         return grow(turns, shapes, draft.start(*last), draft.extend)
 
-    def _catch_up(self, turns: Sequence[Turn[Eagle]]) -> tuple[list[Tensor], list[Tensor]]:
+    def _catch_up(self, turns: Sequence[DraftRequest[Eagle]]) -> tuple[list[Tensor], list[Tensor]]:
         """Keeps the key and value of every unread position. Only the last needs the whole layer.
 
         Returns the last positions' inputs, residuals and rotations, and what each draft sees.
@@ -65,9 +65,9 @@ class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
         places: list[int] = []
         spans = []
         for turn in turns:
-            start = turn.state.pop("start")
-            features += turn.state.pop("unread")
-            tokens += turn.slot.tokens(0, start + 1, turn.stop + 1)
+            start = turn.scratch.pop("start")
+            features += turn.scratch.pop("unread")
+            tokens += turn.state.tokens(0, start + 1, turn.stop + 1)
             spans.append(slice(len(places), len(tokens)))
             places += range(start, turn.stop)
         token_ids, positions = torch.tensor([tokens, places], device=device)
@@ -83,7 +83,11 @@ class _Draft:
     """The layer's state while one step's trees grow. A node sees the text and its own path."""
 
     def __init__(
-        self, proposer: EagleProposer, turns: Sequence[Turn[Eagle]], pasts: list[Tensor], top_k: int
+        self,
+        proposer: EagleProposer,
+        turns: Sequence[DraftRequest[Eagle]],
+        pasts: list[Tensor],
+        top_k: int,
     ) -> None:
         self._proposer, self._turns, self._top_k = proposer, turns, top_k
         self._heads, self._layer = proposer.heads, proposer.heads.midlayer
@@ -122,7 +126,7 @@ class _Draft:
         return self._finish(residual, attended, [self._turns[node.owner] for node in nodes])
 
     def _finish(
-        self, residual: Tensor, attended: list[Tensor], turns: Sequence[Turn[Eagle]]
+        self, residual: Tensor, attended: list[Tensor], turns: Sequence[DraftRequest[Eagle]]
     ) -> Best:
         self._states: Tensor = self._layer.finish(residual, torch.cat(attended))
         logits = self._proposer.output(self._heads.norm(self._states))

@@ -7,31 +7,31 @@ import torch
 from torch import Tensor
 
 from greenroom.backends.llm.heads.eagle_network import EagleHeads
-from greenroom.backends.llm.speculation.proposer import Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Target
 
 
 class EagleMemory:
-    """It follows the target's cells, so a cached prefix brings its draft keys with it.
+    """It follows the target's slots, so a cached prefix brings its draft keys with it.
 
     Where the target keeps only a window, each request holds its own latest `context` positions.
     """
 
     def __init__(self, heads: EagleHeads, target: Target) -> None:
         self._context = heads.context
-        shape = target.cells, 2, heads.config.num_key_value_heads, heads.config.head_dim
+        shape = target.num_slots, 2, heads.config.num_key_value_heads, heads.config.head_dim
         self._store = _zeros(shape, target.checkpoint.dtype, target.device)
 
-    def extend(self, turn: Turn[Any], pairs: Tensor) -> Tensor:
+    def extend(self, turn: DraftRequest[Any], pairs: Tensor) -> Tensor:
         """Keeps the latest [positions, key or value, heads, head size].
 
         Returns those that the turn's draft sees, if it wants one.
         """
-        if (cells := turn.cells()) is None:
-            own = torch.cat([turn.state.get("pairs", pairs[:0]), pairs])[-self._context :]
-            turn.state["pairs"] = own
+        if (slots := turn.slot_mapping()) is None:
+            own = torch.cat([turn.scratch.get("pairs", pairs[:0]), pairs])[-self._context :]
+            turn.scratch["pairs"] = own
             return own
-        self._store.index_copy_(0, cells[-len(pairs) :], pairs)
-        return self._store.index_select(0, cells[-self._context :]) if turn.depth else pairs[:0]
+        self._store.index_copy_(0, slots[-len(pairs) :], pairs)
+        return self._store.index_select(0, slots[-self._context :]) if turn.depth else pairs[:0]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from greenroom.api.llm.choices import ChoiceTree
-from greenroom.backends.llm.speculation.proposer import Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 
 Best = tuple[list[list[int]], list[list[float]]]
@@ -77,7 +77,7 @@ class BeamShape(Shape):
 
 
 def grow(
-    turns: Sequence[Turn[Any]],
+    turns: Sequence[DraftRequest[Any]],
     shapes: Sequence[Shape],
     first: Best,
     extend: Callable[[list[Node]], Best],
@@ -102,7 +102,7 @@ def grow(
         best, depth = extend(extended), depth + 1
 
 
-def _worth_extending(nodes: list[Node], turn: Turn[Any]) -> list[Node]:
+def _worth_extending(nodes: list[Node], turn: DraftRequest[Any]) -> list[Node]:
     if not turn.options.adaptive:
         return nodes
     if max(map(_LIKELIHOOD, nodes), default=0) < _WORTH_A_LEVEL:

@@ -6,7 +6,7 @@ from greenroom.api.llm.choices import DEFAULT_CHOICES, ChoiceTree, choice_tree
 from greenroom.api.llm.heads import Medusa
 from greenroom.backends.llm.heads.medusa_network import MedusaHeads
 from greenroom.backends.llm.heads.proposer import HeadsProposer, last_states
-from greenroom.backends.llm.speculation.proposer import Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
@@ -25,7 +25,7 @@ class MedusaProposer(HeadsProposer[Medusa, MedusaHeads]):
     def reach(self, options: Medusa) -> int:
         return len(_tree(options, self._head_count).top_ks)
 
-    def draft(self, turns: Sequence[Turn[Medusa]]) -> Sequence[Tree]:
+    def draft(self, turns: Sequence[DraftRequest[Medusa]]) -> Sequence[Tree]:
         trees = [_tree(turn.options, min(turn.depth, self._head_count)) for turn in turns]
         states = last_states(turns)
         top_k = max(max(tree.top_ks) for tree in trees)

@@ -11,7 +11,7 @@ from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads, TargetShape
 from greenroom.backends.llm.heads.files import read_heads
 from greenroom.backends.llm.heads.growth import Best
-from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Layer, Proposer, Target
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
@@ -65,7 +65,7 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
             linear: Any = heads.get_submodule(name)
             heads.set_submodule(name, _Quick(target.linear(linear.weight.data, linear.bias)))
 
-    def propose(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
         wanted = [turn for turn in turns if turn.depth]
         trees = iter(self.draft(wanted) if wanted else ())
         return [next(trees) if turn.depth else None for turn in turns]
@@ -77,7 +77,7 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
         """Why these heads cannot give this tree."""
         raise NotImplementedError
 
-    def draft(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree]:
+    def draft(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree]:
         """For turns that each want a tree."""
         raise NotImplementedError
 
@@ -86,9 +86,9 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
             return None
         return f"the tree takes the best {top_k} tokens, but the heads have only {self._logits}"
 
-    def best(self, logits: Tensor, count: int, turns: Sequence[Turn[Options]]) -> Best:
+    def best(self, logits: Tensor, count: int, turns: Sequence[DraftRequest[Options]]) -> Best:
         """`turns` has each row's, since a colder request takes the likeliest token more often."""
-        heats = [[max(turn.slot.sampling.temperature, GREEDY_TEMPERATURE)] for turn in turns]
+        heats = [[max(turn.state.sampling.temperature, GREEDY_TEMPERATURE)] for turn in turns]
         chances, indices = (
             (logits / torch.tensor(heats, device=logits.device)).softmax(1).topk(count)
         )
@@ -120,6 +120,6 @@ def target_shape(checkpoint: Checkpoint) -> TargetShape:
     )
 
 
-def last_states(turns: Sequence[Turn[Any]]) -> Tensor:
+def last_states(turns: Sequence[DraftRequest[Any]]) -> Tensor:
     """[turns, hidden], for a proposer that reads the last state alone."""
     return torch.cat([turn.hidden for turn in turns if turn.hidden is not None])

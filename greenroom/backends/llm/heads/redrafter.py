@@ -8,7 +8,7 @@ from greenroom.api.llm.heads import ReDrafter
 from greenroom.backends.llm.heads.growth import BeamShape, Best, Node, grow
 from greenroom.backends.llm.heads.proposer import HeadsProposer, last_states
 from greenroom.backends.llm.heads.redrafter_network import ReDrafterHeads
-from greenroom.backends.llm.speculation.proposer import Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
@@ -22,7 +22,7 @@ class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):
     def reach(self, options: ReDrafter) -> int:
         return options.beam_length
 
-    def draft(self, turns: Sequence[Turn[ReDrafter]]) -> Sequence[Tree]:
+    def draft(self, turns: Sequence[DraftRequest[ReDrafter]]) -> Sequence[Tree]:
         shapes = [_shape(turn.options, turn.depth) for turn in turns]
         top_k = max(shape.top_k for shape in shapes)
         contexts = last_states(turns)
@@ -37,7 +37,7 @@ class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):
             return self.best(logits, top_k, [turns[node.owner] for node in nodes])
 
         roots = [
-            Node(owner, turn.slot.tokens(0, turn.stop, turn.stop + 1)[0], source=owner)
+            Node(owner, turn.state.tokens(0, turn.stop, turn.stop + 1)[0], source=owner)
             for owner, turn in enumerate(turns)
         ]
         return grow(turns, shapes, extend(roots), extend)

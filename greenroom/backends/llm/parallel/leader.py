@@ -14,9 +14,9 @@ from greenroom.backends.llm.parallel.followers import Followers
 from greenroom.backends.llm.parallel.network import Links, RankNetwork
 from greenroom_actors.core.errors import InstanceLost
 from greenroom_actors.schedulers.generation.buffers import StepBuffers
-from greenroom_actors.schedulers.generation.handover.cells import Parcel
+from greenroom_actors.schedulers.generation.handover.payload import KVPayload
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.walk import Moves
+from greenroom_actors.schedulers.generation.speculation.verification import Moves
 
 
 class Crew:
@@ -120,23 +120,23 @@ class LeaderNetwork(RankNetwork):
         with self._calling("head", states.to("cpu", copy=True)):
             return super().head(states)
 
-    def fill(self, parcel: Parcel) -> None:
-        cells = parcel.cells
-        with self._calling("send_cells", cells):
-            own = self._memory.read(cells)
-            for layer, into in enumerate(self._packing.views(parcel)):
+    def fill(self, payload: KVPayload) -> None:
+        slots = payload.slots
+        with self._calling("send_slots", slots):
+            own = self._memory.read(slots)
+            for layer, into in enumerate(self._packing.views(payload)):
                 for holder, share in self._shares(layer, into):
                     share.copy_(
-                        self._receive_layer(cells, holder, layer, holder) if holder else next(own)
+                        self._receive_layer(slots, holder, layer, holder) if holder else next(own)
                     )
 
-    def unpack(self, parcel: Parcel) -> None:
-        with self._calling("receive_cells", parcel.cells):
-            self._memory.write(parcel.cells, list(self._deal(parcel)))
+    def unpack(self, payload: KVPayload) -> None:
+        with self._calling("receive_slots", payload.slots):
+            self._memory.write(payload.slots, list(self._deal(payload)))
 
-    def _deal(self, parcel: Parcel) -> Iterator[Tensor]:
+    def _deal(self, payload: KVPayload) -> Iterator[Tensor]:
         """Send the others their shares, and yield its own."""
-        for layer, whole in enumerate(self._packing.copies(parcel)):
+        for layer, whole in enumerate(self._packing.copies(payload)):
             for holder, share in self._shares(layer, whole):
                 if holder:
                     self._links.world.send(share.to(self._spare_row.device), holder)

@@ -20,7 +20,7 @@ from greenroom_actors.core.errors import ConfigError, InstanceLost
 from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.instance.crewed import CrewedModel
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 DEFAULT_WAIT_SECONDS = 120.0
 """How long one rank waits for another within a step, unless there is an `execution_timeout`."""
@@ -96,7 +96,7 @@ class ParallelLanguageModel(LanguageModel, CrewedModel):
         if self._killed:
             self.kill()
         # The others never see text, and a tokenizer is slow to load.
-        checkpoint = dataclasses.replace(self._checkpoint, codec=None)  # type: ignore[arg-type]
+        checkpoint = dataclasses.replace(self._checkpoint, tokenizer=None)  # type: ignore[arg-type]
         devices = [
             f"cuda:{_gpu(device) + n}" if device != "cpu" else device for n in range(layout.size)
         ]

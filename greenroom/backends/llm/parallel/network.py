@@ -21,7 +21,7 @@ from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
 from greenroom.backends.llm.parallel.stage import Stage
 from greenroom.backends.llm.runner import Network, load_weights
 from greenroom_actors.schedulers.generation.buffers import StepBuffers
-from greenroom_actors.schedulers.generation.handover.cells import Cells
+from greenroom_actors.schedulers.generation.handover.payload import PromptSlots
 from greenroom_actors.schedulers.generation.limits import Limits
 
 
@@ -130,20 +130,20 @@ class RankNetwork(Network):
     def states(self) -> list[Tensor]:
         return [*super().states(), *(torch.cat(self._taps[layer]) for layer in self._tapped)]
 
-    def send_cells(self, cells: Cells) -> None:
+    def send_slots(self, slots: PromptSlots) -> None:
         """A follower's side of `fill`."""
-        for layer in self._memory.read(cells):
+        for layer in self._memory.read(slots):
             self._links.world.send(layer, 0)
 
-    def receive_cells(self, cells: Cells) -> None:
+    def receive_slots(self, slots: PromptSlots) -> None:
         """A follower's side of `unpack`."""
-        layers = (self._receive_layer(cells, self._rank, n, 0) for n in self._own_layers)
-        self._memory.write(cells, layers)
+        layers = (self._receive_layer(slots, self._rank, n, 0) for n in self._own_layers)
+        self._memory.write(slots, layers)
 
-    def _receive_layer(self, cells: Cells, holder: int, layer: int, sender: int) -> Tensor:
+    def _receive_layer(self, slots: PromptSlots, holder: int, layer: int, sender: int) -> Tensor:
         heads = len(self._layout.heads(holder, layer).keys)
         into = self._spare_row.new_empty(
-            2, heads, len(cells.layers[layer]), self._packing.head_size
+            2, heads, len(slots.layers[layer]), self._packing.head_size
         )
         return self._links.world.receive(into, sender)
 

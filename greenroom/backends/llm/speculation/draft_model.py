@@ -10,21 +10,21 @@ from greenroom.api.llm.drafts import DraftModel
 from greenroom.backends.hf.checkpoint import Checkpoint, read_checkpoint
 from greenroom.backends.llm.runner import Network, on_host
 from greenroom.backends.llm.sampler import draw_drafts
-from greenroom.backends.llm.speculation.proposer import Proposer, Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.buffers import build_buffers
-from greenroom_actors.schedulers.generation.kv_cache.manager import Lease, PagedCache
+from greenroom_actors.schedulers.generation.kv_cache.manager import BlockAllocation, KVCacheManager
 from greenroom_actors.schedulers.generation.limits import KVCache, plan_limits
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
-from greenroom_actors.schedulers.generation.state import Slot
-from greenroom_actors.schedulers.generation.work import Work
+from greenroom_actors.schedulers.generation.state import GenerationState
+from greenroom_actors.schedulers.generation.step import ScheduledTokens
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Seat:
-    """A request as the draft model sees it. Its slot is a copy, whose output runs ahead."""
+class _DraftSequence:
+    """A request as the draft model sees it. Its state is a copy, whose output runs ahead."""
 
-    lease: Lease
+    allocation: BlockAllocation
     output: list[int]
     certain: int = 0  # How many tokens the request knew when `output` last ran ahead.
     logits: list[Tensor] = dataclasses.field(default_factory=list)
@@ -69,98 +69,111 @@ class DraftModelProposer(Proposer[DraftModel]):
         )
         self._device = target.device
         self._network = Network(self._checkpoint, self._limits, target.device, target.backend)
-        self._cache = PagedCache(self._limits)
-        self._seats: dict[Slot, _Seat] = {}
+        self._cache = KVCacheManager(self._limits)
+        self._seats: dict[GenerationState, _DraftSequence] = {}
 
     def reach(self, options: DraftModel) -> int:
         return options.num_draft_tokens
 
-    def unread(self, turn: Turn[DraftModel]) -> int:
+    def unread(self, turn: DraftRequest[DraftModel]) -> int:
         # A prefix that the target found in its cache is shared, so reading it once serves many.
         # A prompt that was handed over is not.
-        shared: int = turn.state.setdefault("shared", 0 if turn.slot.keys is None else turn.start)
-        if (seat := self._seats.get(turn.slot)) is None:
-            return turn.stop - shared + turn.slot.source_length
-        return max(turn.start - seat.lease.computed, 0)
+        shared: int = turn.scratch.setdefault(
+            "shared", 0 if turn.state.keys is None else turn.start
+        )
+        if (seat := self._seats.get(turn.state)) is None:
+            return turn.stop - shared + turn.state.source_length
+        return max(turn.start - seat.allocation.computed, 0)
 
-    def propose(self, turns: Sequence[Turn[DraftModel]]) -> list[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[DraftModel]]) -> list[Tree | None]:
         # A request that only missed a step finds its blocks again, as a cached prefix.
-        for slot in self._seats.keys() - {turn.slot for turn in turns}:
-            self._cache.close(self._seats.pop(slot).lease)
+        for state in self._seats.keys() - {turn.state for turn in turns}:
+            self._cache.close(self._seats.pop(state).allocation)
         ends = {
             seat: end
             for turn in turns
-            if turn.slot.known
-            < (end := min(turn.slot.known + turn.depth, self._limits.max_seq_len))
-            and (seat := self._sit(turn.slot))
+            if turn.state.num_tokens
+            < (end := min(turn.state.num_tokens + turn.depth, self._limits.max_seq_len))
+            and (seat := self._sit(turn.state))
         }
         drafting = list(ends)
         while drafting := [
-            seat for seat in self._step(drafting) if seat.lease.slot.known < ends[seat]
+            seat for seat in self._step(drafting) if seat.allocation.state.num_tokens < ends[seat]
         ]:
             pass
-        return [_tree(seat) if (seat := self._seats.get(t.slot)) in ends else None for t in turns]
+        return [_tree(seat) if (seat := self._seats.get(t.state)) in ends else None for t in turns]
 
-    def _sit(self, slot: Slot) -> _Seat | None:
+    def _sit(self, state: GenerationState) -> _DraftSequence | None:
         """Bring the copy up to date, and keep what was computed of the drafts that proved right."""
-        if (seat := self._seats.get(slot)) is None:
-            beam = copy(slot.beams[0])
+        if (seat := self._seats.get(state)) is None:
+            beam = copy(state.beams[0])
             beam.tokens = beam.tokens.copy()
-            if (lease := self._cache.open(dataclasses.replace(slot, beams=[beam]))) is None:
+            if (allocation := self._cache.open(dataclasses.replace(state, beams=[beam]))) is None:
                 return None
-            seat = self._seats[slot] = _Seat(lease, beam.tokens)
+            seat = self._seats[state] = _DraftSequence(allocation, beam.tokens)
         else:
-            lease = seat.lease
-            valid, most = min(seat.certain, lease.computed), min(lease.computed, slot.known - 1)
-            while valid < most and lease.slot.tokens(0, valid, valid + 1) == slot.tokens(
+            allocation = seat.allocation
+            valid, most = (
+                min(seat.certain, allocation.computed),
+                min(allocation.computed, state.num_tokens - 1),
+            )
+            while valid < most and allocation.state.tokens(0, valid, valid + 1) == state.tokens(
                 0, valid, valid + 1
             ):
                 valid += 1
-            seat.output[:] = slot.beams[0].tokens
-            if lease.encoded:
-                self._cache.commit(lease, valid, None)
-        seat.certain, seat.logits = slot.known, []
+            seat.output[:] = state.beams[0].tokens
+            if allocation.encoded:
+                self._cache.commit(allocation, valid, None)
+        seat.certain, seat.logits = state.num_tokens, []
         return seat
 
-    def _step(self, seats: list[_Seat]) -> list[_Seat]:
+    def _step(self, seats: list[_DraftSequence]) -> list[_DraftSequence]:
         """Run the draft model once. Returns the seats that have not run out of blocks."""
-        budget, step, going_on = self._limits.max_num_tokens, dict[_Seat, Work](), []
+        budget, step, going_on = (
+            self._limits.max_num_tokens,
+            dict[_DraftSequence, ScheduledTokens](),
+            [],
+        )
         for seat in seats:
-            lease, known = seat.lease, seat.lease.slot.known
+            allocation, known = seat.allocation, seat.allocation.state.num_tokens
             if granted := budget and self._cache.grow(
-                lease, min(known - lease.computed, budget), 1
+                allocation, min(known - allocation.computed, budget), 1
             ):
-                stop = lease.computed + granted
-                step[seat] = Work(lease, lease.computed, stop, 1, stop == known, not lease.encoded)
+                stop = allocation.computed + granted
+                step[seat] = ScheduledTokens(
+                    allocation, allocation.computed, stop, 1, stop == known, not allocation.encoded
+                )
             if granted or not budget:
                 going_on.append(seat)
             budget -= granted
         if not step:
             return []
         spec, network = self._checkpoint.spec, self._network
-        works = list(step.values())
-        buffers = build_buffers(works, glm_positions=spec.glm_positions, cross=bool(spec.encoder))
+        all_scheduled = list(step.values())
+        buffers = build_buffers(
+            all_scheduled, glm_positions=spec.glm_positions, cross=bool(spec.encoder)
+        )
         named = on_host(buffers.named(packed_mask=network.attention.reads_packed_mask))
         logits = network.logits(
             buffers, {n: tensor.to(self._device) for n, tensor in named.items()}
         )
-        for seat, work in step.items():
-            if work.stop <= seat.certain:
-                self._cache.commit(work.lease, work.stop, None)
+        for seat, scheduled in step.items():
+            if scheduled.stop <= seat.certain:
+                self._cache.commit(scheduled.allocation, scheduled.stop, None)
             else:  # No draft may be published, or move a window on.
-                work.lease.computed = work.stop
-        sampled = [seat for seat, work in step.items() if work.samples]
+                scheduled.allocation.computed = scheduled.stop
+        sampled = [seat for seat, scheduled in step.items() if scheduled.samples]
         for seat, (token, row) in zip(
-            sampled, draw_drafts(logits, [s.lease.slot for s in sampled])
+            sampled, draw_drafts(logits, [s.allocation.state for s in sampled])
         ):
             seat.output.append(token)
             seat.logits += [] if row is None else [row]
         return going_on
 
 
-def _tree(seat: _Seat | None) -> Tree | None:
+def _tree(seat: _DraftSequence | None) -> Tree | None:
     assert seat is not None
-    tokens = seat.lease.slot.tokens(0, seat.certain, seat.lease.slot.known)
+    tokens = seat.allocation.state.tokens(0, seat.certain, seat.allocation.state.num_tokens)
     # The logits are views of the draft model's own output.
     logits = seat.logits if len(seat.logits) == len(tokens) else None
     return Tree.chain(tokens, logits=logits) if tokens else None
@@ -176,8 +189,11 @@ def _mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
     ours, theirs = draft.spec, target.spec
     if ours.vocab_size != theirs.vocab_size:
         return f"its vocabulary has {ours.vocab_size} tokens, and the target's {theirs.vocab_size}"
-    if (token := draft.codec.first_difference(target.codec)) is not None:
+    if (token := draft.tokenizer.first_difference(target.tokenizer)) is not None:
         return f"their vocabularies give {token!r} different ids"
-    if ours.encoder != theirs.encoder or draft.codec.feature_shape != target.codec.feature_shape:
+    if (
+        ours.encoder != theirs.encoder
+        or draft.tokenizer.feature_shape != target.tokenizer.feature_shape
+    ):
         return "they need the same kind of encoder, or none"
     return None

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from greenroom.api.llm.drafts import Draft
-from greenroom.backends.llm.speculation.proposer import Proposer, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.schedulers.generation.spec import ModelSpec
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 
@@ -18,12 +18,12 @@ class ExternalProposer(Proposer[Draft]):
     def reach(self, options: Draft) -> int:
         return len(options.tokens)
 
-    def propose(self, turns: Sequence[Turn[Draft]]) -> list[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[Draft]]) -> list[Tree | None]:
         """All the rest, whatever the depth: its logits and threshold apply even if it is cut."""
-        return [_rest(turn.options, turn.slot.beams[0].tokens) for turn in turns]
+        return [_rest(turn.options, turn.state.beams[0].tokens) for turn in turns]
 
 
-def first_drafting(draft: Draft, spec: ModelSpec) -> Drafting:
+def first_drafting(draft: Draft, spec: ModelSpec) -> DraftState:
     """Its first tree is checked in the step that ends the prompt. Raises InvalidRequest."""
     if (largest := max(draft.tokens, default=0)) >= spec.vocab_size:
         raise InvalidRequest(
@@ -34,7 +34,7 @@ def first_drafting(draft: Draft, spec: ModelSpec) -> Drafting:
         _check_logits(draft, spec)
     tree = _rest(draft, [])
     chosen = [] if tree is None or draft.adaptive else range(len(tree))
-    return Drafting(draft, draft.acceptance_threshold, tree, chosen)
+    return DraftState(draft, draft.acceptance_threshold, tree, chosen)
 
 
 def _check_logits(draft: Draft, spec: ModelSpec) -> None:

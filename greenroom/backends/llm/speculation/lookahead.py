@@ -7,7 +7,7 @@ target's choice after each guess extends it, and a guess that has grown to an n-
 from collections.abc import Iterator, Sequence
 
 from greenroom.api.llm.drafts import Lookahead
-from greenroom.backends.llm.speculation.proposer import Proposer, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 
 # By how many of the latest tokens an n-gram's context matches: the chance that its next is right.
@@ -63,19 +63,19 @@ class LookaheadProposer(Proposer[Lookahead]):
     def reach(self, options: Lookahead) -> int:
         return options.ngram - 1 + max(options.window - 1, 0)
 
-    def propose(self, turns: Sequence[Turn[Lookahead]]) -> list[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[Lookahead]]) -> list[Tree | None]:
         return [_propose(turn) if turn.depth else None for turn in turns]
 
 
-def _propose(turn: Turn[Lookahead]) -> Tree | None:
-    options, slot = turn.options, turn.slot
-    if (pool := turn.state.get("pool")) is None:
-        pool = turn.state["pool"] = _Pool()
-        if slot.source is not None and slot.source.ndim == 1:  # What an encoder read may recur.
-            pool.text = "".join(map(chr, slot.source.tolist()))
-    read = turn.state.get("read", 0)
-    pool.text += "".join(map(chr, slot.tokens(0, read, slot.known)))
-    turn.state["read"] = slot.known
+def _propose(turn: DraftRequest[Lookahead]) -> Tree | None:
+    options, state = turn.options, turn.state
+    if (pool := turn.scratch.get("pool")) is None:
+        pool = turn.scratch["pool"] = _Pool()
+        if state.source is not None and state.source.ndim == 1:  # What an encoder read may recur.
+            pool.text = "".join(map(chr, state.source.tolist()))
+    read = turn.scratch.get("read", 0)
+    pool.text += "".join(map(chr, state.tokens(0, read, state.num_tokens)))
+    turn.scratch["read"] = state.num_tokens
     pool.learn(turn.picks, options.ngram)
 
     nodes: dict[tuple[int, str], int] = {}

@@ -8,8 +8,7 @@ from greenroom.backends.llm.speculation.external import ExternalProposer, first_
 from greenroom.backends.llm.speculation.lookahead import LookaheadProposer
 from greenroom.backends.llm.speculation.proposer import Proposer
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 
 
 class Modes:
@@ -26,10 +25,10 @@ class Modes:
             self.proposers[type(default)] = default._proposer(checkpoint)
         self._spec = checkpoint.spec
 
-    def drafting(self, asked: Speculation | None) -> Drafting | None:
+    def drafting(self, asked: Speculation | None) -> DraftState | None:
         """Raises InvalidRequest."""
         if asked is None:
-            return None if self.default is None else Drafting(self.default)
+            return None if self.default is None else DraftState(self.default)
         if isinstance(asked, Draft):
             return first_drafting(asked, self._spec)
         if (proposer := self.proposers.get(type(asked))) is None:
@@ -38,4 +37,4 @@ class Modes:
                 f"The request asks for gr.{kind}, whose weights this model has not loaded. Load "
                 f"it with gr.LLM(..., speculative=gr.{kind}(...))."
             )
-        return Drafting(proposer.for_request(asked))
+        return DraftState(proposer.for_request(asked))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
-from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.state import GenerationState
 
 Options = TypeVar("Options", bound=Speculation)
 Layer = Callable[[Tensor], Tensor]
@@ -27,11 +27,11 @@ class Target:
     embed: Layer  # Token ids to their embeddings.
     head: Layer  # Last hidden states to logits.
     linear: Callable[[Tensor, Tensor | None], Layer]  # From [out, in] and a bias: a quick layer.
-    cells: int  # Every cell that `Turn.cells` gives is below this.
+    num_slots: int  # Every slot that `DraftRequest.slot_mapping` gives is below this.
 
 
 @dataclass(kw_only=True, slots=True)
-class Turn(Generic[Options]):
+class DraftRequest(Generic[Options]):
     """One request's part in the step that has just run, less the drafts that were rejected.
 
     The step computed positions `start` to `stop`. The token at `stop` is known too, and once the
@@ -39,8 +39,8 @@ class Turn(Generic[Options]):
     """
 
     options: Options
-    slot: Slot  # To read only. `slot.tokens(0, a, b)` gives the tokens at positions a to b.
-    state: dict[str, Any]  # The proposer's. It is new whenever the request joins, or resumes.
+    state: GenerationState  # To read only. `tokens(0, a, b)` gives positions a to b.
+    scratch: dict[str, Any]  # The proposer's. It is new whenever the request joins, or resumes.
     start: int  # Above 0 in a first turn if a prefix was found in the cache.
     stop: int
     depth: int = 0  # How deep a tree is wanted. It is 0 in a prompt, and when drafts do not pay.
@@ -49,9 +49,9 @@ class Turn(Generic[Options]):
     hidden: Tensor | None = None  # [stop - start, hidden], or with `reads = "last"` the last row.
     inner: Sequence[Tensor] = ()  # The inputs of `inner_layers`, with the same rows.
     picks: dict[int, int]  # For each scout of the last tree that ran, the likeliest next token.
-    # The cache's cells for positions 0 to `stop`, or None if every layer has a window. Memory that
+    # The cache's slots for positions 0 to `stop`, or None if every layer has a window. Memory that
     # a proposer indexes by these is shared between prefixes, and given back, as the target's is.
-    cells: Callable[[], Tensor | None]
+    slot_mapping: Callable[[], Tensor | None]
 
 
 class Proposer(Generic[Options]):
@@ -73,10 +73,10 @@ class Proposer(Generic[Options]):
         """The depth of the deepest tree that these options give."""
         raise NotImplementedError
 
-    def unread(self, turn: Turn[Options]) -> int:
+    def unread(self, turn: DraftRequest[Options]) -> int:
         """The tokens that it has to catch up on, at `level_cost`, before it can draft."""
         return 0
 
-    def propose(self, turns: Sequence[Turn[Options]]) -> Sequence[Tree | None]:
+    def propose(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
         """A tree for each turn. Called after every step, with each request in it that goes on."""
         raise NotImplementedError

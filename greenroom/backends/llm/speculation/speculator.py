@@ -15,14 +15,18 @@ from greenroom.backends.hf.layers.replace import quick_linear
 from greenroom.backends.llm.runner import Network
 from greenroom.backends.llm.sampler import argmax, sample
 from greenroom.backends.llm.speculation.modes import Modes
-from greenroom.backends.llm.speculation.proposer import Layer, Proposer, Target, Turn
+from greenroom.backends.llm.speculation.proposer import DraftRequest, Layer, Proposer, Target
 from greenroom_actors.core.errors import Error
-from greenroom_actors.schedulers.generation.collector import Step
-from greenroom_actors.schedulers.generation.draws import Draw, Drawn
+from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.sampling import SampleRequest, SampleResult
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
-from greenroom_actors.schedulers.generation.speculation.walk import Walk, plan_moves, walk_trees
-from greenroom_actors.schedulers.generation.work import Advance, Work
+from greenroom_actors.schedulers.generation.speculation.verification import (
+    Verification,
+    plan_moves,
+    verify_drafts,
+)
+from greenroom_actors.schedulers.generation.step import ScheduledTokens, StepOutput
 
 
 def describe_target(
@@ -43,7 +47,7 @@ def describe_target(
         embed=network.embed,
         head=network.head,
         linear=linear,
-        cells=blocks * limits.block_tokens,
+        num_slots=blocks * limits.block_tokens,
     )
 
 
@@ -61,23 +65,23 @@ class Speculator:
         level_costs = {kind: proposer.level_cost for kind, proposer in self._proposers.items()}
         self._planner = Planner(target.limits, level_costs)
 
-    def finish(self, step: Step, logits: Tensor, began: float) -> list[Advance | Error]:
+    def finish(self, step: StepInput, logits: Tensor, began: float) -> list[StepOutput | Error]:
         """`began` is the `perf_counter` from before the target ran."""
-        walks = walk_trees(step.works, step.draws, partial(_sample_rows, logits))
+        walks = verify_drafts(step.scheduled, step.draws, partial(_sample_rows, logits))
         if moves := plan_moves(walks, self._target.limits):
             self._network.move(moves)
-        going_on = [w for w in walks if w.error is None and not w.work.lease.slot.outputs]
+        going_on = [w for w in walks if w.error is None and not w.scheduled.state.outputs]
         planner = self._planner
         planner.begin(len(step.buffers.token_ids), perf_counter() - began, going_on)
         for walk in walks:
-            if outputs := walk.work.lease.slot.outputs:
+            if outputs := walk.scheduled.state.outputs:
                 planner.ended(
                     len(outputs[0].tokens), cut_short=outputs[0].finish_reason == "length"
                 )
         states = self._network.states()
-        by_kind: dict[type, list[Walk]] = {}
+        by_kind: dict[type, list[Verification]] = {}
         for walk in going_on:
-            if (drafting := walk.work.lease.slot.drafting) is not None:
+            if (drafting := walk.scheduled.state.drafting) is not None:
                 by_kind.setdefault(type(drafting.options), []).append(walk)
         for kind, own in by_kind.items():
             proposer = self._proposers[kind]
@@ -95,34 +99,36 @@ class Speculator:
         planner.choose()
         return [walk.outcome() for walk in walks]
 
-    def _turn(self, walk: Walk, logits: Tensor) -> Turn[Any]:
-        work, lease = walk.work, walk.work.lease
-        assert lease.slot.drafting is not None
-        stop = work.stop + len(walk.path)
-        return Turn(
-            options=lease.slot.drafting.options,
-            slot=lease.slot,
-            state=lease.proposer_state,
-            start=work.start,
+    def _turn(self, walk: Verification, logits: Tensor) -> DraftRequest[Any]:
+        scheduled, allocation = walk.scheduled, walk.scheduled.allocation
+        assert allocation.state.drafting is not None
+        stop = scheduled.stop + len(walk.path)
+        return DraftRequest(
+            options=allocation.state.drafting.options,
+            state=allocation.state,
+            scratch=allocation.proposer_state,
+            start=scheduled.start,
             stop=stop,
             picks=_picks(walk, logits),
-            cells=partial(self._cells, work, stop),
+            slot_mapping=partial(self._slot_mapping, scheduled, stop),
         )
 
-    def _cells(self, work: Work, stop: int) -> Tensor | None:
-        if (table := next((t for t in work.lease.tables if t.window is None), None)) is None:
+    def _slot_mapping(self, scheduled: ScheduledTokens, stop: int) -> Tensor | None:
+        if (
+            table := next((t for t in scheduled.allocation.tables if t.window is None), None)
+        ) is None:
             return None
-        cells = table.cells(np.arange(stop), self._target.limits)
-        return torch.from_numpy(cells).to(self._target.device)
+        slots = table.slot_mapping(np.arange(stop), self._target.limits)
+        return torch.from_numpy(slots).to(self._target.device)
 
 
-def _sample_rows(logits: Tensor, rows: list[int], draws: list[Draw]) -> list[Drawn]:
+def _sample_rows(logits: Tensor, rows: list[int], draws: list[SampleRequest]) -> list[SampleResult]:
     in_a_run = rows[-1] - rows[0] == len(rows) - 1
     return sample(logits[rows[0] : rows[-1] + 1] if in_a_run else logits[rows], draws)
 
 
-def _picks(walk: Walk, logits: Tensor) -> dict[int, int]:
-    if (checked := walk.work.checked) is None or not checked.tree.scouts:
+def _picks(walk: Verification, logits: Tensor) -> dict[int, int]:
+    if (checked := walk.scheduled.checked) is None or not checked.tree.scouts:
         return {}
     first = len(checked.tree) - checked.tree.scouts
     scouts = [node for node in checked.nodes if node >= first]
@@ -131,11 +137,11 @@ def _picks(walk: Walk, logits: Tensor) -> dict[int, int]:
 
 
 def _show_states(
-    proposer: Proposer[Any], turn: Turn[Any], walk: Walk, states: Sequence[Tensor]
+    proposer: Proposer[Any], turn: DraftRequest[Any], walk: Verification, states: Sequence[Tensor]
 ) -> None:
     if proposer.reads == "nothing" or (proposer.reads == "last" and not turn.depth):
         return
-    root = walk.first_token + walk.work.stop - walk.work.start - 1
+    root = walk.first_token + walk.scheduled.stop - walk.scheduled.start - 1
     rows = [*range(walk.first_token, root + 1), *(root + offset for offset in walk.path)]
     rows = rows if proposer.reads == "all" else rows[-1:]
     # Copies, so that a proposer that keeps them does not keep the whole step's.

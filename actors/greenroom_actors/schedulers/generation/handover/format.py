@@ -52,7 +52,7 @@ class Array(Struct, frozen=True):
             damaged(f"one of its arrays cannot be read: {error}")
 
 
-class FirstDraw(Struct, frozen=True):
+class FirstToken(Struct, frozen=True):
     """The first token. For a beam search, the candidates that its first beams come from."""
 
     tokens: list[int]
@@ -68,12 +68,12 @@ class Header(Struct, frozen=True, kw_only=True):
     bias: tuple[Array, Array] | None  # Tokens and values.
     source: Array | None
     cross_mask: Array | None
-    first: FirstDraw
+    first: FirstToken
     cached_tokens: int
 
 
-class Arrival(Struct, frozen=True):
-    """What a slot keeps of a hand-over. After a pre-emption it is copied in again."""
+class Prefilled(Struct, frozen=True):
+    """What a state keeps of a hand-over. After a pre-emption it is copied in again."""
 
     cache: NDArray[np.uint8]
     cached_tokens: int

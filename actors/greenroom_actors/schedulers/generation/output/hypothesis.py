@@ -1,31 +1,35 @@
-"""One output in the making, and the rules that end it."""
+"""Outputs in progress: the rules that end one, and the beam search over several."""
 
+from collections.abc import Sequence
 from copy import copy
+from operator import attrgetter, itemgetter
 from typing import Self
 
 from msgspec import Struct
 
-from greenroom_actors.schedulers.generation.output.detokenizer import Transcript
+from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, TokenPhrases
 from greenroom_actors.schedulers.generation.output.results import Beam, FinishReason
-from greenroom_actors.schedulers.generation.output.words import Words
+from greenroom_actors.schedulers.generation.sampling import SampleResult
 from greenroom_actors.schedulers.generation.spec import Grammar
 
 
-class Ending(Struct, frozen=True):
+class StopRules(Struct, frozen=True):
     max_new_tokens: int
     end_ids: tuple[int, ...]
-    stop_words: Words
+    stop_words: TokenPhrases
     length_penalty: float
 
 
 class Hypothesis:
-    def __init__(self, ending: Ending, transcript: Transcript, grammar: Grammar | None) -> None:
+    def __init__(
+        self, ending: StopRules, detokenizer: Detokenizer, grammar: Grammar | None
+    ) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.total = 0.0
         self.finish_reason: FinishReason | None = None
-        self.transcript = transcript
+        self.detokenizer = detokenizer
         self.grammar = grammar
         self._ending = ending
         self._transcribed = 0
@@ -38,7 +42,7 @@ class Hypothesis:
         child = copy(self)
         child.tokens, child.logprobs = self.tokens.copy(), self.logprobs.copy()
         child.top_logprobs = self.top_logprobs.copy()
-        child.transcript = self.transcript.fork()
+        child.detokenizer = self.detokenizer.fork()
         child.grammar = self.grammar and self.grammar.fork()
         return child
 
@@ -63,8 +67,8 @@ class Hypothesis:
 
     def result(self, first_token: int = 0, first_character: int = 0) -> Beam:
         """All that is certain, from these places on."""
-        text = self.transcript.text
-        end = len(text) if self.finish_reason else self.transcript.settled_length()
+        text = self.detokenizer.text
+        end = len(text) if self.finish_reason else self.detokenizer.settled_length()
         return Beam(
             text=text[first_character:end],
             token_ids=self.tokens[first_token:],
@@ -77,9 +81,56 @@ class Hypothesis:
 
     def _transcribe(self, count: int) -> None:
         for token in self.tokens[self._transcribed : count]:
-            self.transcript.add(token)
+            self.detokenizer.add(token)
         self._transcribed = count
         if self.finish_reason:
-            self.transcript.close()
-        if self.transcript.stopped:
+            self.detokenizer.close()
+        if self.detokenizer.stopped:
             self.finish_reason = "stop"
+
+
+class BeamSearch:
+    """`widths` has one width for each step. The last repeats, and is how many outputs are kept."""
+
+    def __init__(self, widths: Sequence[int], end_ids: int) -> None:
+        self.finished: list[Hypothesis] = []  # Best first.
+        self._widths = widths
+        # Enough that a full width goes on even if every beam's best tokens are end ids.
+        self._candidates_per_beam = max(2, 1 + end_ids)
+
+    def candidates(self, step: int) -> int:
+        return self._candidates_per_beam * self._width(step)
+
+    def advance(
+        self, beams: Sequence[Hypothesis], drawn: Sequence[SampleResult]
+    ) -> tuple[list[Hypothesis], list[int]]:
+        """The beams that go on, which are none once the search is over, and each one's parent."""
+        step = len(beams[0].tokens)
+        width = self._width(step)
+        options = [
+            (beam.total + logprob, parent, token, logprob)
+            for parent, (beam, row) in enumerate(zip(beams, drawn))
+            for token, logprob in zip(row.tokens, row.logprobs or ())
+        ]
+        options.sort(key=itemgetter(0), reverse=True)
+        children: list[Hypothesis] = []
+        parents: list[int] = []
+        for rank, (_, parent, token, logprob) in enumerate(options[: self.candidates(step)]):
+            child = beams[parent].fork()
+            child.add(token, logprob, drawn[parent].top)
+            if child.finish_reason is None:
+                children.append(child)
+                parents.append(parent)
+                if len(children) == width:
+                    break
+            elif rank < width:
+                self.finished.append(child)
+        self.finished.sort(key=attrgetter("score"), reverse=True)
+        del self.finished[self._widths[-1] :]
+        full = len(self.finished) == self._widths[-1]
+        if full and children and children[0].score <= self.finished[-1].score:
+            return [], []
+        return children, parents
+
+    def _width(self, step: int) -> int:
+        return self._widths[min(step, len(self._widths) - 1)]

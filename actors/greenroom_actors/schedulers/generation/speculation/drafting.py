@@ -1,20 +1,36 @@
-"""A request's drafts between two steps, and their place in the second."""
+"""The base of every `speculative=` option, and a request's drafts between two steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from greenroom_actors.config.checks import Fields
 from greenroom_actors.schedulers.generation.speculation.acceptance import Acceptance
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
-from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
+from greenroom_actors.schedulers.generation.speculation.tree import Tree
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """A way to propose draft tokens. docs/speculation.md describes each. Raises ConfigError."""
+
+    adaptive: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        Fields(self).flag("adaptive")
+
+    def _proposer(self, checkpoint: Any) -> Any:
+        """The `Proposer` for a target's `Checkpoint`. It may read files, and raise ConfigError."""
+        raise NotImplementedError
+
+    @property
+    def _nbytes(self) -> int:
+        """What it adds to the size of a request."""
+        return 0
 
 
 @dataclass(eq=False, slots=True)
-class Drafting:
-    """Part of a slot. It holds only tokens, so a tree is still good after a pre-emption."""
+class DraftState:
+    """Part of a state. It holds only tokens, so a tree is still good after a pre-emption."""
 
     options: Speculation
     threshold: float | None = None  # Lossy: see `Guess`.
@@ -22,29 +38,3 @@ class Drafting:
     chosen: Sequence[int] = ()  # The nodes worth checking, best first. Any start of it is a tree.
     acceptance: Acceptance | None = None
     drafted: bool = False  # A tree was asked for after its last step.
-
-
-class Checked:
-    """The nodes of a tree that one step computes, in their order after the root."""
-
-    def __init__(self, tree: Tree, nodes: Sequence[int]) -> None:
-        self.tree = tree
-        self.nodes = nodes
-        self.tokens = [tree.tokens[node] for node in nodes]
-        self.depths = [tree.depths[node] for node in nodes]
-        self.branches = self.depths[-1] < len(nodes)
-
-    @cached_property
-    def offsets(self) -> dict[int, int]:
-        """For the root and each node, how far after the root it lies."""
-        return {node: offset for offset, node in enumerate([ROOT, *self.nodes])}
-
-    def mask(self) -> NDArray[np.bool_]:
-        """Row n, column c: whether the nth node sees the token that lies c places before it."""
-        count = len(self.nodes)
-        mask = np.ones((count + 1, count + 1), bool)
-        for offset, node in enumerate(self.nodes, 1):
-            gap = offset - self.offsets[self.tree.parents[node]]
-            mask[offset, 1:gap] = False
-            mask[offset, gap:] = mask[offset - gap, : count + 1 - gap]
-        return mask[1:]

@@ -7,17 +7,16 @@ from typing import cast
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.acceptance import SCOUT_WORTH, Acceptance
 from greenroom_actors.schedulers.generation.speculation.costs import StepCosts
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 from greenroom_actors.schedulers.generation.speculation.policy import (
     DepthPolicy,
     choose_nodes,
     least_worth,
 )
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
-from greenroom_actors.schedulers.generation.speculation.walk import Walk
-from greenroom_actors.schedulers.generation.state import Slot
-from greenroom_actors.schedulers.generation.work import depth_limit
+from greenroom_actors.schedulers.generation.speculation.verification import Verification
+from greenroom_actors.schedulers.generation.state import GenerationState
+from greenroom_actors.schedulers.generation.step import depth_limit
 
 _FIRST_LENGTH = 64  # Of an output, until some have ended.
 _LENGTH_MEMORY = 8  # In outputs.
@@ -40,12 +39,12 @@ class Planner:
         self._load = 0
         self._least_worth = 0.0
         self._drafting_seconds = 0.0
-        self._offers: list[tuple[Drafting, list[float]]] = []
+        self._offers: list[tuple[DraftState, list[float]]] = []
 
-    def begin(self, tokens: int, seconds: float, going_on: Sequence[Walk]) -> None:
+    def begin(self, tokens: int, seconds: float, going_on: Sequence[Verification]) -> None:
         """A step of so many tokens has run, and these of its requests have not ended."""
         changed = self._costs.observe(tokens, seconds)
-        left = sum(w.work.lease.slot.known - w.work.stop - len(w.path) for w in going_on)
+        left = sum(w.scheduled.state.num_tokens - w.scheduled.stop - len(w.path) for w in going_on)
         load = max(min(left, self._limits.max_num_tokens), 1)
         if changed or load != self._load:
             self._load, self._least_worth = load, least_worth(self._costs, load)
@@ -68,14 +67,14 @@ class Planner:
     def depths(
         self,
         kind: type,
-        walks: Sequence[Walk],
+        walks: Sequence[Verification],
         reaches: Sequence[int],
         unread: Sequence[int],
         *,
         free: bool,
     ) -> list[int]:
         depths = [
-            min(reach, depth_limit(walk.work.lease.slot, self._limits)) * walk.work.samples
+            min(reach, depth_limit(walk.scheduled.state, self._limits)) * walk.scheduled.samples
             for walk, reach in zip(walks, reaches)
         ]
         adapts = [i for i, w in enumerate(walks) if depths[i] and _drafting(w).options.adaptive]
@@ -84,7 +83,7 @@ class Planner:
                 self._load,
                 max(depths[i] for i in adapts),
                 [unread[i] for i in adapts],
-                [self._ahead(walks[i].work.lease.slot) for i in adapts],
+                [self._ahead(walks[i].scheduled.state) for i in adapts],
             )
             for index, depth in zip(adapts, best):
                 depths[index] = min(depths[index], depth)
@@ -93,7 +92,7 @@ class Planner:
     def take(
         self,
         kind: type,
-        walks: Sequence[Walk],
+        walks: Sequence[Verification],
         depths: Sequence[int],
         trees: Sequence[Tree | None],
         seconds: float,
@@ -106,7 +105,7 @@ class Planner:
         # A request that a proposer has no room for says nothing of its cost, or of its worth.
         depths = [0 if tree is None else depth for depth, tree in zip(depths, trees, strict=True)]
         for walk, depth, tree in zip(walks, depths, trees, strict=True):
-            if not walk.work.samples:
+            if not walk.scheduled.samples:
                 continue  # Still in its prompt, so any tree that it came with must stay.
             drafting = _drafting(walk)
             catching_up |= depth > 0 and not drafting.drafted
@@ -133,11 +132,11 @@ class Planner:
             for (drafting, _), nodes in zip(offers, chosen):
                 drafting.chosen = nodes
 
-    def _ahead(self, slot: Slot) -> float:
+    def _ahead(self, state: GenerationState) -> float:
         """The tokens that are likely still to come. An output that is long already goes on long."""
-        done = slot.known - len(slot.prompt)
-        return min(max(self._usual_length - done, done), slot.max_length - slot.known)
+        done = state.num_tokens - len(state.prompt)
+        return min(max(self._usual_length - done, done), state.max_length - state.num_tokens)
 
 
-def _drafting(walk: Walk) -> Drafting:
-    return cast(Drafting, walk.work.lease.slot.drafting)
+def _drafting(walk: Verification) -> DraftState:
+    return cast(DraftState, walk.scheduled.state.drafting)

@@ -1,7 +1,11 @@
-"""A tree of draft tokens, which hangs from a request's last known token. A chain is a tree."""
+"""A tree of draft tokens, and the part that a step checks."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 ROOT = -1
 
@@ -58,3 +62,29 @@ class Tree:
 
     def child(self, node: int, token: int) -> int | None:
         return next((n for n in self.children.get(node, ()) if self.tokens[n] == token), None)
+
+
+class ScheduledDrafts:
+    """The nodes of a tree that one step computes, in their order after the root."""
+
+    def __init__(self, tree: Tree, nodes: Sequence[int]) -> None:
+        self.tree = tree
+        self.nodes = nodes
+        self.tokens = [tree.tokens[node] for node in nodes]
+        self.depths = [tree.depths[node] for node in nodes]
+        self.branches = self.depths[-1] < len(nodes)
+
+    @cached_property
+    def offsets(self) -> dict[int, int]:
+        """For the root and each node, how far after the root it lies."""
+        return {node: offset for offset, node in enumerate([ROOT, *self.nodes])}
+
+    def mask(self) -> NDArray[np.bool_]:
+        """Row n, column c: whether the nth node sees the token that lies c places before it."""
+        count = len(self.nodes)
+        mask = np.ones((count + 1, count + 1), bool)
+        for offset, node in enumerate(self.nodes, 1):
+            gap = offset - self.offsets[self.tree.parents[node]]
+            mask[offset, 1:gap] = False
+            mask[offset, gap:] = mask[offset - gap, : count + 1 - gap]
+        return mask[1:]

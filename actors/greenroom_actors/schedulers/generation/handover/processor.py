@@ -12,22 +12,21 @@ from msgspec.structs import replace
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
-from greenroom_actors.schedulers.generation.draws import Drawn
-from greenroom_actors.schedulers.generation.handover.cells import count_cells
 from greenroom_actors.schedulers.generation.handover.format import (
     Array,
-    Arrival,
-    FirstDraw,
+    FirstToken,
     Handover,
     Header,
+    Prefilled,
     damaged,
     unpack,
 )
-from greenroom_actors.schedulers.generation.intake import Call, GenerationValidator
+from greenroom_actors.schedulers.generation.handover.payload import count_slots
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
-from greenroom_actors.schedulers.generation.spec import Codec, Drafters, ModelSpec
-from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.processor import GenerationInput, GenerationValidator
+from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, SampleResult, Sampling
+from greenroom_actors.schedulers.generation.spec import Drafters, ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.state import GenerationState
 
 
 class HandoverValidator(GenerationValidator):
@@ -37,14 +36,16 @@ class HandoverValidator(GenerationValidator):
         self,
         spec: ModelSpec,
         limits: Limits,
-        codec: Codec,
+        tokenizer: Tokenizer,
         drafters: Drafters | None,
         identity: Mapping[str, str],
     ) -> None:
-        super().__init__(spec, limits, codec, drafters)
+        super().__init__(spec, limits, tokenizer, drafters)
         self._identity = identity
 
-    def check(self, inputs: Call, options: Options | None) -> tuple[Call, InputSpec]:
+    def check(
+        self, inputs: GenerationInput, options: Options | None
+    ) -> tuple[GenerationInput, InputSpec]:
         if isinstance(handover := inputs.prompt, bytes):
             raise InvalidRequest(
                 "The prompt is bytes. Decode it if it is text, or pass gr.Handover(data) if it "
@@ -68,33 +69,35 @@ class HandoverValidator(GenerationValidator):
         call, spec = super().check(inputs, options)
         return call, InputSpec(nbytes=spec.nbytes + len(handover.data))
 
-    def make_slot(self, call: Call) -> Slot:
+    def make_state(self, call: GenerationInput) -> GenerationState:
         if isinstance(call.prompt, Handover):
             return self._arriving(call, *unpack(call.prompt))
-        return self._departing(call) if call.prefills else super().make_slot(call)
+        return self._departing(call) if call.prefills else super().make_state(call)
 
-    def _departing(self, call: Call) -> Slot:
+    def _departing(self, call: GenerationInput) -> GenerationState:
         """An ordinary request for one token, so it needs room for its prompt alone."""
         asked = call.sampling
         first_only = dataclasses.replace(
             asked, max_new_tokens=1, min_new_tokens=min(asked.min_new_tokens, 1)
         )
-        slot = super().make_slot(replace(call, sampling=first_only))
-        bias = slot.bias
-        slot.departure = Header(
+        state = super().make_state(replace(call, sampling=first_only))
+        bias = state.bias
+        state.departure = Header(
             model=self._model(),
-            prompt=slot.prompt,
+            prompt=state.prompt,
             chat=prompts.is_chat(call.prompt),
             sampling=_plain(asked),
             bias=None if bias is None else (Array.of(bias.tokens), Array.of(bias.values)),
-            source=None if slot.source is None else Array.of(slot.source),
-            cross_mask=None if slot.cross_mask is None else Array.of(slot.cross_mask),
-            first=FirstDraw([], None, None),
+            source=None if state.source is None else Array.of(state.source),
+            cross_mask=None if state.cross_mask is None else Array.of(state.cross_mask),
+            first=FirstToken([], None, None),
             cached_tokens=0,
         )
-        return slot
+        return state
 
-    def _arriving(self, call: Call, header: Header, cache: memoryview) -> Slot:
+    def _arriving(
+        self, call: GenerationInput, header: Header, cache: memoryview
+    ) -> GenerationState:
         """The request is checked as any other is, and then takes its first draw again."""
         self._check_model(header.model)
         call = replace(call, prompt=header.prompt, sampling=_sampling(header), chat=header.chat)
@@ -104,18 +107,18 @@ class HandoverValidator(GenerationValidator):
             call = replace(
                 call, prompt=source, decoder_prompt=header.prompt, cross_attention_mask=mask
             )
-        slot = super().make_slot(super().check(call, None)[0])
-        cells = count_cells(self._limits, len(slot.prompt), slot.source_length)
-        if len(cache) != (size := cells * self._spec.token_bytes):
+        state = super().make_state(super().check(call, None)[0])
+        slots = count_slots(self._limits, len(state.prompt), state.source_length)
+        if len(cache) != (size := slots * self._spec.token_bytes):
             damaged(f"its prompt needs {size} bytes of cache, and it has {len(cache)}")
         # Nothing proves that these values came from this prompt, so no other request may use them.
-        slot.keys = None
-        slot.arrival = Arrival(np.frombuffer(cache, np.uint8), header.cached_tokens)
-        if slot.drafting is not None:  # A first tree would start where the first token is.
-            slot.drafting.tree = None
-        (draw,) = slot.draws()  # This moves its generator on, as it did on the other side.
-        slot.advance([self._drawn(header.first, draw.candidates)])
-        return slot
+        state.keys = None
+        state.arrival = Prefilled(np.frombuffer(cache, np.uint8), header.cached_tokens)
+        if state.drafting is not None:  # A first tree would start where the first token is.
+            state.drafting.tree = None
+        (draw,) = state.draws()  # This moves its generator on, as it did on the other side.
+        state.advance([self._drawn(header.first, draw.candidates)])
+        return state
 
     def _model(self) -> dict[str, str]:
         limits = self._limits
@@ -134,7 +137,7 @@ class HandoverValidator(GenerationValidator):
                     f"{theirs.get(name)} there, and {ours} here. Load both sides alike."
                 )
 
-    def _drawn(self, first: FirstDraw, candidates: int) -> Drawn:
+    def _drawn(self, first: FirstToken, candidates: int) -> SampleResult:
         tokens, logprobs = first.tokens, first.logprobs
         if not (
             0 < len(tokens) <= max(candidates, 1)
@@ -143,7 +146,7 @@ class HandoverValidator(GenerationValidator):
             and not any(map(math.isnan, logprobs or ()))
         ):
             damaged("its first tokens do not fit its request")
-        return Drawn(tokens, logprobs, first.top)
+        return SampleResult(tokens, logprobs, first.top)
 
 
 def _plain(sampling: Sampling) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks a call against the model and its limits, and sets up its decoder slot."""
+"""Checks a call against the model and its limits, and sets up its decoder state."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
-from greenroom_actors.schedulers.generation.kv_cache.prefixes import PrefixKeys
+from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.output.beams import BeamSearch
-from greenroom_actors.schedulers.generation.output.detokenizer import Transcript
-from greenroom_actors.schedulers.generation.output.hypothesis import Ending, Hypothesis
-from greenroom_actors.schedulers.generation.output.words import Words
+from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, TokenPhrases
+from greenroom_actors.schedulers.generation.output.hypothesis import (
+    BeamSearch,
+    Hypothesis,
+    StopRules,
+)
 from greenroom_actors.schedulers.generation.sampling import Sampling, Word
-from greenroom_actors.schedulers.generation.spec import Codec, Drafters, ModelSpec
-from greenroom_actors.schedulers.generation.speculation.drafting import Drafting
-from greenroom_actors.schedulers.generation.speculation.options import Speculation
-from greenroom_actors.schedulers.generation.state import Slot
+from greenroom_actors.schedulers.generation.spec import Drafters, ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
+from greenroom_actors.schedulers.generation.state import GenerationState
 from greenroom_actors.schedulers.tokenizing import LARGE_BYTES
 
 # No tokenizer packs more into a token on average, so longer text is refused unread.
@@ -33,7 +34,7 @@ _QUICK_STOPS = 16
 _CONTEXT_TOKENS = 4
 
 
-class Call(Struct, frozen=True):
+class GenerationInput(Struct, frozen=True):
     prompt: Any
     sampling: Sampling
     decoder_prompt: Any = None
@@ -48,15 +49,21 @@ class GenerationValidator:
     pads = False
 
     def __init__(
-        self, spec: ModelSpec, limits: Limits, codec: Codec, drafters: Drafters | None = None
+        self,
+        spec: ModelSpec,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        drafters: Drafters | None = None,
     ) -> None:
         self._spec = spec
         self._limits = limits
         self._drafters = drafters
-        self.codec = codec
+        self.tokenizer = tokenizer
 
-    def check(self, inputs: Call, options: Options | None) -> tuple[Call, InputSpec]:
-        """The checks that take no time. `make_slot` does the rest."""
+    def check(
+        self, inputs: GenerationInput, options: Options | None
+    ) -> tuple[GenerationInput, InputSpec]:
+        """The checks that take no time. `make_state` does the rest."""
         call, limits = inputs, self._limits
         if not isinstance(call.sampling, Sampling):
             raise InvalidRequest(f"sampling must be a gr.Sampling, not {call.sampling!r}.")
@@ -76,12 +83,12 @@ class GenerationValidator:
             call = replace(call, cache_salt=options.cache_salt)
         return call, InputSpec(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
 
-    def work_bytes(self, call: Call, spec: InputSpec) -> int:
+    def work_bytes(self, call: GenerationInput, spec: InputSpec) -> int:
         """Its size for the tokenizer stage. Even a short schema can be slow to compile."""
         return spec.nbytes + (0 if call.sampling.json_schema is None else LARGE_BYTES)
 
-    def is_quick(self, call: Call) -> bool:
-        """Whether `make_slot` has so little to do that it may run on the event loop."""
+    def is_quick(self, call: GenerationInput) -> bool:
+        """Whether `make_state` has so little to do that it may run on the event loop."""
         sampling = call.sampling
         heavy = sampling.json_schema, sampling.logit_bias, self._spec.encoder
         return (
@@ -93,16 +100,18 @@ class GenerationValidator:
             and all(part is None for part in heavy)
         )
 
-    def trial_slot(self) -> Slot:
+    def warmup_state(self) -> GenerationState:
         """For a warm-up: about the smallest request there is. Raises ConfigError."""
         audio = self._spec.encoder is not None and self._spec.encoder.audio
         prompt = np.zeros(1, np.float32) if audio else [0, 0]
         try:
-            return self.make_slot(Call(prompt, Sampling(max_new_tokens=1, temperature=0)))
+            return self.make_state(
+                GenerationInput(prompt, Sampling(max_new_tokens=1, temperature=0))
+            )
         except InvalidRequest as error:
             raise ConfigError(f"The limits leave no room for any request. {error}") from None
 
-    def make_slot(self, call: Call) -> Slot:
+    def make_state(self, call: GenerationInput) -> GenerationState:
         """Raises InvalidRequest."""
         spec, limits, sampling = self._spec, self._limits, call.sampling
         source, source_length = self._source(call.prompt)
@@ -126,7 +135,7 @@ class GenerationValidator:
         )
         random = width == 1 and sampling.temperature > 0
         bias = sampling.logit_bias
-        slot = Slot(
+        state = GenerationState(
             prompt=prompt,
             sampling=sampling,
             max_length=len(prompt) + new_tokens,
@@ -147,10 +156,10 @@ class GenerationValidator:
             drafting=self._drafting(call),
         )
         if keys is not None:
-            slot.keyed_columns(len(prompt))  # Hashed here, so that the loop need not.
-        return slot
+            state.keyed_columns(len(prompt))  # Hashed here, so that the loop need not.
+        return state
 
-    def _check_drafts(self, call: Call) -> int:
+    def _check_drafts(self, call: GenerationInput) -> int:
         """Returns the bytes that they hold."""
         if (asked := call.speculative) is False:
             return 0
@@ -167,7 +176,7 @@ class GenerationValidator:
             )
         return 0 if asked is None else asked._nbytes
 
-    def _drafting(self, call: Call) -> Drafting | None:
+    def _drafting(self, call: GenerationInput) -> DraftState | None:
         if self._drafters is None or call.speculative is False:
             return None
         return self._drafters.drafting(call.speculative)
@@ -180,7 +189,7 @@ class GenerationValidator:
                 "(max_seq_len). Shorten it."
             )
         return prompts.read_tokens(
-            what, value, self._spec, self.codec, special_tokens=special_tokens
+            what, value, self._spec, self.tokenizer, special_tokens=special_tokens
         )
 
     def _source(self, prompt: Any) -> tuple[NDArray[Any] | None, int]:
@@ -189,7 +198,7 @@ class GenerationValidator:
             return None, 0
         source: NDArray[Any]
         if encoder.audio:
-            source, length = prompts.read_audio(prompt, self.codec), limits.max_source_len
+            source, length = prompts.read_audio(prompt, self.tokenizer), limits.max_source_len
         else:
             source = np.array(self._tokens("The prompt", prompt, special_tokens=True), np.int64)
             length = len(source)
@@ -207,7 +216,7 @@ class GenerationValidator:
             )
         return source, length
 
-    def _decoder_prompt(self, call: Call) -> list[int]:
+    def _decoder_prompt(self, call: GenerationInput) -> list[int]:
         if (encoder := self._spec.encoder) is None:
             prompt = self._tokens("The prompt", call.prompt, special_tokens=True)
         elif call.decoder_prompt is None:
@@ -250,20 +259,22 @@ class GenerationValidator:
         return bisect_left(range(1, limits.max_seq_len - prompt + 1), 1, key=shortfall)
 
     def _first_hypothesis(
-        self, call: Call, prompt: list[int], new_tokens: int, end_ids: tuple[int, ...]
+        self, call: GenerationInput, prompt: list[int], new_tokens: int, end_ids: tuple[int, ...]
     ) -> Hypothesis:
-        sampling, codec = call.sampling, self.codec
+        sampling, tokenizer = call.sampling, self.tokenizer
         strings = [word for word in sampling.stop if isinstance(word, str)]
         if strings:
-            codec.encode(strings[0], special_tokens=False)  # Refused if there is no tokenizer.
+            tokenizer.encode(strings[0], special_tokens=False)  # Refused if there is no tokenizer.
         words = [self._tokens("stop", word) for word in sampling.stop if not isinstance(word, str)]
-        ending = Ending(new_tokens, end_ids, Words(words), sampling.length_penalty)
+        ending = StopRules(new_tokens, end_ids, TokenPhrases(words), sampling.length_penalty)
         context = [] if call.chat or prompts.is_chat(call.prompt) else prompt[-_CONTEXT_TOKENS:]
-        grammar = None if sampling.json_schema is None else codec.grammar(sampling.json_schema)
-        return Hypothesis(ending, Transcript(codec.decode, strings, context), grammar)
+        grammar = None if sampling.json_schema is None else tokenizer.grammar(sampling.json_schema)
+        return Hypothesis(ending, Detokenizer(tokenizer.decode, strings, context), grammar)
 
-    def _bad_words(self, words: Sequence[Word]) -> Words:
+    def _bad_words(self, words: Sequence[Word]) -> TokenPhrases:
         # After a space, a word has other tokens than at the start of a line.
         spaced = [f" {word}" for word in words if isinstance(word, str) and not word[0].isspace()]
         spellings = [self._tokens("bad_words", word) for word in [*words, *spaced]]
-        return Words([*filter(None, spellings), *([token] for token in self._spec.suppressed)])
+        return TokenPhrases(
+            [*filter(None, spellings), *([token] for token in self._spec.suppressed)]
+        )

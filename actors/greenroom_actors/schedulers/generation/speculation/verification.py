@@ -12,21 +12,21 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import Error
-from greenroom_actors.schedulers.generation.draws import Draw, Drawn, Guess
 from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.sampling import DraftToken, SampleRequest, SampleResult
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT
-from greenroom_actors.schedulers.generation.state import Slot
-from greenroom_actors.schedulers.generation.work import Advance, Work, blame_decoding
+from greenroom_actors.schedulers.generation.state import GenerationState
+from greenroom_actors.schedulers.generation.step import ScheduledTokens, StepOutput, blame_decoding
 
 Moves = list[NDArray[np.int64]]
-"""For each pool, [2, count]: the cells to copy, and where to."""
+"""For each pool, [2, count]: the slots to copy, and where to."""
 
 
 @dataclass(eq=False, slots=True)
-class Walk:
+class Verification:
     """One request's way down its tree."""
 
-    work: Work
+    scheduled: ScheduledTokens
     first_token: int  # Its first row among the step's tokens.
     first_logits: int
     node: int = ROOT
@@ -34,34 +34,34 @@ class Walk:
     parents: list[int] | None = None
     error: Error | None = None
 
-    def outcome(self) -> Advance | Error:
-        return self.error or Advance(self.parents, accepted=len(self.path))
+    def outcome(self) -> StepOutput | Error:
+        return self.error or StepOutput(self.parents, accepted=len(self.path))
 
 
-def walk_trees(
-    step: Sequence[Work],
-    draws: list[Draw],
-    sample: Callable[[list[int], list[Draw]], list[Drawn]],
-) -> list[Walk]:
-    """Advance each slot. `draws` are those at the roots, and `sample` takes rows of the logits."""
+def verify_drafts(
+    step: Sequence[ScheduledTokens],
+    draws: list[SampleRequest],
+    sample: Callable[[list[int], list[SampleRequest]], list[SampleResult]],
+) -> list[Verification]:
+    """Advance each state. `draws` are those at the roots, and `sample` takes rows of the logits."""
     walks, tokens, logits = [], 0, 0
-    for work in step:
-        walks.append(Walk(work, tokens, logits))
-        tokens += work.tokens
-        logits += work.samples * work.width + work.drafts
-    walking = [walk for walk in walks if walk.work.samples]
+    for scheduled in step:
+        walks.append(Verification(scheduled, tokens, logits))
+        tokens += scheduled.tokens
+        logits += scheduled.samples * scheduled.width + scheduled.drafts
+    walking = [walk for walk in walks if walk.scheduled.samples]
     while walking:
         rows: list[int] = []
         for walk in walking:
-            if guess := _guess(walk.work.lease.slot, walk.node):
+            if guess := _guess(walk.scheduled.state, walk.node):
                 draws[len(rows)] = replace(draws[len(rows)], guess=guess)
             row = walk.first_logits + (walk.path[-1] if walk.path else 0)
-            rows += range(row, row + walk.work.width)
+            rows += range(row, row + walk.scheduled.width)
         drawn, draws, deeper = iter(sample(rows, draws)), [], []
         for walk in walking:
             try:
-                if _descend(walk, [next(drawn) for _ in range(walk.work.width)]):
-                    draws += walk.work.lease.slot.draws()
+                if _descend(walk, [next(drawn) for _ in range(walk.scheduled.width)]):
+                    draws += walk.scheduled.state.draws()
                     deeper.append(walk)
             except Exception as error:
                 walk.error = blame_decoding(error)
@@ -69,43 +69,45 @@ def walk_trees(
     return walks
 
 
-def plan_moves(walks: Sequence[Walk], limits: Limits) -> Moves:
+def plan_moves(walks: Sequence[Verification], limits: Limits) -> Moves:
     """What closes the gaps that rejected nodes leave in accepted paths. Empty if there are none."""
     moves: list[Moves] = []
     for walk in walks:
         if walk.path and walk.path[-1] > len(walk.path):
-            places = walk.work.stop - 1 + np.array([walk.path, range(1, len(walk.path) + 1)])
-            moves.append([table.cells(places, limits) for table in walk.work.lease.tables])
+            places = walk.scheduled.stop - 1 + np.array([walk.path, range(1, len(walk.path) + 1)])
+            moves.append(
+                [table.slot_mapping(places, limits) for table in walk.scheduled.allocation.tables]
+            )
     return [np.concatenate(pool, axis=1) for pool in zip(*moves)]
 
 
-def _descend(walk: Walk, drawn: list[Drawn]) -> bool:
+def _descend(walk: Verification, drawn: list[SampleResult]) -> bool:
     """Take a token. Says whether the step also has the logits that follow it."""
-    slot, checked = walk.work.lease.slot, walk.work.checked
-    walk.parents = slot.advance(drawn)
-    if (drafting := slot.drafting) is None or (tree := drafting.tree) is None:
+    state, checked = walk.scheduled.state, walk.scheduled.checked
+    walk.parents = state.advance(drawn)
+    if (drafting := state.drafting) is None or (tree := drafting.tree) is None:
         return False
     token = drawn[0].tokens[0]
     if drafting.acceptance is not None:
         drafting.acceptance.observe(tree, walk.node, token)
     child = tree.child(walk.node, token)
-    if slot.outputs or checked is None or child is None or child not in checked.offsets:
+    if state.outputs or checked is None or child is None or child not in checked.offsets:
         return False
     walk.node = child
     walk.path.append(checked.offsets[child])
     return True
 
 
-def _guess(slot: Slot, node: int) -> Guess | None:
+def _guess(state: GenerationState, node: int) -> DraftToken | None:
     """The draft after `node`, if it has a say in the draw. It need not have been checked."""
-    if (drafting := slot.drafting) is None or (tree := drafting.tree) is None:
+    if (drafting := state.drafting) is None or (tree := drafting.tree) is None:
         return None
-    weighs_in = drafting.threshold is not None or (tree.logits is not None and slot.random)
+    weighs_in = drafting.threshold is not None or (tree.logits is not None and state.random)
     if not weighs_in or node not in tree.children:
         return None
     child = tree.children[node][0]
     logits = None if tree.logits is None else tree.logits[child]
     if drafting.threshold is not None:
-        return Guess(tree.tokens[child], logits, drafting.threshold, lossy=True)
-    assert slot.random is not None
-    return Guess(tree.tokens[child], logits, 1 - slot.random.random())
+        return DraftToken(tree.tokens[child], logits, drafting.threshold, lossy=True)
+    assert state.random is not None
+    return DraftToken(tree.tokens[child], logits, 1 - state.random.random())
