@@ -73,7 +73,7 @@ def record(model, config, send, load=1):
     async def main():
         async with gr.Engine() as engine:
             await send(await engine.load("model", model, config), load)
-            return tracefile.capture(engine._running())
+            return tracefile.capture(engine.running())
 
     gc.collect()
     gc.freeze()  # Or a scan of all that was imported would stall one run in a few.

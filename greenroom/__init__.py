@@ -5,10 +5,10 @@ The names in `__all__` are the public API. Every other module and package is pri
 
 from greenroom.api.batched import batched
 from greenroom.api.engine import Engine
-from greenroom.api.handles import ModelHandle
 from greenroom.api.llm.drafts import Draft, DraftModel, Lookahead
 from greenroom.api.llm.heads import Eagle, Medusa, ReDrafter
 from greenroom.api.llm.model import LLM
+from greenroom.api.tensor import ModelHandle
 from greenroom.backends.onnx.model import OnnxModel
 from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app

@@ -18,6 +18,7 @@ from types import MethodType
 from typing import Any, Generic, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from greenroom.api.function_queue import FunctionQueue, Settings
+from greenroom.api.handle import Handle, Loadable
 from greenroom.api.map import ordered_map
 from greenroom_actors.config import (
     BatchHooks,
@@ -36,8 +37,41 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Batched(Generic[Item, Result]):
+class FunctionHandle(Handle, Generic[Item, Result]):
+    """What `engine.load` returns for a `@batched` function. Await it with one item."""
+
+    _options: Options | None = None
+
+    async def __call__(self, item: Item, /) -> Result:
+        endpoint = self._endpoint
+        request = endpoint.scheduler.submit(item, self._options)
+        try:
+            return await request.reply  # type: ignore[misc, no-any-return]
+        except BaseException:
+            endpoint.cancel(request)
+            raise
+
+    def map(self, items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Result]:
+        """Results in order, with a few batches in flight. An error is raised in its place."""
+        return ordered_map(lambda: self._endpoint, items, self._options)
+
+    def with_options(
+        self,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+    ) -> FunctionHandle[Item, Result]:
+        """The same model, with these options for its calls."""
+        handle = FunctionHandle[Item, Result](self._endpoint, self._registry)
+        handle._options = make_options(request_id, priority, queue_timeout)
+        return handle
+
+
+class Batched(Loadable[FunctionHandle[Item, Result]], Generic[Item, Result]):
     """A decorated function, or a method of one object. Await it with one item."""
+
+    handle_type: type[FunctionHandle[Any, Any]] = FunctionHandle
 
     def __init__(self, queue: FunctionQueue, options: Options | None, owner: object) -> None:
         self._queue = queue
@@ -77,10 +111,12 @@ class Batched(Generic[Item, Result]):
     def _endpoint(self) -> Endpoint:
         return self._queue.endpoint_for_this_loop()
 
-    def _definition(self) -> ModelDefinition:
+    async def define(self, name: str, config: ModelConfig | None) -> ModelDefinition:
+        if config is not None:
+            raise ConfigError("A @batched function takes its options in the decorator, not here.")
         return self._queue.definition()
 
-    def _adopt(self, endpoint: Endpoint) -> None:
+    def on_load(self, endpoint: Endpoint, definition: ModelDefinition) -> None:
         self._queue.adopt(endpoint)
 
 

@@ -67,7 +67,7 @@ class LiveSource(Source):
         return await asyncio.to_thread(flatten, moment)
 
     def _look(self, whole: bool) -> Moment:
-        return look(self._engine._started(), None if whole else MAX_POLLED_RECORDS)
+        return look(self._engine.registry, None if whole else MAX_POLLED_RECORDS)
 
     def _frozen(self) -> Moment:
         if not (moment := self._look(True)).capacity:
@@ -76,7 +76,7 @@ class LiveSource(Source):
         return moment
 
     def _answer(self, view: str, arguments: dict[str, Any]) -> bytes:
-        if (registry := self._engine._started()) is not self._registry:  # It has started again.
+        if (registry := self._engine.registry) is not self._registry:  # It has started again.
             self._registry, self._reader = registry, Reader(self._look)
             self._answers.clear()
         began_ns, moment = thread_time_ns(), self._look(False)
@@ -89,7 +89,7 @@ class LiveSource(Source):
 
     async def _on_its_loop(self, read: Callable[[], T]) -> T:
         """The dashboard may be served from another thread, where reading would be a race."""
-        registry = self._engine._started()
+        registry = self._engine.registry
         supervisor = registry.supervisor
         if supervisor.stopped or supervisor.loop.is_closed():
             raise Unavailable("The engine has stopped.")

@@ -34,8 +34,9 @@ class EngineCollector:
         return self._read()
 
     def _read(self) -> list[Metric]:
-        if (registry := self._engine._registry) is None:
+        if not self._engine.started:
             return []
+        registry = self._engine.registry
         metrics = {metric.name: metric for metric in self.describe()}
         # One that is draining comes first, and gives way to a newer one of the same name.
         endpoints = {endpoint.name: endpoint for endpoint in registry.all_endpoints()}

@@ -135,7 +135,7 @@ async def test_options_set_priority_timeout_and_id():
     seen = []
     function = recording(seen, max_batch_size=1, priority_levels=2)
     async with gr.Engine() as engine:
-        assert await engine.load("f", function) is function is engine["f"]
+        assert await engine.load("f", function) is engine["f"]
         ended = await outcomes(
             at(0, function, "first"),
             at(1, function, "plain"),

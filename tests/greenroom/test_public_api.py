@@ -19,6 +19,19 @@ from greenroom.triton.repository.repository import Repository
 from greenroom_actors.core.batch import BatchRequest
 
 RETURNED = Batched, BatchRequest, LLMHandle, Repository, SequenceHandle
+# For greenroom's own parts, which reach no private attribute. The manual shows none of them.
+INTERNAL = {
+    "define",
+    "handle",
+    "install",
+    "loop",
+    "on_load",
+    "registry",
+    "run",
+    "running",
+    "started",
+    "submit",
+}
 
 
 def arguments(function):
@@ -33,7 +46,7 @@ def arguments(function):
 
 def members(cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("greenroom")]
-    for name in sorted({name for base in own for name in vars(base) if name[0] != "_"}):
+    for name in sorted({name for base in own for name in vars(base) if name[0] != "_"} - INTERNAL):
         member = inspect.getattr_static(cls, name)
         if isinstance(member, property):
             yield f"{cls.__name__}.{name}"

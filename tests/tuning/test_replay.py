@@ -194,7 +194,7 @@ def test_an_unloaded_model_of_the_same_name_is_no_part_of_the_recording():
             for count in 150, 100:
                 model = await engine.load("m", timed(), batching())
                 await from_callers(4, count)(model.infer)
-                trace = tracefile.capture(engine._running())
+                trace = tracefile.capture(engine.running())
                 await engine.unload("m")
         return trace
 

@@ -56,7 +56,7 @@ def traced(config, send, model=None, name="m", loop=None, **engine_options):
         async with gr.Engine(**engine_options) as engine:
             loaded = await engine.load(name, model or timed(), config)
             await send(getattr(loaded, "infer", loaded))
-            return tracefile.capture(engine._running())
+            return tracefile.capture(engine.running())
 
     def virtual_loop():
         # It may overshoot a timer by one step, so keep that below what the engine can see.

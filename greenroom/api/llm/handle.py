@@ -6,10 +6,11 @@ from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
 
+from greenroom.api.handle import Handle, SyncHandle
 from greenroom.api.streaming import Reader
+from greenroom.api.sync import blocking, blocking_stream
 from greenroom_actors.core.request import Options, RequestId, make_options
 from greenroom_actors.core.response import Response
-from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.processor import GenerationInput
@@ -25,19 +26,8 @@ from greenroom_actors.schedulers.generation.speculation.drafting import Speculat
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
 
 
-class LLMHandle:
+class LLMHandle(Handle):
     """What `engine.load` returns for a `gr.LLM`. It stays valid when the model is reloaded."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-
-    @property
-    def name(self) -> str:
-        return self._endpoint.model_name
-
-    @property
-    def version(self) -> int:
-        return self._endpoint.version
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -126,8 +116,16 @@ class LLMHandle:
             self._endpoint.cancel(request)
             raise
 
-    def __repr__(self) -> str:
-        return f"<greenroom language model {self.name!r}, version {self.version}>"
+    @property
+    def sync(self) -> "SyncLLMHandle":
+        """The same calls, blocking, for any thread but the loop's own."""
+        return SyncLLMHandle(self)
+
+
+class SyncLLMHandle(SyncHandle[LLMHandle]):
+    generate = blocking(LLMHandle.generate)
+    prefill = blocking(LLMHandle.prefill)
+    stream = blocking_stream(LLMHandle.stream)
 
 
 def _or_default(sampling: Sampling | None) -> Sampling:

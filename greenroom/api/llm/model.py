@@ -4,11 +4,14 @@ import dataclasses
 import os
 from dataclasses import KW_ONLY, dataclass, field
 
+from greenroom.api.handle import Loadable
+from greenroom.api.llm.handle import LLMHandle
 from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import Model
 from greenroom_actors.instance.placement import placements
+from greenroom_actors.registry import read_off_loop
 from greenroom_actors.schedulers.generation.collector import StepCollector
 from greenroom_actors.schedulers.generation.handover.processor import HandoverValidator
 from greenroom_actors.schedulers.generation.limits import KVCache, Limits, plan_limits
@@ -40,7 +43,7 @@ _BATCHING_FIELDS = (
 
 
 @dataclass(frozen=True)
-class LLM:
+class LLM(Loadable[LLMHandle]):
     """A Hugging Face checkpoint, by name or folder, for `engine.load`. Needs the `llm` extra.
 
     docs/generation.md describes each field. Raises ConfigError.
@@ -60,6 +63,8 @@ class LLM:
     speculative: Speculation | None = None
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
+
+    handle_type = LLMHandle
 
     def __post_init__(self) -> None:
         fields = Fields(self)
@@ -91,6 +96,9 @@ class LLM:
                 "speculative must be a kind of speculation, such as gr.Lookahead() or "
                 f"gr.DraftModel(source), not {self.speculative!r}"
             )
+
+    async def define(self, name: str, config: ModelConfig | None) -> GenerationDefinition:
+        return await read_off_loop(name, lambda: self._definition(config))
 
     def _definition(self, config: ModelConfig | None) -> GenerationDefinition:
         """Reads files, so it runs on a thread."""

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from greenroom.api.handles import InferOptions
+from greenroom.api.tensor import InferOptions
 from greenroom.server.failures import TooLarge
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import MAX_ID_LENGTH

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greenroom.api.handles import ModelHandle
 from greenroom.api.streaming import streaming
+from greenroom.api.tensor import ModelHandle
 from greenroom.server.kserve.calls import (
     Call,
     Outputs,
@@ -132,4 +132,4 @@ class ServedTensors(Served):
             options = replace(options, parameters=text.decode(), cache_salt=sha256(text).digest())
             if scheduler.config.backend != "python" and not scheduler.config.ensemble_scheduling:
                 scheduler.warn_once("is not a model.py, so it ignores custom request parameters")
-        return self._handle._submit(call.inputs, options)
+        return self._handle.submit(call.inputs, options)

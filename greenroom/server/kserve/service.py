@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from greenroom.api.batched import Batched
+from greenroom.api.batched import FunctionHandle
 from greenroom.api.engine import Engine
-from greenroom.api.handles import ModelHandle
+from greenroom.api.tensor import ModelHandle
 from greenroom.observe.statistics import statistics
 from greenroom.server.failures import Forbidden, NotFound, Unauthorized, for_client
 from greenroom.server.kserve.calls import take_flag
@@ -55,18 +55,18 @@ class Service:
     def model(self, name: str, version: str) -> Served:
         """An empty version is the highest."""
         engine = self.engine
-        registry = engine._started()
+        registry = engine.registry
         if registry.closing:
             raise Unavailable("The engine is stopping, or has stopped.")
-        endpoint = engine._endpoint(name, _version_number(name, version) if version else None)
-        handle = engine._handles.get(endpoint) or engine._handle(endpoint, registry)
+        endpoint = engine.registry.find(name, _version_number(name, version) if version else None)
+        handle = engine.handle(name, endpoint.version)
         if isinstance(handle, ModelHandle):
             return ServedTensors(endpoint, handle, self.limits)
-        kind = ServedFunction if isinstance(handle, Batched) else ServedLanguage
+        kind = ServedFunction if isinstance(handle, FunctionHandle) else ServedLanguage
         return kind(endpoint, handle, self.limits)
 
     def ready(self) -> bool:
-        if (registry := self.engine._registry) is None or registry.closing:
+        if not self.engine.started or (registry := self.engine.registry).closing:
             return False
         return not any(
             endpoint.closed or endpoint.scheduler.broken for endpoint in registry.endpoints.values()
@@ -87,7 +87,7 @@ class Service:
 
     def model_metadata(self, name: str, version: str) -> Document:
         model = self.model(name, version)
-        versions = [model.endpoint.version] if version else self.engine._started().versions(name)
+        versions = [model.endpoint.version] if version else self.engine.registry.versions(name)
         return model.metadata(versions)
 
     def model_config(self, name: str, version: str) -> Document:
@@ -95,7 +95,7 @@ class Service:
 
     def statistics(self, name: str, version: str) -> Document:
         """For one version, all of one model's, or all models'."""
-        loaded = self.engine._started().endpoints
+        loaded = self.engine.registry.endpoints
         endpoints = [loaded[key] for key in sorted(loaded) if name in ("", key[0])]
         if name or version:
             named = self.model(name, version).endpoint

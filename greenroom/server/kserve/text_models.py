@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from greenroom.api.batched import Batched
+from greenroom.api.batched import FunctionHandle
 from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.http.json_text import parse_json
 from greenroom.server.kserve.calls import Call, Outputs, take_scheduling
@@ -120,7 +120,7 @@ class ServedFunction(_ServedText):
     """Its item is the text. A result of numbers is `output`, and any other is `text_output`."""
 
     config = ModelConfig(backend="greenroom_function", inputs=[_TEXT_INPUT])
-    _handle: Batched[str, object]
+    _handle: FunctionHandle[str, object]
 
     async def infer(self, call: Call) -> Outputs:
         text, name = self._values(call)["text_input"], self.endpoint.model_name

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.api.batched import Batched
+from greenroom.api.batched import FunctionHandle
 from greenroom.server.openai.bodies import EmbeddingBody
 from greenroom.server.openai.replies import Json
 from greenroom_actors.core.errors import InvalidRequest, ModelError
 
 
-async def embed(function: Batched[str, Any], body: EmbeddingBody, texts: list[str]) -> Json:
+async def embed(function: FunctionHandle[str, Any], body: EmbeddingBody, texts: list[str]) -> Json:
     if body.priority:
         function = function.with_options(priority=body.priority)
     data: list[Json] = []

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from greenroom.api.batched import Batched
+from greenroom.api.batched import FunctionHandle
 from greenroom.api.engine import Engine
 from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.failures import Failure, NotFound
@@ -74,7 +74,9 @@ class _Api:
 
     async def embeddings(self, request: Request) -> Response:
         body = await read_json(request, _EMBEDDING, self._limits)
-        function = self._handle(body.model, Batched, "a @batched function from text to a vector")
+        function = self._handle(
+            body.model, FunctionHandle, "a @batched function from text to a vector"
+        )
         texts = body.texts()
         check_prompt(max(map(len, texts)), self._limits)
         with CancelOnDisconnect(request.receive):
@@ -94,16 +96,16 @@ class _Api:
             return json_response(await generating.whole(llm, body, choices, reply))
 
     def _handle(self, name: str, kind: type[Handle], needed: str) -> Handle:
-        self._engine._running()  # While it stops, 503 and not 404.
+        self._engine.running()  # While it stops, 503 and not 404.
         handle: object = self._engine[name]
         if not isinstance(handle, kind):
             raise InvalidRequest(f"This route needs {needed}, and model {name!r} is not one.")
         return handle
 
     def _names(self) -> list[str]:
-        loaded = sorted({name for name, _ in self._engine._running().endpoints})
+        loaded = sorted({name for name, _ in self._engine.running().endpoints})
         handles: dict[str, object] = {name: self._engine[name] for name in loaded}
-        return [name for name in loaded if isinstance(handles[name], LLMHandle | Batched)]
+        return [name for name in loaded if isinstance(handles[name], LLMHandle | FunctionHandle)]
 
     def _card(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}

@@ -140,7 +140,7 @@ class _Server:
 
     async def _drain(self, *servers: asyncio.Task[None]) -> None:
         """The engine closes last, since a request in hand may have more work to give it."""
-        grace, registry = self._options.grace, self._engine._started()
+        grace, registry = self._options.grace, self._engine.registry
         deadline = time.monotonic() + grace
         for endpoint in registry.all_endpoints():
             endpoint.scheduler.drain()  # From here on, no batch waits to fill.

@@ -81,7 +81,7 @@ async def _load_file(options: Namespace, file: Path, backend: str, engine: Engin
     if options.max_batch_size:
         config = replace(config, max_batch_size=options.max_batch_size, dynamic_batching=None)
     read = partial(file_definition, engine, name, 1, file, config)
-    await engine._install(name, 1, await read_off_loop(name, read, "while loading"))
+    await engine.install(name, 1, await read_off_loop(name, read, "while loading"))
 
 
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:

@@ -27,7 +27,7 @@ class Host:
 
     def __init__(self, engine: Engine, name: str, version: int, folder: Path) -> None:
         self.engine = engine
-        self.registry = engine._started()
+        self.registry = engine.registry
         self.name = name
         self.version = version
         self.folder = folder

@@ -20,9 +20,9 @@ _GRACE_SECONDS = 30
 
 async def model_index(engine: Engine) -> list[IndexEntry]:
     """With the models that were loaded from no repository."""
-    entries = [entry for found in list(engine._repositories) for entry in await found.index()]
+    entries = [entry for found in list(engine.repositories) for entry in await found.index()]
     listed = {entry.name for entry in entries}
-    for name in {name for name, _ in engine._started().endpoints} - listed:
+    for name in {name for name, _ in engine.registry.endpoints} - listed:
         entries += loaded_entries(engine, name)
     return sorted(entries, key=lambda entry: (entry.name, entry.version or 0))
 
@@ -43,7 +43,7 @@ async def unload_model(engine: Engine, name: str, *, dependents: bool = False) -
 
 
 async def _holder(engine: Engine, name: str) -> Repository | None:
-    for repository in reversed(list(engine._repositories)):
+    for repository in reversed(list(engine.repositories)):
         if name in await repository._names():
             return repository
     return None

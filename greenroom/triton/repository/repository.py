@@ -45,7 +45,7 @@ class Repository:
         self.path = path
         self.errors: dict[str, Error] = {}
         self._engine = engine
-        self._registry = engine._running()
+        self._registry = engine.running()
         self._loading: set[str] = set()
         self._served: set[str] = set()  # Which stay in service if their folders are deleted.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -104,7 +104,7 @@ class Repository:
         self, name: str, above: tuple[str, ...], settled: set[str] | None = None
     ) -> None:
         """`above` has the ensembles that wait for this one, and `settled` the models just tried."""
-        self._engine._running()
+        self._engine.running()
         folder = await self._read(name, folders.model_folder, self.path, name)
         settled = set() if settled is None else settled
         settled.add(name)
@@ -153,7 +153,7 @@ class Repository:
                         definition = await self._read(
                             name, self._definition, folder, version, config
                         )
-                        await engine._install(name, version, definition)
+                        await engine.install(name, version, definition)
                 except Error as error:
                     failures.append(error)
             if failures:
@@ -186,20 +186,20 @@ async def open_repository(
     if isinstance(models, str):
         raise ConfigError(f"models is a list of names. Write models=[{models!r}].")
     root = await read_off_loop("repository", partial(folders.checked_root, path))
-    same = (known for known in engine._repositories if known.path == root)
+    same = (known for known in engine.repositories if known.path == root)
     repository = next(same, None) or Repository(engine, root)
     present = await repository._names()
     wanted = present if models is None else list(models)
     if unknown := [name for name in wanted if name not in present]:
         raise ConfigError(f"{root} has no model named {unknown[0]!r}. Its models are {present}.")
-    if repository not in engine._repositories:
-        engine._repositories.append(repository)
+    if repository not in engine.repositories:
+        engine.repositories.append(repository)
     await repository._load_each(wanted)
     return repository
 
 
 def loaded_entries(engine: Engine, name: str, reason: str = "") -> list[IndexEntry]:
-    registry, entries = engine._started(), []
+    registry, entries = engine.registry, []
     for version in registry.versions(name):
         scheduler = registry.endpoints[name, version].scheduler
         if scheduler.ready:
@@ -214,7 +214,7 @@ async def unload_loaded(engine: Engine, name: str, dependents: bool, grace: floa
     """With `dependents`, a step's model goes too, unless another ensemble still runs it."""
     if name not in engine:
         return
-    endpoints = engine._running().endpoints
+    endpoints = engine.running().endpoints
 
     def steps(only: str | None = None) -> list[str]:
         configs = (s.scheduler.config for key, s in endpoints.items() if only in (None, key[0]))

@@ -1,18 +1,22 @@
-"""The handle through which callers use a loaded model."""
+"""Tensor models and ensembles: how they are loaded, and their handle."""
 
+import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
+from greenroom.api.handle import Handle, Loadable
 from greenroom.api.map import ordered_map
 from greenroom.api.sequence import SequenceHandle, cancel_sequence, snapshot_sequence
 from greenroom.api.streaming import streaming
 from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.model import FunctionModel, Model, overrides
 from greenroom_actors.core.request import Options, Request, RequestId, SequenceId, make_options
 from greenroom_actors.core.response import Response
-from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.registry import Registry
+from greenroom_actors.registry import read_off_loop
+from greenroom_actors.schedulers.definition import ModelDefinition, tensor_definition
 
 Inputs = Mapping[str, Any]
 
@@ -30,20 +34,8 @@ class InferOptions(TypedDict, total=False):
     end: bool
 
 
-class ModelHandle:
+class ModelHandle(Handle):
     """What `engine.load` returns. It stays valid when the model is reloaded."""
-
-    def __init__(self, endpoint: Endpoint, registry: Registry) -> None:
-        self._endpoint = endpoint
-        self._registry = registry
-
-    @property
-    def name(self) -> str:
-        return self._endpoint.model_name
-
-    @property
-    def version(self) -> int:
-        return self._endpoint.version
 
     @property
     def config(self) -> ModelConfig:
@@ -66,7 +58,7 @@ class ModelHandle:
                     f"infer() takes the options {list(InferOptions.__annotations__)}, "
                     f"not {list(options)}."
                 )
-            request = self._submit(inputs, make_options(**options))
+            request = self.submit(inputs, make_options(**options))
         else:
             request = endpoint.scheduler.submit(inputs, None)
         try:
@@ -91,7 +83,7 @@ class ModelHandle:
         options = make_options(
             request_id, priority, queue_timeout, outputs, b"", sequence_id, start, end, stream=True
         )
-        return streaming(self._endpoint, partial(self._submit, inputs, options))
+        return streaming(self._endpoint, partial(self.submit, inputs, options))
 
     def sequence(
         self, sequence_id: SequenceId | None = None, *, resume: bytes | None = None
@@ -128,9 +120,56 @@ class ModelHandle:
             self._endpoint.check_caller()
             await self._endpoint.scheduler.place(instance_group)
 
-    def __repr__(self) -> str:
-        return f"<greenroom model {self.name!r}, version {self.version}>"
-
-    def _submit(self, inputs: Inputs, options: Options) -> Request:
+    def submit(self, inputs: Inputs, options: Options) -> Request:
         owner = None if options.start else options.sequence_id  # A START is for the newest load.
         return self._endpoint.scheduler_for(owner).submit(inputs, options)
+
+
+class TensorModel(Loadable[ModelHandle]):
+    """A function of a batch, a `gr.Model`, or an ensemble's config."""
+
+    handle_type = ModelHandle
+
+    def __init__(self, model: object) -> None:
+        self._model = model
+
+    async def define(self, name: str, config: ModelConfig | None) -> ModelDefinition:
+        if not isinstance(self._model, ModelConfig):
+            model = _as_model(self._model)
+            return tensor_definition(model, await _configure(name, model, config))
+        if config is not None or not self._model.ensemble_scheduling:
+            raise ConfigError(
+                "Only an ensemble is loaded from a config alone. For any other model, write "
+                "engine.load(name, model, config)."
+            )
+        return tensor_definition(Model(), self._model)
+
+
+def _as_model(model: object) -> Model:
+    if isinstance(model, Model):
+        if not overrides(model, "execute"):
+            raise ConfigError(f"{type(model).__name__} must define execute(self, batch).")
+        return model
+    if inspect.isclass(model):
+        raise ConfigError(f"Load an object, not a class: write {model.__name__}().")
+    if any(cls.__module__ == "torch.nn.modules.module" for cls in type(model).__mro__):
+        raise ConfigError("Wrap a PyTorch module for loading: gr.TorchModel(module).")
+    if not callable(model):
+        raise ConfigError(
+            f"A model is a function, a gr.Model or a @batched function, not a "
+            f"{type(model).__name__}. For an ONNX file, write gr.OnnxModel(path)."
+        )
+    return FunctionModel(model)
+
+
+async def _configure(name: str, model: Model, config: ModelConfig | None) -> ModelConfig:
+    if config is not None and not isinstance(config, ModelConfig):
+        raise ConfigError(f"config must be a gr.ModelConfig, not a {type(config).__name__}.")
+    if config is not None and config.ensemble_scheduling:
+        raise ConfigError("An ensemble has no model of its own. Write engine.load(name, config).")
+    if not overrides(model, "configure"):
+        return model.configure(config)
+    configured = await read_off_loop(name, lambda: model.configure(config))
+    if not isinstance(configured, ModelConfig):
+        raise ConfigError(f"configure must return a gr.ModelConfig, not {configured!r}.")
+    return configured
