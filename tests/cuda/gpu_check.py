@@ -1,7 +1,8 @@
 """Runs the CUDA tests on a real GPU, then the gather benchmark. This is `make gpu-check`.
 
-It works from a bare checkout, with any Python that has PyTorch for CUDA. For a machine with no
-network, first run it elsewhere with --fetch-wheels, and bring the .wheels folder along.
+It works from a bare checkout, with any Python that has PyTorch for CUDA, transformers and pytest.
+For a machine with no network, first run it elsewhere with --fetch-wheels, and bring the .wheels
+folder along.
 """
 
 import argparse
@@ -16,16 +17,12 @@ ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".wheels"
 SOURCES = [ROOT, ROOT / "actors", ROOT / "runtime", ROOT / "cuda_kernels"]
 
-# By import name. PyTorch for CUDA brings cuda-bindings and NVRTC itself.
-SMALL_PACKAGES = {
-    "anyio": "anyio>=4.4",
-    "llguidance": "llguidance>=1.7",
-    "ml_dtypes": "ml_dtypes>=0.5",
-    "msgspec": "msgspec>=0.19",
-    "numpy": "numpy>=2.0",
-    "pytest": "pytest>=8.4",
-    "transformers": "transformers>=5.27,<6",
-}
+# What a machine set up for PyTorch usually has. PyTorch itself brings cuda-bindings and NVRTC.
+EXPECTED = ["anyio", "ml_dtypes", "numpy", "pytest", "torch", "transformers"]
+# What it usually lacks, by import name. Neither has dependencies, and together they are under 4 MB.
+FETCHED = {"llguidance": "llguidance>=1.7", "msgspec": "msgspec>=0.19"}
+# pip matches a wheel's glibc tag exactly, so list every one up to Ubuntu 22.04's.
+PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 36))]
 
 PROBE = """
 import greenroom_kernels as gk
@@ -48,16 +45,16 @@ def run(*arguments: object, paths: list[Path] | None = None) -> int:
 
 
 def fetch_wheels(python_version: str) -> int:
-    platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "2014")]
-    target = [f"--python-version={python_version}", "--only-binary=:all:", *platforms]
-    return run("-m", "pip", "download", "-q", *target, "-d", WHEELS, *SMALL_PACKAGES.values())
+    platforms = [f"--platform={tag}" for tag in PLATFORMS]
+    target = [f"--python-version={python_version}", "--only-binary=:all:", "--no-deps", *platforms]
+    return run("-m", "pip", "download", "-q", *target, "-d", WHEELS, *FETCHED.values())
 
 
 def install_missing(folder: Path) -> None:
-    missing = [
-        wanted for name, wanted in SMALL_PACKAGES.items() if not importlib.util.find_spec(name)
-    ]
-    offline = ["--no-index", "--find-links", WHEELS, "--target", folder]
+    if absent := [name for name in EXPECTED if not importlib.util.find_spec(name)]:
+        raise SystemExit(f"gpu-check cannot run: install {', '.join(absent)} in this Python.")
+    missing = [wanted for name, wanted in FETCHED.items() if not importlib.util.find_spec(name)]
+    offline = ["--no-index", "--no-deps", "--find-links", WHEELS, "--target", folder]
     if missing and (not WHEELS.is_dir() or run("-m", "pip", "install", "-q", *offline, *missing)):
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
         raise SystemExit(
