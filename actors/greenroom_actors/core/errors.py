@@ -14,6 +14,7 @@ class InvalidRequest(Error, ValueError):
     """The request is wrong, and sending it again cannot succeed."""
 
     status_code = 400
+    token_limit: int | None = None  # Set by `too_long`.
 
 
 class QueueFull(Error):
@@ -70,6 +71,13 @@ class DeviceLost(ModelError):
 
 class InstanceLost(ModelError):
     """A process that this copy of the model needs has gone, so the copy must be replaced."""
+
+
+def too_long(message: str, *, token_limit: int) -> InvalidRequest:
+    """For a prompt past the model's length, which OpenAI's clients must be told in set words."""
+    error = InvalidRequest(message)
+    error.token_limit = token_limit
+    return error
 
 
 def is_ctrl_c(raised: BaseException) -> bool:

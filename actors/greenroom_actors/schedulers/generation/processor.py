@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from greenroom_actors.core.errors import ConfigError, InvalidRequest
+from greenroom_actors.core.errors import ConfigError, InvalidRequest, too_long
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
@@ -184,9 +184,10 @@ class GenerationValidator:
     def _tokens(self, what: str, value: Any, *, special_tokens: bool = False) -> list[int]:
         most = max(self._limits.max_seq_len, self._limits.max_source_len)
         if (size := prompts.byte_size(value)) > most * MAX_CHARACTERS_PER_TOKEN:
-            raise InvalidRequest(
+            raise too_long(
                 f"{what} holds {size} bytes, far more than the {most} tokens that the model takes "
-                "(max_seq_len). Shorten it."
+                "(max_seq_len). Shorten it.",
+                token_limit=most,
             )
         return prompts.read_tokens(
             what, value, self._spec, self.tokenizer, special_tokens=special_tokens
@@ -204,15 +205,14 @@ class GenerationValidator:
             length = len(source)
         if not length and encoder.optional:
             return None, 0
-        if not 0 < length <= limits.max_source_len:
-            raise InvalidRequest(
-                f"The prompt has {length} tokens, and the encoder takes 1 to "
-                f"{limits.max_source_len}."
-            )
+        if not 0 < length <= (most := limits.max_source_len):
+            problem = f"The prompt has {length} tokens, and the encoder takes 1 to {most}."
+            raise too_long(problem, token_limit=most) if length else InvalidRequest(problem)
         if length > (room := limits.cross_pool.blocks * limits.block_tokens):
-            raise InvalidRequest(
+            raise too_long(
                 f"The request can never fit: its encoder gives {length} positions, and the KV "
-                f"cache holds {room}. Send less, or raise KVCache.max_encoder_tokens."
+                f"cache holds {room}. Send less, or raise KVCache.max_encoder_tokens.",
+                token_limit=room,
             )
         return source, length
 
@@ -234,9 +234,11 @@ class GenerationValidator:
         limits = self._limits
         least = sampling.max_new_tokens or max(sampling.min_new_tokens, 1)
         if prompt + least > limits.max_seq_len:
-            raise InvalidRequest(
+            raise too_long(
                 f"The request needs {prompt + least} tokens ({prompt} prompt + {least} new), and "
-                f"max_seq_len is {limits.max_seq_len}. Shorten the prompt, or lower max_new_tokens."
+                f"max_seq_len is {limits.max_seq_len}. Shorten the prompt, or lower "
+                "max_new_tokens.",
+                token_limit=limits.max_seq_len,
             )
 
         def shortfall(new: int) -> int:
@@ -248,11 +250,12 @@ class GenerationValidator:
 
         if (short := shortfall(least)) > 0:
             held = max(pool.blocks for pool in limits.pools) * limits.block_tokens
-            raise InvalidRequest(
+            raise too_long(
                 f"The request can never fit: {prompt} prompt + {least} new tokens"
                 + (f" in {width} beams" if width > 1 else "")
                 + f" need a KV cache of {held + short * limits.block_tokens} tokens, and it holds "
-                f"{held}. Shorten the prompt, lower max_new_tokens, or raise KVCache.max_tokens."
+                f"{held}. Shorten the prompt, lower max_new_tokens, or raise KVCache.max_tokens.",
+                token_limit=held,
             )
         if sampling.max_new_tokens is not None:
             return least
