@@ -50,6 +50,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     cache_hits: int
     cache_misses: int
     abandoned: int  # Calls that passed execution_timeout.
+    truncated: int  # Texts that an encoder cut to its length.
     sequences: SequenceStats | None
     generation: GenerationStats | None
     steps: tuple[str, ...]  # The models that an ensemble runs.
@@ -125,6 +126,7 @@ def model_stats(endpoint: Endpoint) -> ModelStats:
         cache_hits=counters.cache_hits,
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,
+        truncated=counters.truncated,
         sequences=_sequences([s for s in schedulers if isinstance(s, SequenceScheduler)]),
         generation=generation_stats(endpoint),
         steps=tuple(step.model_name for step in endpoint.scheduler.config.ensemble_scheduling),

@@ -17,7 +17,7 @@ WAIT_WORDS: dict[str, str] = {
     "candidate_limit": "in the backlog, at the candidate limit (max_candidate_sequences)",
     "previous_step": "for the step before it in its sequence",
     "iterating": "through its earlier iterations",
-    "tokenizing": "while its prompt was read and checked",
+    "tokenizing": "while its text was read and checked",
     "token_budget": "because others had used the step's tokens (max_num_tokens)",
     "kv_blocks": "for room in the KV cache",
     "preempted": "to resume, after giving up its place and its KV blocks",

@@ -111,4 +111,7 @@ class DynamicPolicy:
             requests = sorted(requests, key=attrgetter("level", "number"))
         if self._selector.pads:
             return Dispatch(requests, rows, reason, *padding_costs(requests))
+        if self._selector.weighs:
+            cost = sum([request.spec.cost for request in requests])
+            return Dispatch(requests, rows, reason, cost, cost)
         return Dispatch(requests, rows, reason)

@@ -34,6 +34,7 @@ class Selector:
         self.pads = pads
         self.groups = pads if config.group_by_length is None else config.group_by_length
         self.max_cost = config.max_batch_cost or inf
+        self.weighs = pads or bool(config.max_batch_cost)  # A batch's work is its cost, not rows.
         self.max_padding = config.max_padding
         self._hooks = config.hooks
         self._only_sizes_matter = config.hooks is None and config.max_batch_cost is None

@@ -63,6 +63,7 @@ class Counters(Struct):
     cache_misses: int = 0
     cache_miss_ns: int = 0
     abandoned: int = 0
+    truncated: int = 0
     last_ended_ns: int | None = None
     generation: Counter[str] = field(default_factory=Counter)
 

@@ -1,6 +1,7 @@
 """What a scheduler is built from."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from greenroom_actors.collector.host import HostCollector
 from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError, Error
 from greenroom_actors.core.model import InstanceInfo, Model, is_generator
 from greenroom_actors.core.request import InputSpec, Options
 
@@ -20,6 +21,25 @@ class InputValidator(Protocol):
 
     def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
         """The payload to queue and its spec. Raises InvalidRequest."""
+
+
+class TokenInputs(Struct, frozen=True, gc=False):
+    """A request's texts as the model's inputs."""
+
+    payload: Any
+    spec: InputSpec  # The one that was admitted, but with the true cost.
+    truncated: int  # How many of the texts were cut.
+
+
+class TokenizingValidator(ABC):
+    """Its requests are admitted as text, and join the dynamic batcher's queue as tokens.
+
+    The payload from `check` is a frozen Struct, which the response cache hashes.
+    """
+
+    @abstractmethod
+    def tokenize(self, payloads: list[Any]) -> Sequence[TokenInputs | Error]:
+        """Called off the loop, on several threads at once."""
 
 
 class ModelDefinition(Struct, frozen=True):

@@ -56,10 +56,12 @@ class Cache:
         self.nbytes = 0
 
 
-def cache_key(payload: Mapping[str, Tensor], spec: InputSpec, salt: bytes) -> bytes | None:
+def cache_key(payload: Mapping[str, Tensor] | Struct, spec: InputSpec, salt: bytes) -> bytes | None:
     """None for a request that is too large to hash, or has tensors that are not host arrays."""
     if not spec.plain or spec.nbytes > MAX_HASHED_BYTES:
         return None
+    if isinstance(payload, Struct):
+        return hashlib.sha256(repr((payload, salt)).encode()).digest()
     names = sorted(payload)
     shapes = [(name, payload[name].dtype.name, payload[name].shape) for name in names]
     digest = hashlib.sha256(repr((shapes, spec.outputs and sorted(spec.outputs), salt)).encode())

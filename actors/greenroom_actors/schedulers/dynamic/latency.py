@@ -76,11 +76,11 @@ class LatencyPolicy(DynamicPolicy):
     def observe(self, batch: BatchRecord) -> None:
         self._free = min(self._free + 1, self._instances)
         self._ended_ns = max(batch.split_ns, self._returned_ns)
-        pads = self._selector.pads
+        weighs = self._selector.weighs
         # A retry has waited since it was formed, and a thinned batch's cost is out of date.
-        if batch.split_ns < 0 or batch.retry_of is not None or (pads and batch.thinned):
+        if batch.split_ns < 0 or batch.retry_of is not None or (weighs and batch.thinned):
             return
-        work = batch.padded_cost if pads else batch.rows
+        work = batch.padded_cost if weighs else batch.rows
         cold = batch.instance not in self._warm
         self._warm.add(batch.instance)
         self.curve.learn(work, self._ended_ns - batch.formed_ns, cold=cold)
@@ -108,7 +108,7 @@ class LatencyPolicy(DynamicPolicy):
 
     def _alone_ns(self, request: Request) -> float:
         spec = request.spec
-        return self.curve.estimate_ns(spec.cost if self._selector.pads else spec.rows)
+        return self.curve.estimate_ns(spec.cost if self._selector.weighs else spec.rows)
 
     def _last_start_ns(self, request: Request) -> int:
         due_ns, alone_ns = request.arrived_ns + self._target_ns, self._alone_ns(request)
@@ -133,6 +133,8 @@ class LatencyPolicy(DynamicPolicy):
 
     def _works(self, requests: list[Request]) -> list[float]:
         """The work in each front part of a batch, as `observe` will measure it."""
+        if self._selector.weighs and not self._selector.pads:
+            return list(accumulate([request.spec.cost for request in requests]))
         works: list[float] = list(accumulate([request.spec.rows for request in requests]))
         if self._selector.pads:
             extent = requests[0].spec.extent
@@ -171,9 +173,9 @@ class LatencyPolicy(DynamicPolicy):
         self, candidate: Candidate, works: list[float], slacks: list[float], now_ns: int
     ) -> int | list[Request]:
         """How many to run, or who must go first. The lists describe each front part."""
-        requests, pads = candidate.requests, self._selector.pads
+        requests, weighs = candidate.requests, self._selector.weighs
         times = self._times_ns(works)
-        costs = list(accumulate([r.spec.cost if pads else r.spec.rows for r in requests]))
+        costs = list(accumulate([r.spec.cost if weighs else r.spec.rows for r in requests]))
         fit = max(bisect_right(range(len(times)), 0.0, key=lambda at: times[at] - slacks[at]), 1)
         sure = fit
         while sure > 1 and self._worst_ns(works[sure - 1], times[sure - 1]) > slacks[sure - 1]:

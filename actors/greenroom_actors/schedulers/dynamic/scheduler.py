@@ -1,4 +1,7 @@
-"""The dynamic scheduler: one batcher for all of a model's instances, behind an optional cache."""
+"""The dynamic scheduler: one batcher for all of a model's instances, behind an optional cache.
+
+A request for a text encoder passes through the tokenizer stage, between the cache and the batcher.
+"""
 
 from functools import partial
 from typing import Any, cast
@@ -10,7 +13,7 @@ from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.batcher.policy import DynamicPolicy
 from greenroom_actors.collector.items import ANY_ITEM, ITEM
 from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
-from greenroom_actors.core.errors import Error, InvalidRequest, WrongLoop, copies
+from greenroom_actors.core.errors import Error, InvalidRequest, Unavailable, WrongLoop, copies
 from greenroom_actors.core.job import NOT_RUN, Job
 from greenroom_actors.core.request import InputSpec, Options, Request, Step
 from greenroom_actors.core.response import Response
@@ -18,7 +21,7 @@ from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.actor import Instance
 from greenroom_actors.instance.rate_limiter import Limiter
 from greenroom_actors.schedulers.base import Scheduler
-from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_actors.schedulers.definition import ModelDefinition, TokenizingValidator
 from greenroom_actors.schedulers.dynamic.cache import (
     Cache,
     Flight,
@@ -29,6 +32,7 @@ from greenroom_actors.schedulers.dynamic.cache import (
 )
 from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
 from greenroom_actors.schedulers.dynamic.shedding import SheddingBatcher
+from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
 
 # With no scheduler named, Triton runs requests singly and ignores their timeouts.
 _NO_BATCHING = DynamicBatching(default_queue_policy=QueuePolicy(allow_timeout_override=False))
@@ -78,8 +82,12 @@ class DynamicScheduler(Scheduler):
             ordered=batching.preserve_ordering,
         )
         self.batchers.append(self._batcher)
+        self._tokenizer: TokenizerStage[Any] | None = None
+        if isinstance(definition.validator, TokenizingValidator):
+            self._tokenizer = TokenizerStage(self.name, definition.validator.tokenize, self.send)
+        tokenizes = self._tokenizer is not None
         self._unconditional = self._admission.unconditional and not (
-            self.cache or self.streams or batching.preserve_ordering
+            self.cache or self.streams or batching.preserve_ordering or tokenizes
         )
 
     def submit(self, inputs: Any, options: Options | None) -> Request:
@@ -104,6 +112,10 @@ class DynamicScheduler(Scheduler):
         if request.queue != self._batcher.name:
             return
         queued = self._batcher.withdraw(request)
+        if self._tokenizer and self._tokenizer.remove(request):
+            queued = True
+            self.endpoint.hold(request, None)
+            self.wake()
         if self.cache and (flight := self.cache.members.get(request)):
             if request is not flight.leader:
                 del self.cache.members[request], flight.followers[request]
@@ -117,7 +129,8 @@ class DynamicScheduler(Scheduler):
         if flight and flight.leader.batch is not None:
             return True  # Its answer is already being computed.
         if self._admission.limits(request.level).timeout_action == "DELAY":
-            self._policy.queue.delay(request)
+            if not self._tokenizing(request):
+                self._policy.queue.delay(request)
             self._batcher.stop_ordering(request)
             self._batcher.wake()
             return True
@@ -153,11 +166,16 @@ class DynamicScheduler(Scheduler):
         flight = self.cache.members.get(request) if self.cache else None
         if (flight and flight.leader is not request) or request.queue != batcher.name:
             return False
-        if any(hit.request is request for hit in self.mailbox):
+        if self._tokenizing(request):
+            return False
+        if any(isinstance(hit, Hit) and hit.request is request for hit in self.mailbox):
             return False
         return not (batcher.order and batcher.order.has_result(request))
 
-    def receive(self, message: Hit) -> None:
+    def receive(self, message: Hit | Tokenized) -> None:
+        if isinstance(message, Tokenized):
+            self._queue_tokens(message)
+            return
         request = message.request
         self._batcher.answer([request], [respond_from(message.outputs, request)], clean=True)
 
@@ -172,11 +190,13 @@ class DynamicScheduler(Scheduler):
     def halt(self) -> None:
         if self.cache:
             self.cache.clear()
+        if self._tokenizer is not None:
+            self._tokenizer.clear(Unavailable(self.endpoint.closed))
         super().halt()
 
     @property
     def idle(self) -> bool:
-        return super().idle and not self.mailbox
+        return super().idle and not self.mailbox and not self._tokenizer
 
     @property
     def _policy(self) -> DynamicPolicy:
@@ -203,7 +223,8 @@ class DynamicScheduler(Scheduler):
                 f"Model {endpoint.model_name!r} has no sequence_batching, so it takes no "
                 "sequence_id, start or end."
             )
-        admission.check_cost(spec)
+        if self._tokenizer is None:  # The cost of text is only a guess.
+            admission.check_cost(spec)
         level = admission.level(options)
         if options is not None and (ignored := admission.ignored(level, options)):
             self.warn_once(ignored)
@@ -212,8 +233,9 @@ class DynamicScheduler(Scheduler):
         cached = cache.get(key) if cache and key else None
         flight = cache.flights.get((key, level)) if cache and key else None
         if cached is None and flight is None:
-            admission.check_room(level, self._policy.queue.count_at(level))
-        if key and cached is None:
+            tokenizing = self._tokenizer.count_at(level) if self._tokenizer else 0
+            admission.check_room(level, self._policy.queue.count_at(level) + tokenizing)
+        if key and cached is None and self._tokenizer is None:
             # The answer is stored under this key, so the caller must not be able to change them.
             payload = {name: array.copy() for name, array in payload.items()}
         request = endpoint.admit(payload, spec, batcher.name, options)
@@ -235,8 +257,29 @@ class DynamicScheduler(Scheduler):
         if cache and key:
             endpoint.counters.count_lookup(request.arrived_ns - began_ns, hit=False)
             cache.members[request] = cache.flights[key, level] = Flight(key, level, request)
-        batcher.enqueue(request)
+        self._enqueue(request)
         return request
+
+    def _enqueue(self, request: Request) -> None:
+        if self._tokenizer is None:
+            self._batcher.enqueue(request)
+        else:
+            self.endpoint.hold(request, "tokenizing")
+            self._tokenizer.add(request, request.payload, request.spec.nbytes)
+
+    def _tokenizing(self, request: Request) -> bool:
+        return self._tokenizer is not None and request in self._tokenizer
+
+    def _queue_tokens(self, message: Tokenized) -> None:
+        assert self._tokenizer is not None
+        for request, inputs in zip(message.requests, message.results):
+            if isinstance(inputs, Error):
+                self.endpoint.abort([request], inputs)
+            elif self._tokenizer.remove(request):
+                request.payload, request.spec = inputs.payload, inputs.spec
+                self.endpoint.counters.truncated += inputs.truncated
+                self.endpoint.hold(request, None)
+                self._batcher.enqueue(request)
 
     def _pass_lead(self, cache: Cache, flight: Flight) -> None:
         """The leader has ended without running, so the next identical request is queued."""
@@ -248,4 +291,4 @@ class DynamicScheduler(Scheduler):
         del flight.followers[leader]
         leader.queued_ns = self.supervisor.clock.now()
         self.endpoint.hold(leader, None)
-        self._batcher.enqueue(leader)
+        self._enqueue(leader)
