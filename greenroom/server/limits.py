@@ -9,7 +9,7 @@ from greenroom_actors.core.errors import ConfigError, QueueFull
 
 @dataclass(frozen=True, kw_only=True)
 class ServerLimits:
-    """The limits of `inference_app` and `grpc_server`; docs/kserve.md describes each."""
+    """The limits of `inference_app` and `grpc_server`; docs/reference/routes.md describes each."""
 
     max_body_bytes: int = 64 * 2**20
     max_tensor_bytes: int = 64 * 2**20

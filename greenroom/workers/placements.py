@@ -18,7 +18,7 @@ class WorkerProcess(Worker):
     """Runs each instance in a child process, which is replaced if it crashes or hangs.
 
     For a model that holds the GIL, or cannot be trusted with this process. The model is pickled,
-    and large tensors cross in shared memory. Needs the `process` extra; see docs/workers.md.
+    and large tensors cross in shared memory. Needs the `process` extra; see docs/guide/workers.md.
     """
 
     def _problem(self, device: str) -> str | None:
@@ -41,7 +41,7 @@ class RayActor(Worker):
     `num_cpus`, `num_gpus` and `resources` are what Ray reserves for each; `num_gpus` is 1 by
     default for `device="cuda"`. Up to `batches_in_flight` are with an actor at once, to hide the
     network. An actor that Ray has not started within `start_timeout` seconds fails the load. Needs
-    the `ray` extra; see docs/workers.md.
+    the `ray` extra; see docs/guide/workers.md.
     """
 
     num_cpus: float = 1

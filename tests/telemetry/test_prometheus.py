@@ -197,7 +197,7 @@ def test_a_missing_client_is_named_with_its_extra(monkeypatch):
 
 
 def test_the_page_lists_every_metric():
-    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     listed = set(re.findall(r"`((?:nv|greenroom)_\w+?)(?:_total)?`", page))
     stages = "request|queue|compute_input|compute_infer|compute_output"
     assert listed == {

@@ -45,7 +45,7 @@ class BatchHooks:
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicBatching:
-    """When a batch leaves, and who is in it. Durations are seconds; see docs/batching.md."""
+    """When a batch leaves, and who is in it. Times are seconds; see docs/reference/config.md."""
 
     preferred_batch_size: Sequence[int] = ()
     max_queue_delay: float = 0

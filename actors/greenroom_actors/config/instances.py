@@ -56,7 +56,7 @@ class InstanceGroup:
 
     `device` is "cpu", "cuda" (the first GPU), "cuda:N", "cuda:all" (`count` on every GPU) or
     "auto" (every GPU, or the CPU where there is none). With a `placement`, `gr.WorkerProcess()`
-    or `gr.RayActor()`, each runs in a worker of its own; see docs/workers.md.
+    or `gr.RayActor()`, each runs in a worker of its own; see docs/guide/workers.md.
     """
 
     count: int = 1

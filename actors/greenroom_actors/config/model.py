@@ -61,7 +61,7 @@ class Warmup:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """How a model is served; docs/config.md describes each field. Raises ConfigError.
+    """How a model is served; docs/reference/config.md describes each field. Raises ConfigError.
 
     With `max_batch_size > 0`, tensors carry a batch dimension and requests are batched with no
     delay, unless a scheduler is named or `dynamic_batching=False`.

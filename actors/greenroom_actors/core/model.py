@@ -50,7 +50,7 @@ class Model:
     def destination(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         """On a GPU, return a tensor to gather this input into, (tensor, event), or None.
 
-        Nothing is written until the event has fired. Never `async def`; see docs/gpu.md.
+        Nothing is written until the event has fired. Never `async def`; see docs/guide/gpu.md.
         """
 
     def release(self, sequence_id: SequenceId, why: str) -> Any:

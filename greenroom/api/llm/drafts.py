@@ -1,4 +1,4 @@
-"""The kinds of `speculative=` that need no trained heads. docs/speculation.md describes them."""
+"""The kinds of `speculative=` that need no trained heads. docs/reference/llm.md describes them."""
 
 import os
 from collections.abc import Sequence

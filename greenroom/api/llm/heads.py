@@ -34,7 +34,7 @@ class TrainedHeads(Speculation):
 
 @dataclass(frozen=True)
 class Medusa(TrainedHeads):
-    """Heads that each guess one later token. docs/draft-heads.md has more. Raises ConfigError."""
+    """Heads that each guess one later token. See docs/reference/llm.md. Raises ConfigError."""
 
     _: KW_ONLY
     choices: Sequence[Sequence[int]] | None = None
@@ -53,7 +53,7 @@ class Medusa(TrainedHeads):
 
 @dataclass(frozen=True)
 class ReDrafter(TrainedHeads):
-    """A recurrent drafter, run with beams. docs/draft-heads.md has more. Raises ConfigError."""
+    """A recurrent drafter, run with beams. See docs/reference/llm.md. Raises ConfigError."""
 
     _: KW_ONLY
     beam_width: int = 4
@@ -76,7 +76,7 @@ class ReDrafter(TrainedHeads):
 
 @dataclass(frozen=True)
 class Eagle(TrainedHeads):
-    """A one-layer drafter: EAGLE 1, 2 or 3. docs/draft-heads.md has more. Raises ConfigError."""
+    """A one-layer drafter: EAGLE 1, 2 or 3. See docs/reference/llm.md. Raises ConfigError."""
 
     _: KW_ONLY
     choices: Sequence[Sequence[int]] | None = None

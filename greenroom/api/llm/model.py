@@ -46,7 +46,7 @@ _BATCHING_FIELDS = (
 class LLM(Loadable[LLMHandle]):
     """A Hugging Face checkpoint, by name or folder, for `engine.load`. Needs the `llm` extra.
 
-    docs/generation.md describes each field. Raises ConfigError.
+    docs/reference/llm.md describes each field. Raises ConfigError.
     """
 
     source: str | os.PathLike[str]

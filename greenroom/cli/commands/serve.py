@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of a Hugging Face model's weights (default: float32 on a CPU)",
     )
 
-    add = parser.add_argument_group("limits", "docs/kserve.md describes each.").add_argument
+    add = parser.add_argument_group("limits", "See docs/reference/routes.md.").add_argument
     for limit in dataclasses.fields(ServerLimits):
         kind_of, unit = (count, "N") if limit.type is int else (_seconds, "SECONDS")
         flag = f"--{limit.name.replace('_', '-')}"

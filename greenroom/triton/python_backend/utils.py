@@ -145,6 +145,6 @@ def _on_engine(work: Coroutine[Any, Any, Any]) -> Any:
 
 def __getattr__(name: str) -> NoReturn:
     raise AttributeError(
-        f"greenroom's triton_python_backend_utils has no {name!r}. docs/repositories.md lists "
+        f"greenroom's triton_python_backend_utils has no {name!r}. docs/reference/triton.md lists "
         "what it has."
     )

@@ -16,7 +16,7 @@ DEFAULT_RELATIVE_POSITIONS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class KVCache:
-    """The memory for keys and values; docs/generation.md describes each field."""
+    """The memory for keys and values; docs/reference/llm.md describes each field."""
 
     max_tokens: int | None = None
     tokens_per_block: int = 16

@@ -23,7 +23,7 @@ Word = str | Sequence[int]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sampling:
-    """The settings of one generation; docs/generation.md describes each. Raises InvalidRequest."""
+    """The settings of one generation; see docs/reference/llm.md. Raises InvalidRequest."""
 
     max_new_tokens: int | None = None
     min_new_tokens: int = 0

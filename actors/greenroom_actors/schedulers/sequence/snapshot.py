@@ -1,4 +1,4 @@
-"""A sequence's state as bytes. docs/sequences.md describes the format."""
+"""A sequence's state as bytes. docs/reference/formats.md describes the format."""
 
 import zlib
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 @dataclass(frozen=True)
 class Speculation:
-    """A way to propose draft tokens. docs/speculation.md describes each. Raises ConfigError."""
+    """A way to propose draft tokens. docs/reference/llm.md describes each. Raises ConfigError."""
 
     adaptive: bool = field(default=True, kw_only=True)
 
