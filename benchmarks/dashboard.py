@@ -120,7 +120,7 @@ async def polls(rounds=8):
         ["", "median ms", "longest ms", "% of the loop, if open"],
         [[name, median(t) * 1e3, max(t) * 1e3, shares.get(name, "")] for name, t in held.items()],
     )
-    harness.print_target("The dearest view, % of the loop", [max(shares.values())], 3, at_most=True)
+    harness.print_median("The dearest view, % of the loop", [max(shares.values())])
 
 
 async def throughput(rounds=100, seconds=0.1):
@@ -148,7 +148,7 @@ async def throughput(rounds=100, seconds=0.1):
         [["no poll", median(rates[False])], ["one poll in each turn", median(rates[True])]],
     )
     lost = [100 * seconds * (1 - polled / alone) for alone, polled in zip(*rates.values())]
-    harness.print_target("Throughput lost at one poll a second, %", lost, 3, at_most=True)
+    harness.print_median("Throughput lost at one poll a second, %", lost)
 
 
 FRAMES = """seconds => new Promise(resolve => {

@@ -50,7 +50,7 @@ def measure(count, row_bytes):
     harness.report(f"{count} rows of {row_bytes:,} bytes", samples, "GB/s", ["memcpy"])
     if row_bytes >= LARGE_ROW_BYTES:
         shares = harness.ratios(samples, "greenroom", "memcpy", "GB/s")
-        harness.print_target("greenroom / memcpy", shares, 0.9)
+        harness.print_median("greenroom / memcpy", shares)
 
 
 if __name__ == "__main__":

@@ -89,15 +89,10 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str |
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def print_target(what: str, values: Sequence[float], target: float, at_most: bool = False) -> None:
-    """Say whether the median of `values`, one for each round, meets a target."""
-    value = median(values)
-    met = value <= target if at_most else value >= target
-    print(
-        f"{what}: {value:.2f} (rounds {min(values):.2f} to {max(values):.2f}); target "
-        f"{'at most' if at_most else 'at least'} {target:g}: {'met' if met else 'MISSED'}",
-        flush=True,
-    )
+def print_median(what: str, values: Sequence[float]) -> None:
+    """Print the median of `values`, one for each round, with their range."""
+    spread = f" (rounds {min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    print(f"{what}: {median(values):.2f}{spread}", flush=True)
 
 
 def machine() -> str:

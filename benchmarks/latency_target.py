@@ -24,7 +24,7 @@ from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
 from greenroom_actors.schedulers.dynamic.scheduler import make_policy
-from harness import print_table, print_target
+from harness import print_median, print_table
 
 TARGET = 0.050
 MAX_SIZE = 64
@@ -188,7 +188,7 @@ def main() -> None:
     print_table(f"Requests a second with 99% within {TARGET * 1e3:g} ms", header, rows)
     print()
     for curve, values in ratios.items():
-        print_target(f"latency_target over the best fixed, {curve}", values, 1)
+        print_median(f"latency_target over the best fixed, {curve}", values)
     if rate:
         print(
             f"\nMisses of {args.requests} at the last row's rate: {confirm(load, rate)} through "

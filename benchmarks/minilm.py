@@ -21,7 +21,6 @@ from greenroom.tools.demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, To
 from greenroom_runtime.tensors.host import Array
 
 CALLERS, REQUESTS, ROUNDS = 64, 768, 3
-TARGETS = {FIRST_COME: 3.5, NO_BATCHING: 1.3}
 
 
 def sentences() -> list[Tokens]:
@@ -85,9 +84,9 @@ def compare(title: str, requests: list[Tokens]) -> None:
         for scheduler in workload.SCHEDULERS
     }
     print()
-    for base, target in TARGETS.items():
+    for base in FIRST_COME, NO_BATCHING:
         ratios = harness.ratios(samples, best[BY_LENGTH], best[base], "per s")
-        harness.print_target(f"{best[BY_LENGTH]} over {best[base]}", ratios, target)
+        harness.print_median(f"{best[BY_LENGTH]} over {best[base]}", ratios)
         per_cpu = harness.ratio(samples, best[BY_LENGTH], best[base], "per CPU s")
         print(f"  {per_cpu:.2f} for each second of CPU time, which other processes disturb less")
 

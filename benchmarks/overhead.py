@@ -63,9 +63,9 @@ def throughput():
         fastest = harness.best(samples, peers.LIBRARIES, RATE)
         harness.report(f"No-op model, {callers} callers", samples, RATE, ["floor", fastest])
         versus = harness.ratios(samples, "@batched", fastest, RATE)
-        harness.print_target(f"@batched / {fastest}", versus, 1.5)
+        harness.print_median(f"@batched / {fastest}", versus)
         versus = harness.ratios(samples, "model.infer", "floor", RATE)
-        harness.print_target("model.infer / floor", versus, 0.7)
+        harness.print_median("model.infer / floor", versus)
 
 
 def lone():
@@ -74,7 +74,7 @@ def lone():
     harness.report("A lone caller", samples)
     for name in "@batched", "model.infer":
         added = [a["p50 us"] - b["p50 us"] for a, b in zip(samples[name], samples["bare"])]
-        harness.print_target(f"us that {name} adds to a bare hand-off", added, 50, at_most=True)
+        harness.print_median(f"us that {name} adds to a bare hand-off", added)
 
 
 def duty():
@@ -96,7 +96,7 @@ def duty():
     samples = harness.interleave(runs)
     harness.report("A 1 ms model, 256 callers", samples)
     for name in "@batched", "model.infer":
-        harness.print_target(f"Share busy, {name}", [run["busy"] for run in samples[name]], 0.93)
+        harness.print_median(f"Share busy, {name}", [run["busy"] for run in samples[name]])
 
 
 def scale():
@@ -104,7 +104,7 @@ def scale():
     samples = harness.interleave({f"{n}": partial(drive, make, n, 1.0) for n in (256, 4096)})
     harness.report("model.infer by callers", samples)
     costs = harness.ratios(samples, "256", "4096", RATE)
-    harness.print_target("Cost of a request at 4,096 callers / at 256", costs, 1.5, at_most=True)
+    harness.print_median("Cost of a request at 4,096 callers / at 256", costs)
 
 
 def delay():

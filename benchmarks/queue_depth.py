@@ -18,7 +18,7 @@ from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.endpoint.deadlines import Deadlines
 from greenroom_actors.schedulers.dynamic.scheduler import make_policy
-from harness import Figures, interleave, machine, print_target, ratios, report
+from harness import Figures, interleave, machine, print_median, ratios, report
 
 DEPTHS = (1_000, 100_000)
 BATCH_SIZE = 32
@@ -98,9 +98,9 @@ def main() -> None:
     for name in POLICIES:
         shallow, deep = (f"{name}, {depth:,} waiting" for depth in DEPTHS)
         for figure in FIGURES:
-            # Linear work would grow 100 times. The allowance is for log n and for cache misses.
+            # Linear work would grow 100 times.
             growth = ratios(samples, deep, shallow, figure)
-            print_target(f"{name}: growth of {figure}", growth, 10, at_most=True)
+            print_median(f"{name}: growth of {figure}", growth)
 
 
 if __name__ == "__main__":

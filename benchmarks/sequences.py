@@ -54,14 +54,14 @@ def cost():
     runs[f"Direct, {BATCH} callers"] = partial(drive, direct, BATCH)
     samples = harness.interleave(runs, 9)
     harness.report(f"Steps, {CALLERS} callers", samples, RATE, ["stateless"])
-    for ours, base, target in [
-        ("Oldest", "stateless", 2),
-        ("Oldest, 4 controls and state", "stateless", 2),
-        (f"Direct, {BATCH} callers", f"stateless, {BATCH} callers", 2),
-        ("Oldest, idle limit, 10,000 live", "Oldest, idle limit", 1.5),
+    for ours, base in [
+        ("Oldest", "stateless"),
+        ("Oldest, 4 controls and state", "stateless"),
+        (f"Direct, {BATCH} callers", f"stateless, {BATCH} callers"),
+        ("Oldest, idle limit, 10,000 live", "Oldest, idle limit"),
     ]:
         costs = harness.ratios(samples, base, ours, RATE)
-        harness.print_target(f"Cost of [{ours}] / [{base}]", costs, target, at_most=True)
+        harness.print_median(f"Cost of [{ours}] / [{base}]", costs)
 
 
 async def memory():

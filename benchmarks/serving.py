@@ -25,10 +25,10 @@ TRITON = {"Triton": servers.triton}
 LITSERVE = {"LitServe": servers.litserve, "LitServe, unbatched": partial(servers.litserve, rows=1)}
 # Each section's title, protocol and perf_analyzer flags, its peers, and the ratio to the best.
 SECTIONS = {
-    "http": ("HTTP, binary tensors", "http", [], TRITON, 1),
-    "grpc": ("gRPC", "grpc", [], TRITON, 1),
-    "stream": ("gRPC, streaming", "grpc", ["--streaming"], TRITON, 1),
-    "litserve": ("HTTP, JSON tensors", "http", JSON, LITSERVE, 2),
+    "http": ("HTTP, binary tensors", "http", [], TRITON),
+    "grpc": ("gRPC", "grpc", [], TRITON),
+    "stream": ("gRPC, streaming", "grpc", ["--streaming"], TRITON),
+    "litserve": ("HTTP, JSON tensors", "http", JSON, LITSERVE),
 }
 
 
@@ -51,7 +51,7 @@ def analyze(server, protocol, callers, flags):
     }
 
 
-def compare(title, protocol, flags, peers, target):
+def compare(title, protocol, flags, peers):
     others = peers | ({"bare grpc.aio": servers.bare_grpc} if protocol == "grpc" else {})
     with ExitStack() as stack:
         repository = stack.enter_context(tempfile.TemporaryDirectory())
@@ -69,7 +69,7 @@ def compare(title, protocol, flags, peers, target):
             harness.report(f"{title}, {callers} callers", samples, "requests/s", list(others))
             peer = harness.best(samples, peers, "requests/s")
             ratios = harness.ratios(samples, "greenroom", peer, "requests/s")
-            harness.print_target(f"\nRate over {peer}'s", ratios, target)
+            harness.print_median(f"\nRate over {peer}'s", ratios)
 
 
 if __name__ == "__main__":

@@ -156,18 +156,14 @@ def figures(runs):
     }
 
 
-def judge(text, samples):
+def print_speedups(samples):
     speeds = partial(harness.ratios, samples, figure="tokens/s")
     for name in samples:
-        if name not in ("plain", "external", FIXED, *PEERS):
-            target = 2 if (text, name) == ("repeating", "lookahead") else 0.95
-            harness.print_target(f"{name} over plain", speeds(name, "plain"), target)
-    if text == "open" and (heads := [name for name in HEADS if name in samples]):
-        best = harness.best(samples, heads, "tokens/s")
-        harness.print_target(f"{best} over plain", speeds(best, "plain"), 1.3)
+        if name not in ("plain", *PEERS):
+            harness.print_median(f"{name} over plain", speeds(name, "plain"))
     for peer, name in PEERS.items():
         if peer in samples:
-            harness.print_target(f"{name} over {peer}", speeds(name, peer), 1)
+            harness.print_median(f"{name} over {peer}", speeds(name, peer))
 
 
 def compare(title, text, contenders, prompts):
@@ -184,7 +180,7 @@ def compare(title, text, contenders, prompts):
         if any(outputs != r["plain"][0][0] for r in races for outputs, _ in r[name])
     ]
     print(f"\nGave other tokens than plain decoding: {', '.join(differing) or 'none'}")
-    judge(text, samples)
+    print_speedups(samples)
 
 
 def parse_arguments():

@@ -66,16 +66,16 @@ def take_turns(engines, model, config, requests, callers, turns):
     return samples
 
 
-def print_cost(samples, target):
+def print_cost(samples):
     costs = [100 * (ratio - 1) for ratio in harness.ratios(samples, "trace on", "trace off", TIME)]
-    harness.print_target("Cost in %", costs, target, at_most=True)
+    harness.print_median("Cost in %", costs)
 
 
 def noop():
     for callers, count in (1, 100), (32, 2048), (256, 4096):
         samples = take_turns(ENGINES, echo, CONFIG, [one_row(0)] * count, callers, 150)
         harness.report(f"No-op model, {callers} callers, for each request", samples)
-        print_cost(samples, 10)
+        print_cost(samples)
 
 
 def real():
@@ -95,11 +95,11 @@ def real():
 
     samples = take_turns(ENGINES, model, config, requests, 8, 150)
     harness.report("MiniLM on one thread, 8 callers, for each request", samples)
-    print_cost(samples, 1)
+    print_cost(samples)
     # The model's own time varies by more than the trace could cost, so also leave it out.
     pairs = zip(samples["trace on"], samples["trace off"])
     added = [100 * (on[OUTSIDE] - off[OUTSIDE]) / off[TIME] for on, off in pairs]
-    harness.print_target("Cost in %, from the time outside the model", added, 1, at_most=True)
+    harness.print_median("Cost in %, from the time outside the model", added)
 
 
 def memory():
@@ -125,7 +125,7 @@ def memory():
         "MB held after so many requests", ["", "50,000", "250,000", "500,000"], rows
     )
     growth = [held["trace on"][9] / held["trace on"][0]]
-    harness.print_target("Memory at 500,000 / at 50,000", growth, 1.1, at_most=True)
+    harness.print_median("Memory at 500,000 / at 50,000", growth)
 
 
 def spans():

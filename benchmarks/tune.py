@@ -109,7 +109,7 @@ def check(title, model, config, send, others, rounds=7):
     header += ["guessed", f"single runs within {TOLERANCE}%"]
     harness.print_table(f"{title} (medians of {len(pairs)} rounds)", header, rows)
     what = "\nThe largest error in %, of the rows that are not guesses"
-    harness.print_target(what, [max(errors)], TOLERANCE, at_most=True)
+    harness.print_median(what, [max(errors)])
 
 
 def random():

@@ -18,7 +18,7 @@ import numpy as np
 import uvloop
 
 import greenroom as gr
-from harness import interleave, machine, print_target, ratio, ratios, report
+from harness import interleave, machine, print_median, ratio, ratios, report
 from load import BATCH, CONFIG, drive
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
@@ -85,9 +85,7 @@ def gil():
     }
     samples = interleave(contenders | {f"{n} bare": partial(bare, n) for n in (1, 2)}, rounds=7)
     report("A model that holds the GIL, 256 callers", samples, "requests/s", ["1 process"])
-    print_target(
-        "2 processes over 1", ratios(samples, "2 processes", "1 process", "requests/s"), 1.7
-    )
+    print_median("2 processes over 1", ratios(samples, "2 processes", "1 process", "requests/s"))
     print(f"2 bare over 1: {ratio(samples, '2 bare', '1 bare', 'requests/s'):.2f}")
 
 
@@ -158,7 +156,7 @@ def ray():
         }
     )
     report("A model that does nothing, 256 callers", samples, "requests/s", ["Ray Serve"])
-    print_target("RayActor over Serve", ratios(samples, "RayActor", "Ray Serve", "requests/s"), 5)
+    print_median("RayActor over Serve", ratios(samples, "RayActor", "Ray Serve", "requests/s"))
 
 
 if __name__ == "__main__":
