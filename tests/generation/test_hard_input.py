@@ -104,7 +104,7 @@ async def test_missing_weights_and_an_impossible_cache_fail_the_load(tmp_path):
         with pytest.raises(gr.ModelError, match="allocate"):
             await engine.load("m", gr.LLM(tmp_path, kv_cache=gr.KVCache(max_tokens=10**15)))
         tf.LlamaConfig(**LLAMA | {"num_hidden_layers": 4}).save_pretrained(tmp_path)
-        with pytest.raises(gr.ModelError, match=r"lacks \d+ of its weights"):
+        with pytest.raises(gr.ModelError, match=r"lacks \d+ of the weights"):
             await engine.load("m", gr.LLM(tmp_path))
 
 

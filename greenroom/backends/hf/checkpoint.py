@@ -1,23 +1,31 @@
-"""Reads what a checkpoint says about itself, without loading its weights."""
+"""Reads what a checkpoint says about itself, and loads its weights."""
 
+import threading
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file
 
 from greenroom.backends.hf.families import FAMILIES, Family
+from greenroom.backends.hf.lora import find_adapter
 from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import EncoderSpec, ModelSpec
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "*.model"
+# Transformers patches its own classes while it loads, and two threads would leave them so.
+_ONE_LOAD = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     source: str
+    adapted: bool
     config: Any
     family: Family
     dtype: torch.dtype
@@ -29,9 +37,11 @@ class Checkpoint:
 
 def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint:
     """Raises ConfigError."""
-    config, family = _read_config(source)
+    adapter = find_adapter(source)
+    base = adapter.base if adapter else source
+    config, family = _read_config(base)
     try:
-        defaults = transformers.GenerationConfig.from_pretrained(source)
+        defaults = transformers.GenerationConfig.from_pretrained(base)
     except OSError:
         defaults = transformers.GenerationConfig.from_model_config(config)
     if dtype_name == "auto":
@@ -55,16 +65,19 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
         glm_positions=family.glm_positions,
         encoder=_encoder(config, defaults, family) if config.is_encoder_decoder else None,
     )
-    folder = Path(source)
+    # An adapter may have been trained with a chat template of its own.
+    text = source if adapter and _has_file(source, "tokenizer_config.json") else base
+    folder = Path(text)
     has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
     auto: Any = transformers
     tokenizer = TransformersTokenizer(
-        auto.AutoTokenizer.from_pretrained(source) if has_tokenizer else None,
-        auto.AutoFeatureExtractor.from_pretrained(source) if family.audio else None,
+        auto.AutoTokenizer.from_pretrained(text) if has_tokenizer else None,
+        auto.AutoFeatureExtractor.from_pretrained(base) if family.audio else None,
         spec,
     )
     return Checkpoint(
         source=source,
+        adapted=adapter is not None,
         config=config,
         family=family,
         dtype=dtype,
@@ -75,13 +88,88 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     )
 
 
-def _read_config(source: str) -> tuple[Any, Family]:
+def load_model(
+    loader: str,
+    source: str,
+    dtype: torch.dtype | str,
+    *,
+    subfolder: str = "",
+    unused: Collection[str] = (),
+    **options: Any,
+) -> Any:
+    """Load with this class of transformers, and merge a LoRA adapter. Raises ConfigError.
+
+    Weights may be missing only from the modules that are `unused`, such as "pooler".
+    """
+    adapter = find_adapter(source, subfolder)
+    files = adapter.base_files() if adapter else nullcontext((source, subfolder))
+    with _ONE_LOAD, files as (base, subfolder):
+        _refuse_quantized(source, _config_fields(base, subfolder))
+        model, report = getattr(transformers, loader).from_pretrained(
+            base,
+            subfolder=subfolder,
+            dtype=dtype,
+            output_loading_info=True,
+            trust_remote_code=False,
+            **options,
+        )
+        missing = sorted(  # Transformers leaves them random.
+            name
+            for name in report["missing_keys"]
+            if set(name.split(".")).isdisjoint(unused) and not (adapter and adapter.replaces(name))
+        )
+        if missing:
+            raise ConfigError(
+                f"{source!r} lacks {len(missing)} of the weights of {type(model).__name__}, such "
+                f"as {missing[0]}."
+            )
+        if dropped := sorted(name for name in report["unexpected_keys"] if _in_layer(model, name)):
+            raise ConfigError(
+                f"{source!r} has {len(dropped)} weights that {type(model).__name__} would leave "
+                f"out of its layers, such as {dropped[0]}. Check that config.json belongs to them."
+            )
+        model = adapter.merge_into(model) if adapter else model
+    return model.eval().requires_grad_(False)
+
+
+def _in_layer(model: Any, weight: str) -> bool:
+    """True of a stray bias or scale. The head of another task changes nothing, and may stay."""
+    for root, path in (model, weight), (model.base_model, weight.partition(".")[2]):
+        for name in path.split(".")[:-1]:
+            root = getattr(root, name, None)
+            if isinstance(getattr(root, "weight", None), torch.Tensor):
+                return True
+    return False
+
+
+def _config_fields(source: str, subfolder: str = "") -> dict[str, Any]:
     try:
-        fields, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(source, subfolder=subfolder)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{source!r} is no folder or Hugging Face model: {error}") from error
     if not fields:
         raise ConfigError(f"{source!r} has no config.json. Name a folder from save_pretrained.")
+    return fields
+
+
+def _has_file(source: str, name: str) -> bool:
+    try:
+        return cached_file(source, name) is not None
+    except OSError:
+        return False
+
+
+def _refuse_quantized(source: str, fields: dict[str, Any]) -> None:
+    for part in fields, fields.get("text_config") or {}:
+        if part.get("quantization_config"):
+            raise ConfigError(
+                f"{source!r} has a quantization_config, which is not supported. Use the "
+                "checkpoint that it was made from."
+            )
+
+
+def _read_config(source: str) -> tuple[Any, Family]:
+    fields = _config_fields(source)
     if (family := FAMILIES.get(kind := fields.get("model_type", ""))) is None:
         named = ", ".join(fields.get("architectures") or [kind])
         raise ConfigError(
@@ -94,8 +182,7 @@ def _read_config(source: str) -> tuple[Any, Family]:
             raise ConfigError(
                 f"{source!r} is a {name}, which gr.LLM cannot run. Use a checkpoint for {head}."
             )
-    if "quantization_config" in fields:
-        raise ConfigError(f"{source!r} is quantised, which gr.LLM cannot run. Use its original.")
+    _refuse_quantized(source, fields)
     config = transformers.AutoConfig.from_pretrained(source)
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if rope in ("dynamic", "longrope"):

@@ -1,6 +1,5 @@
 """Transformers' own model code, run on packed tokens with our attention plugged in."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.checkpoint import Checkpoint, load_model
 from greenroom.backends.hf.layers.replace import ATTENTION, tune_for_cpu
 from greenroom.backends.llm.handover import PayloadLayout, identify
 from greenroom.backends.llm.paging import KVMemory, PagedStep
@@ -22,8 +21,6 @@ from greenroom_actors.schedulers.generation.handover.payload import KVPayload
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.verification import Moves
 
-# Transformers patches its own classes while it loads, and two threads would leave them so.
-_ONE_LOAD = threading.Lock()
 _PLUG = "greenroom"
 _ATTENTION_INTERFACE: Any = transformers.AttentionInterface()  # type: ignore[no-untyped-call]
 
@@ -46,20 +43,6 @@ def _attend(
 
 
 _ATTENTION_INTERFACE.register(_PLUG, _attend)
-
-
-def load_weights(
-    checkpoint: Checkpoint, dtype: torch.dtype | str | None = None, **options: Any
-) -> Any:
-    with _ONE_LOAD:
-        model, report = getattr(transformers, checkpoint.family.loader).from_pretrained(
-            checkpoint.source, dtype=dtype or checkpoint.dtype, output_loading_info=True, **options
-        )
-    if missing := sorted(report["missing_keys"]):  # Transformers would leave them random.
-        raise ValueError(
-            f"{checkpoint.source!r} lacks {len(missing)} of its weights, such as {missing[0]}."
-        )
-    return model
 
 
 def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
@@ -165,7 +148,7 @@ class Network:
         return logits
 
     def _load(self, checkpoint: Checkpoint) -> Any:
-        model = load_weights(checkpoint)
+        model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
         self.identity = identify(checkpoint, model)
         return model
 

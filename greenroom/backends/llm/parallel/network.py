@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.checkpoint import Checkpoint, load_model
 from greenroom.backends.hf.layers.replace import tune_for_cpu
 from greenroom.backends.hf.native.llama import FusedLlamaLayer
 from greenroom.backends.llm.handover import identify
@@ -19,7 +19,7 @@ from greenroom.backends.llm.parallel.groups import Group
 from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
 from greenroom.backends.llm.parallel.stage import Stage
-from greenroom.backends.llm.runner import Network, load_weights
+from greenroom.backends.llm.runner import Network
 from greenroom_actors.schedulers.generation.buffers import StepBuffers
 from greenroom_actors.schedulers.generation.handover.payload import PromptSlots
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -161,7 +161,8 @@ class RankNetwork(Network):
         # In the files' own dtype the weights are mapped, not read, so no rank ever holds them all.
         config = deepcopy(checkpoint.config)
         config.dtype = None
-        model = load_weights(checkpoint, "auto", config=config)
+        dtype = checkpoint.dtype if checkpoint.adapted else "auto"  # Merging rounds to it.
+        model = load_model(checkpoint.family.loader, checkpoint.source, dtype, config=config)
         self.identity = identify(checkpoint, model)
         cut(model, self._layout, self._rank, checkpoint.dtype)
         return model
