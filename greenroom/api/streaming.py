@@ -19,15 +19,13 @@ async def streaming(endpoint: Endpoint, submit: Callable[[], Request]) -> AsyncI
 
 
 class Reader:
-    """A request's stream, without the producer's methods. It gives responses, or one `output`."""
+    """A request's stream, without the producer's methods."""
 
-    def __init__(self, request: Request, output: str | None = None) -> None:
+    def __init__(self, request: Request) -> None:
         self._stream = cast(Stream, request.reply)
-        self._output = output
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        response = await anext(self._stream)
-        return response if self._output is None else response[self._output]
+        return await anext(self._stream)

@@ -10,8 +10,8 @@ import torch
 
 import greenroom as gr
 from greenroom.backends.llm.paging import KVMemory, PagedStep
-from greenroom.backends.llm.runner import on_host
-from greenroom.backends.llm.sampler import sample
+from greenroom.backends.llm.sampler import sample_step
+from greenroom.backends.llm.tensors import copy_to, step_tensors
 from greenroom_actors.schedulers.generation.spec import ModelSpec
 
 STEP_MS = 10
@@ -94,6 +94,10 @@ class TokenStore:
         return [visible(tokens, [context.window], context.sinks)[0] for tokens in seen]
 
 
+def outputs(step, logits):
+    return [request.output() for request in sample_step(step, logits)]
+
+
 class Script(gr.Model):
     """`steps` has, for each step, each sequence's (first prompt token, past length, new tokens)."""
 
@@ -113,12 +117,12 @@ class Script(gr.Model):
     async def execute(self, step):
         if not self.warm:  # The warm-up takes no time, and is not one of `steps`.
             self.warm = True
-            return sample(torch.zeros(len(step.draws), VOCABULARY), step.draws)
+            return outputs(step, torch.zeros(len(step.sample_requests), VOCABULARY))
         buffers = step.buffers
-        tensors = on_host(buffers.named(packed_mask=False))
+        tensors = step_tensors(buffers, copy_to("cpu"), packed_mask=False)
         paged = PagedStep(self.memory, TokenStore, buffers, tensors, None)
         firsts = [pool.layers[0] for pool in self.limits.pools]
-        seen = [paged.attend(layer, None, tensors["token_ids"], None, 1) for layer in firsts]
+        seen = [paged.attend(layer, None, tensors.token_ids, None, 1) for layer in firsts]
         lengths = buffers.past_lengths.tolist(), buffers.query_lengths.tolist()
         fault = self.faults.get(len(self.steps), STEP_MS / 1000)
         self.steps.append(list(zip((tokens[0] for tokens in seen[0]), *lengths)))
@@ -128,7 +132,7 @@ class Script(gr.Model):
         await asyncio.sleep(fault)
         sampled = buffers.token_sequences[buffers.logit_rows]
         rows = [self.logits([pool[sequence] for pool in seen]) for sequence in sampled]
-        return sample(torch.from_numpy(np.array(rows)), step.draws)
+        return outputs(step, torch.from_numpy(np.array(rows)))
 
 
 @dataclass(frozen=True)

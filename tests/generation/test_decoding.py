@@ -197,7 +197,7 @@ async def test_a_bias_is_cast_to_the_models_type():
         validator = llm._endpoint.scheduler.definition.validator
     draws = validator.make_state(
         GenerationInput([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))
-    ).draws()
+    ).sample_requests()
     assert sample(torch.zeros(1, 4), draws)[0].tokens == [2]
     assert sample(torch.zeros(1, 4, dtype=torch.bfloat16), draws)[0].tokens == [1]
 

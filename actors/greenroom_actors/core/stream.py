@@ -79,10 +79,12 @@ class Stream:
         """Whether nothing waits, apart from one response that its reader is about to take."""
         return len(self._unread) <= (self._reader is not None and not self.held)
 
-    def push(self, response: Response) -> None:
+    def push(self, response: Any) -> None:
+        """A `Response`, or any other result that has `nbytes`."""
         if self._dropped:
             return
-        nbytes = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, response.values()))
+        parts = response.values() if isinstance(response, dict) else [response]
+        nbytes = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, parts))
         self.nbytes += nbytes
         self._unread.append((response, nbytes))
         if self.on_first is not None:

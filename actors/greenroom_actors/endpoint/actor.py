@@ -28,7 +28,6 @@ from greenroom_actors.core.failures import describe, over_limit, tell
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import Held, Refused, WaitReason
 from greenroom_actors.core.request import InputSpec, Options, Request, RequestId, SequenceId
-from greenroom_actors.core.response import Response
 from greenroom_actors.core.stream import Stream, StreamBudget
 from greenroom_actors.endpoint.counters import Counters
 from greenroom_actors.endpoint.deadlines import Deadlines
@@ -248,7 +247,7 @@ class Endpoint(Actor[Cancel | DeadlineDue]):
             self.scheduler_for(options.sequence_id).step_unheard(options.sequence_id)
         self.cancel(request)
 
-    def emit(self, request: Request, response: Response) -> None:
+    def emit(self, request: Request, response: Any) -> None:
         """Pass on one of several responses. A caller that awaits only the end does not get it."""
         if not isinstance(stream := request.reply, Stream):
             return

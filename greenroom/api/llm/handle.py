@@ -10,14 +10,11 @@ from greenroom.api.handle import Handle, SyncHandle
 from greenroom.api.streaming import Reader
 from greenroom.api.sync import blocking, blocking_stream
 from greenroom_actors.core.request import Options, RequestId, make_options
-from greenroom_actors.core.response import Response
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.processor import GenerationInput
 from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
 from greenroom_actors.schedulers.generation.scheduler import (
-    COMPLETION,
-    HANDOVER,
     GenerationScheduler,
 )
 from greenroom_actors.schedulers.generation.spec import Tokenizer
@@ -55,7 +52,7 @@ class LLMHandle(Handle):
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
-        return cast(Completion, (await self._ask(call, options))[COMPLETION])
+        return cast(Completion, await self._ask(call, options))
 
     async def prefill(
         self,
@@ -78,7 +75,7 @@ class LLMHandle(Handle):
             prompt, _or_default(sampling), *extras, speculative=False, prefills=True
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
-        return cast(Handover, (await self._ask(call, options))[HANDOVER])
+        return cast(Handover, await self._ask(call, options))
 
     @asynccontextmanager
     async def stream(
@@ -101,17 +98,17 @@ class LLMHandle(Handle):
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
         scheduler = cast(GenerationScheduler, self._endpoint.scheduler)
         request = scheduler.submit(call, options)
-        chunks = Reader(request, COMPLETION)
+        chunks = Reader(request)
         try:
             await scheduler.accepted(request)
             yield chunks
         finally:
             self._endpoint.cancel(request)
 
-    async def _ask(self, call: GenerationInput, options: Options | None) -> Response:
+    async def _ask(self, call: GenerationInput, options: Options | None) -> object:
         request = self._endpoint.scheduler.submit(call, options)
         try:
-            return cast(Response, await request.reply)  # type: ignore[misc]
+            return await request.reply  # type: ignore[misc]
         except BaseException:
             self._endpoint.cancel(request)
             raise

@@ -1,7 +1,8 @@
-"""The model that a generation scheduler's instance runs: a step in, tokens out."""
+"""The model that a generation scheduler's instance runs. `execute` shows a whole step."""
 
 import ctypes
 import sys
+from collections.abc import Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -10,18 +11,23 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from greenroom.backends.hf.checkpoint import Checkpoint
-from greenroom.backends.llm.runner import Network, on_host
-from greenroom.backends.llm.sampler import sample
+from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.sampler import sample_step
 from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
+from greenroom.backends.llm.tensors import StepTensors, copy_to, step_tensors
+from greenroom_actors.core.errors import Error
 from greenroom_actors.core.model import InstanceInfo, Model
-from greenroom_actors.schedulers.generation.buffers import Buffer
+from greenroom_actors.schedulers.generation.buffers import Buffer, StepBuffers
 from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
+from greenroom_actors.schedulers.generation.step import StepOutput
 
 if TYPE_CHECKING:
     from greenroom.backends.llm.upload import Uploader
+
+_ON_CPU = copy_to("cpu")
 
 
 class LanguageModel(Model):
@@ -60,25 +66,39 @@ class LanguageModel(Model):
         self._speculator = Speculator(self.drafters, network, target)
         _return_freed_memory()
 
-    def execute(self, batch: Any) -> list[Any]:
+    def execute(self, batch: Any) -> list[StepOutput | Error]:
+        """One step: an output for each request that the policy scheduled."""
         step: StepInput = batch
-        network, speculator, began = self._network, self._speculator, perf_counter()
-        assert network is not None and speculator is not None
+        assert self._speculator is not None
+        began = perf_counter()
         try:
             with torch.inference_mode():
-                for payload in step.arriving:
-                    network.unpack(payload)
-                named = step.buffers.named(packed_mask=network.attention.reads_packed_mask)
-                logits = network.logits(step.buffers, self._place(named))
-                for payload in step.departing.values():
-                    network.fill(payload)
+                tensors = self.prepare(step.buffers)
+                logits = self.forward(step, tensors)
+                sampled = sample_step(step, logits)
                 if step.speculates:
-                    return speculator.finish(step, logits, began)
-                return sample(logits, step.draws)
+                    self._speculator.propose(sampled, logits, perf_counter() - began)
+                return [request.output() for request in sampled]
         except Exception:
             if self._uploader is not None:
                 self._uploader.check_device()
             raise
+
+    def prepare(self, buffers: StepBuffers) -> StepTensors:
+        assert self._network is not None
+        upload = _ON_CPU if self._uploader is None else self._upload
+        return step_tensors(buffers, upload, packed_mask=self._network.attention.reads_packed_mask)
+
+    def forward(self, step: StepInput, tensors: StepTensors) -> Tensor:
+        """Run the model, which writes the new keys and values. Gives logits for `logit_rows`."""
+        network = self._network
+        assert network is not None
+        for payload in step.arriving:
+            network.unpack(payload)
+        logits = network.logits(step.buffers, tensors)
+        for payload in step.departing.values():
+            network.fill(payload)
+        return logits
 
     def unload(self) -> None:
         self._network = self._speculator = None
@@ -90,9 +110,8 @@ class LanguageModel(Model):
     def _make_network(self, instance: InstanceInfo) -> Network:
         return Network(self._checkpoint, self._limits, instance.device, self._backend)
 
-    def _place(self, buffers: dict[str, Buffer]) -> dict[str, Tensor]:
-        if self._uploader is None:
-            return on_host(buffers)
+    def _upload(self, buffers: Mapping[str, Buffer]) -> dict[str, Tensor]:
+        assert self._uploader is not None
         uploaded = self._uploader.upload(buffers)
         return {name: from_dlpack(tensor) for name, tensor in uploaded.items()}
 

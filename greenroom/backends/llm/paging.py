@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from greenroom.backends.hf.attention.metadata import Attention, Context, LayerCache
+from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.schedulers.generation.buffers import CrossBuffers, StepBuffers
 from greenroom_actors.schedulers.generation.handover.payload import PromptSlots
 from greenroom_actors.schedulers.generation.limits import Limits, PoolSpec
@@ -80,10 +81,10 @@ class PagedStep:
         memory: KVMemory,
         backend: type[Attention],
         buffers: StepBuffers,
-        tensors: Mapping[str, Tensor],
+        tensors: StepTensors,
         distance_bias: Tensor | None,
     ) -> None:
-        self.logit_rows = tensors["logit_rows"]  # The last layer need finish no others.
+        self.logit_rows = tensors.logit_rows  # The last layer need finish no others.
         self.scratch: Any = None  # For layers that share their working memory.
         self._memory = memory
         self._limits = memory.limits
@@ -140,12 +141,12 @@ class PagedStep:
 
     def _context(self, pool: int, window: int | None, distance_bias: Tensor | None) -> Context:
         tensors, size, sinks = self._tensors, self._limits.block_tokens, self._limits.sink_tokens
-        counts = tensors["past_lengths"] + tensors["query_lengths"]
+        counts = tensors.past_lengths + tensors.query_lengths
         host_counts = self._buffers.past_lengths + self._buffers.query_lengths
-        own_keys, owners = tensors["token_places"], tensors["token_sequences"]
+        own_keys, owners = tensors.token_places, tensors.token_sequences
         if window:
             # The keys between the sinks and the first query's window are left out.
-            gaps = (tensors["past_lengths"] - (window - 1 + sinks)).clamp(min=0)
+            gaps = (tensors.past_lengths - (window - 1 + sinks)).clamp(min=0)
             host_counts -= np.maximum(self._buffers.past_lengths - (window - 1 + sinks), 0)
             counts, own_keys = counts - gaps, own_keys - gaps[owners]
         places = _up_to(counts, int(host_counts.max()))
@@ -154,11 +155,11 @@ class PagedStep:
         columns = places // size
         offsets = places - columns * size
         if window:
-            columns -= (columns >= self._limits.sink_columns) * tensors[f"passed {pool}"][:, None]
-        beams = tensors["first_beams"][:, None]
-        if "indirection" in tensors:
-            beams = beams + tensors["indirection"].gather(1, places)
-        slots = offsets.add_(tensors[f"blocks {pool}"][beams, columns], alpha=size)
+            columns -= (columns >= self._limits.sink_columns) * tensors.passed[pool][:, None]
+        beams = tensors.first_beams[:, None]
+        if tensors.indirection is not None:
+            beams = beams + tensors.indirection.gather(1, places)
+        slots = offsets.add_(tensors.blocks[pool][beams, columns], alpha=size)
         return Context(
             key_slots=slots,
             key_counts=counts,
@@ -170,14 +171,15 @@ class PagedStep:
             sinks=sinks,
             key_places=places,
             distance_bias=distance_bias,
-            tree_mask=tensors.get("tree_mask"),
+            tree_mask=tensors.tree_mask,
         )
 
     def _cross_context(self, cross: CrossBuffers) -> Context:
         tensors, size = self._tensors, self._limits.block_tokens
-        counts, host_counts = tensors["source_lengths"], cross.lengths.tolist()
+        assert tensors.source_lengths is not None and tensors.cross_blocks is not None
+        counts, host_counts = tensors.source_lengths, cross.lengths.tolist()
         places = _up_to(counts.clamp(min=1), max(host_counts))
-        slots = (places % size).add_(tensors["cross_blocks"].gather(1, places // size), alpha=size)
+        slots = (places % size).add_(tensors.cross_blocks.gather(1, places // size), alpha=size)
         new = [slots[sequence, : host_counts[sequence]] for sequence, _ in cross.sources]
         return Context(
             key_slots=slots,
@@ -186,9 +188,9 @@ class PagedStep:
             host_key_counts=host_counts,
             query_starts=self.query_starts,
             causal=False,
-            mask=tensors.get("cross_mask"),
-            packed_mask=tensors.get("packed_mask"),
-            packed_row_starts=tensors.get("packed_row_starts"),
+            mask=tensors.cross_mask,
+            packed_mask=tensors.packed_mask,
+            packed_row_starts=tensors.packed_row_starts,
         )
 
 

@@ -1,6 +1,6 @@
 """Transformers' own model code, run on packed tokens with our attention plugged in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,9 @@ from greenroom.backends.hf.checkpoint import Checkpoint, load_model
 from greenroom.backends.hf.layers.replace import ATTENTION, tune_for_cpu
 from greenroom.backends.llm.handover import PayloadLayout, identify
 from greenroom.backends.llm.paging import KVMemory, PagedStep
+from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.schedulers.generation.buffers import (
-    Buffer,
     CrossBuffers,
-    SparseRows,
     StepBuffers,
 )
 from greenroom_actors.schedulers.generation.handover.payload import KVPayload
@@ -43,13 +42,6 @@ def _attend(
 
 
 _ATTENTION_INTERFACE.register(_PLUG, _attend)
-
-
-def on_host(buffers: dict[str, Buffer]) -> dict[str, Tensor]:
-    return {
-        name: torch.from_numpy(buffer.dense() if isinstance(buffer, SparseRows) else buffer)
-        for name, buffer in buffers.items()
-    }
 
 
 class Network:
@@ -87,21 +79,21 @@ class Network:
                 with_kwargs=True,
             )
 
-    def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+    def logits(self, buffers: StepBuffers, tensors: StepTensors) -> Tensor:
         """Run a step, given its buffers on the host and on the device."""
         paged = PagedStep(self._memory, self.attention, buffers, tensors, self._bias)
         if self._every_token:
             paged.logit_rows = torch.arange(len(buffers.token_ids), device=paged.logit_rows.device)
         self._states.clear()
-        inputs: dict[str, Any] = {"input_ids": tensors["token_ids"][None]}
+        inputs: dict[str, Any] = {"input_ids": tensors.token_ids[None]}
         if buffers.cross is not None:
             inputs = {
                 "decoder_input_ids": inputs["input_ids"],
                 **self._encode(buffers.cross, tensors),
             }
         if self._family.positions is not None:
-            inputs[self._family.positions] = tensors["position_ids"][None]
-        self._current.update(tensors)
+            inputs[self._family.positions] = tensors.position_ids[None]
+        self._current.update(logit_rows=tensors.logit_rows, position_ids=tensors.position_ids)
         try:
             logits: Tensor = self._model(**inputs, use_cache=False, paged=paged).logits
         finally:
@@ -158,11 +150,11 @@ class Network:
     def _allocate(self, checkpoint: Checkpoint, limits: Limits, device: str) -> KVMemory:
         return KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
 
-    def _encode(self, cross: CrossBuffers, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _encode(self, cross: CrossBuffers, tensors: StepTensors) -> dict[str, Any]:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""
         states = []
-        for sequence, _ in cross.sources:
-            source = tensors[f"source {sequence}"][None]
+        for given in tensors.sources:
+            source = given[None]
             source = source.to(self._spare_row.dtype) if self._family.audio else source
             states.append(self._model.get_encoder()(source)[0])
         inputs: dict[str, Any] = {"encoder_outputs": (torch.cat([*states, self._spare_row], 1),)}

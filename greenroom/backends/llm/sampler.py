@@ -7,11 +7,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.sampling import (
     DraftToken,
     SampleRequest,
     SampleResult,
     Sampling,
+)
+from greenroom_actors.schedulers.generation.speculation.verification import (
+    Verification,
+    advance_requests,
 )
 from greenroom_actors.schedulers.generation.state import GenerationState
 
@@ -19,41 +24,54 @@ _FIRST_NUCLEUS = 256  # Most nuclei are smaller, and finding this many is far qu
 _LEAST_TEMPERATURE = 1e-6
 
 
-def sample(logits: Tensor, draws: Sequence[SampleRequest]) -> list[SampleResult]:
+def sample_step(step: StepInput, logits: Tensor) -> list[Verification]:
+    """Give each request its next token, and one more for each of its drafts that is accepted."""
+
+    def sample_rows(rows: list[int], requests: list[SampleRequest]) -> list[SampleResult]:
+        contiguous = rows[-1] - rows[0] == len(rows) - 1
+        return sample(logits[rows[0] : rows[-1] + 1] if contiguous else logits[rows], requests)
+
+    return advance_requests(step.scheduled, step.sample_requests, sample_rows)
+
+
+def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[SampleResult]:
     """`logits` is [draws, vocabulary], in the model's dtype, and may be overwritten."""
-    if not draws:
+    if not requests:
         return []
     scores = logits.float()
     reported: dict[int, Tensor] = {}  # The log-probabilities of the rows that report them.
-    for row, draw in enumerate(draws):
-        if draw.candidates:
+    for row, request in enumerate(requests):
+        if request.candidates:
             reported[row] = scores[row].copy_(scores[row].log_softmax(0))
-        elif draw.sampling.logprobs is not False and not draw.sampling.normalize_logprobs:
+        elif request.sampling.logprobs is not False and not request.sampling.normalize_logprobs:
             reported[row] = scores[row].log_softmax(0)
-        _constrain(scores, row, draw, logits.dtype)
+        _constrain(scores, row, request, logits.dtype)
     tokens = argmax(scores)
     best = scores.gather(1, tokens[:, None])[:, 0].tolist()
     usable = [row for row, score in enumerate(best) if math.isfinite(score)]
-    if rows := [row for row in usable if draws[row].uniform is not None]:
-        weights = _weights(scores[rows], [draws[row].sampling for row in rows])
-        tokens[rows] = _pick(weights, [draws[row].uniform or 0.0 for row in rows])
+    if rows := [row for row in usable if requests[row].uniform is not None]:
+        weights = _weights(scores[rows], [requests[row].sampling for row in rows])
+        tokens[rows] = _pick(weights, [requests[row].uniform or 0.0 for row in rows])
         for row, own in zip(rows, weights):
-            if draws[row].sampling.normalize_logprobs:
+            if requests[row].sampling.normalize_logprobs:
                 reported[row] = (own / own.sum()).log()
-            if (guess := draws[row].guess) is not None:
-                rest, uniform = weigh_guess(own, guess), draws[row].uniform or 0.0
-                tokens[row] = guess.token if rest is None else _pick(rest[None], [uniform])[0]
+            if (draft_token := requests[row].draft_token) is not None:
+                rest, uniform = rejection_sample(own, draft_token), requests[row].uniform or 0.0
+                tokens[row] = draft_token.token if rest is None else _pick(rest[None], [uniform])[0]
     for row in usable:
-        guess = draws[row].guess if draws[row].uniform is None else None
-        if guess is not None and weigh_guess(scores[row].softmax(0), guess) is None:
-            tokens[row] = guess.token
-    drawn = [SampleResult([], broken=score != -math.inf) for score in best]
+        draft_token = requests[row].draft_token if requests[row].uniform is None else None
+        if (
+            draft_token is not None
+            and rejection_sample(scores[row].softmax(0), draft_token) is None
+        ):
+            tokens[row] = draft_token.token
+    results = [SampleResult([], broken=score != -math.inf) for score in best]
     chosen = tokens.tolist()
     for row in usable:
-        if draws[row].sampling.normalize_logprobs and row not in reported:
+        if requests[row].sampling.normalize_logprobs and row not in reported:
             reported[row] = scores[row].log_softmax(0)
-        drawn[row] = _report(draws[row], chosen[row], reported.get(row))
-    return drawn
+        results[row] = _report(requests[row], chosen[row], reported.get(row))
+    return results
 
 
 def draw_drafts(
@@ -74,23 +92,23 @@ def draw_drafts(
     return drafts
 
 
-def _constrain(all_scores: Tensor, row: int, draw: SampleRequest, dtype: torch.dtype) -> None:
-    sampling, device = draw.sampling, all_scores.device
-    if draw.bias is not None:
-        bias = torch.from_numpy(draw.bias.values).to(device, dtype).float()
-        all_scores[row].index_add_(0, torch.from_numpy(draw.bias.tokens).to(device), bias)
+def _constrain(all_scores: Tensor, row: int, request: SampleRequest, dtype: torch.dtype) -> None:
+    sampling, device = request.sampling, all_scores.device
+    if request.bias is not None:
+        bias = torch.from_numpy(request.bias.values).to(device, dtype).float()
+        all_scores[row].index_add_(0, torch.from_numpy(request.bias.tokens).to(device), bias)
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list({*draw.prompt, *draw.output}), device=device)
+        seen = torch.tensor(list({*request.prompt, *request.output}), device=device)
         before = all_scores[row, seen]
         all_scores[row, seen] = torch.where(before < 0, before * penalty, before / penalty)
-    if draw.output and (sampling.presence_penalty or sampling.frequency_penalty):
-        said = Counter(draw.output)
+    if request.output and (sampling.presence_penalty or sampling.frequency_penalty):
+        said = Counter(request.output)
         seen, counts = torch.tensor([list(said), list(said.values())], device=device)
         all_scores[row, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if draw.banned:
-        all_scores[row, draw.banned] = -math.inf
-    if draw.allowed is not None:
-        all_scores[row].masked_fill_(torch.from_numpy(~draw.allowed).to(device), -math.inf)
+    if request.banned:
+        all_scores[row, request.banned] = -math.inf
+    if request.allowed is not None:
+        all_scores[row].masked_fill_(torch.from_numpy(~request.allowed).to(device), -math.inf)
 
 
 def argmax(scores: Tensor) -> Tensor:
@@ -140,14 +158,14 @@ def _pick(weights: Tensor, uniforms: list[float]) -> Tensor:
     return torch.searchsorted(running, targets, right=True)[:, 0]
 
 
-def _report(draw: SampleRequest, token: int, logprobs: Tensor | None) -> SampleResult:
+def _report(request: SampleRequest, token: int, logprobs: Tensor | None) -> SampleResult:
     if logprobs is None:
         return SampleResult([token])
-    asked = draw.sampling.logprobs
+    asked = request.sampling.logprobs
     top = _likeliest(logprobs, asked) if asked and asked is not True else None
-    if not draw.candidates:
+    if not request.candidates:
         return SampleResult([token], [logprobs[token].item()], top)
-    candidates = _likeliest(logprobs, draw.candidates)
+    candidates = _likeliest(logprobs, request.candidates)
     return SampleResult(list(candidates), list(candidates.values()), top)
 
 
@@ -156,22 +174,22 @@ def _likeliest(logprobs: Tensor, count: int) -> dict[int, float]:
     return {t: value for t, value in zip(tokens.tolist(), values.tolist()) if value > -math.inf}
 
 
-def weigh_guess(weights: Tensor, guess: DraftToken) -> Tensor | None:
+def rejection_sample(weights: Tensor, draft_token: DraftToken) -> Tensor | None:
     """None if the guess is accepted, or else the weights to draw another token by.
 
     With the target's chances p and the draft's q, a draft passes if p / q reaches its bar. For a
     bar drawn at random, what p has beyond q replaces it if not, so that the token follows p.
     """
     target = weights / weights.sum()
-    if guess.logits is None:
+    if draft_token.logits is None:
         draft = torch.zeros_like(target)
-        draft[guess.token] = 1
+        draft[draft_token.token] = 1
     else:
-        draft = torch.as_tensor(guess.logits).to(target).softmax(0)
+        draft = torch.as_tensor(draft_token.logits).to(target).softmax(0)
     # As a Python float, since in float32 a tiny bar is 0, which even a banned token reaches.
-    if float(target[guess.token] / draft[guess.token]) >= guess.bar:
+    if float(target[draft_token.token] / draft[draft_token.token]) >= draft_token.bar:
         return None
-    if guess.lossy:
+    if draft_token.lossy:
         return weights
     rest = (target - draft).clamp_(min=0)
     return rest if rest.sum() > 0 else weights

@@ -22,7 +22,7 @@ class HeadsProof(Proof):
             if tree and node in tree.children:
                 return DraftToken(tree.tokens[tree.children[node][0]], None, 0.2)
 
-        monkeypatch.setattr(verification, "_guess", first_draft)
+        monkeypatch.setattr(verification, "_draft_token", first_draft)
         async with tiny.loaded(folder, speculative=speculative) as (_, llm):
             assert await self.sampled_surprise(llm, prompts[0], monkeypatch) > 4
 

@@ -53,7 +53,7 @@ class Machine:
             )
             for _ in range(requests)
         ]
-        all_scheduled = [SimpleNamespace(state=s, stop=0, samples=True) for s in states]
+        all_scheduled = [SimpleNamespace(state=s, stop=0, decodes=True) for s in states]
         walks = [SimpleNamespace(scheduled=scheduled, path=[]) for scheduled in all_scheduled]
         reading = self.cost(requests * prompt) if prompt else 0
         made, spent, unread = 0, reading, [prompt] * requests
@@ -158,7 +158,7 @@ class Joiner:
         state = validator.make_state(GenerationInput(prompt, greedy(new)))
         if tree is not None:
             state.drafting = DraftState(Speculation(), None, tree, range(len(tree)))
-        self.payload = GenerationEntry(state, Progress(0, len(prompt)), streams=False)
+        self.payload = GenerationEntry(0, state, Progress(0, len(prompt)), streams=False)
         self.number, self.level, self.queued_ns = len(policy), 1, 0
         policy.add(self)
 

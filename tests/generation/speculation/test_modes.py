@@ -14,6 +14,7 @@ from generation.speculation.models import FEW_TOKENS, small_prompts
 from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
 from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.sampler import rejection_sample
 from greenroom.backends.llm.speculation import lookahead
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
@@ -156,8 +157,8 @@ class TestDraftModel(SmallProof):
         monkeypatch.setattr(Network, "logits", lambda *args: made.append(run(*args)) or made[-1])
         monkeypatch.setattr(
             sampler,
-            "weigh_guess",
-            lambda p, guess: weighed.append(guess) or sampler.weigh_guess(p, guess),
+            "rejection_sample",
+            lambda p, guess: weighed.append(guess) or rejection_sample(p, guess),
         )
         async with tiny.loaded(folder, speculative=speculative) as (_, llm):
             await llm.generate(prompts[0], gr.Sampling(max_new_tokens=8, ignore_eos=True))
@@ -185,9 +186,9 @@ class TestExternalDraft(SmallProof):
     @pytest.mark.parametrize(
         "rule",
         [
-            sampler.weigh_guess,
+            rejection_sample,
             lambda p, guess: None if p[guess.token] > 0 else p,
-            lambda p, guess: None if sampler.weigh_guess(p, guess) is None else p,
+            lambda p, guess: None if rejection_sample(p, guess) is None else p,
         ],
         ids=["sound", "accepts all that is possible", "draws again from the target's own chances"],
     )
@@ -205,9 +206,9 @@ class TestExternalDraft(SmallProof):
                 return gr.Draft(noisy.argmax(1), logits=logits)
 
             self.asked = asked
-            monkeypatch.setattr(sampler, "weigh_guess", rule)
+            monkeypatch.setattr(sampler, "rejection_sample", rule)
             surprise = await self.sampled_surprise(llm, prompts[0], monkeypatch)
-        assert (surprise < 4) == (rule is sampler.weigh_guess)
+        assert (surprise < 4) == (rule is rejection_sample)
 
     async def test_a_right_draft_is_checked_in_the_step_that_reads_the_prompt(
         self, folder, prompts

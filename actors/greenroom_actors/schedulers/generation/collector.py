@@ -1,4 +1,4 @@
-"""On the instance's thread: builds a step for the model, and hands its tokens to their states."""
+"""On the instance's thread: builds a step's input, and each request's reply from its output."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from greenroom_actors.schedulers.generation.buffers import StepBuffers, build_bu
 from greenroom_actors.schedulers.generation.handover.format import pack
 from greenroom_actors.schedulers.generation.handover.payload import KVPayload, prompt_slots
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.sampling import SampleRequest, SampleResult
+from greenroom_actors.schedulers.generation.sampling import SampleRequest
 from greenroom_actors.schedulers.generation.spec import ModelSpec
 from greenroom_actors.schedulers.generation.state import GenerationState
 from greenroom_actors.schedulers.generation.step import (
@@ -25,18 +25,17 @@ from greenroom_actors.schedulers.generation.step import (
 
 
 class StepInput(Struct, frozen=True):
-    """What a language model executes. It returns a `Drawn` for each draw.
+    """What a language model executes. It returns a `StepOutput` or an error for each request."""
 
-    If the step speculates, the model advances the states itself, since a draft's turn comes only
-    once the token before it is taken. It then returns an `Advance` or an error for each work.
-    """
-
-    buffers: StepBuffers
-    draws: list[SampleRequest]  # One for each of the buffers' logit rows, but for those of drafts.
     scheduled: list[ScheduledTokens]
-    speculates: bool
+    buffers: StepBuffers
+    sample_requests: list[SampleRequest]  # One for each logit row, but for the rows of drafts.
     arriving: list[KVPayload]  # To put in the cache before the model runs.
     departing: dict[GenerationState, KVPayload]  # To fill from the cache once it has.
+
+    @property
+    def speculates(self) -> bool:
+        return any(scheduled.state.drafting is not None for scheduled in self.scheduled)
 
 
 class StepCollector(Collector):
@@ -45,83 +44,56 @@ class StepCollector(Collector):
         self._limits = limits
 
     def collect(self, job: Job) -> Collected:
+        spec, limits = self._spec, self._limits
         step: list[ScheduledTokens] = []
-        draws: list[SampleRequest] = []
+        sample_requests: list[SampleRequest] = []
         arriving: list[KVPayload] = []
         departing: dict[GenerationState, KVPayload] = {}
         failures: dict[int, Error] = {}
         for position, generation in enumerate(job.payloads):
             scheduled: ScheduledTokens = generation.scheduled
-            state: GenerationState = generation.state
+            state, allocation = scheduled.state, scheduled.allocation
             try:
-                if scheduled.allocation.arriving and state.arrival is not None:
-                    arriving.append(
-                        KVPayload(
-                            prompt_slots(self._limits, scheduled.allocation), state.arrival.cache
-                        )
-                    )
-                elif state.departure is not None and scheduled.samples:
-                    slots = prompt_slots(self._limits, scheduled.allocation)
-                    departing[state] = KVPayload(
-                        slots, np.empty(slots.count * self._spec.token_bytes, np.uint8)
-                    )
-                draws += state.draws() if scheduled.samples else ()
+                if allocation.arriving and state.arrival is not None:
+                    slots = prompt_slots(limits, allocation)
+                    arriving.append(KVPayload(slots, state.arrival.cache))
+                elif state.departure is not None and scheduled.decodes:
+                    slots = prompt_slots(limits, allocation)
+                    data = np.empty(slots.count * spec.token_bytes, np.uint8)
+                    departing[state] = KVPayload(slots, data)
+                sample_requests += state.sample_requests() if scheduled.samples else ()
                 step.append(scheduled)
             except Exception as error:
                 failures[position] = blame_decoding(error)
         if not step:
             return Collected(None, failures)
-        spec = self._spec
         buffers = build_buffers(step, glm_positions=spec.glm_positions, cross=bool(spec.encoder))
-        speculates = any(scheduled.state.drafting is not None for scheduled in step)
         return Collected(
-            StepInput(buffers, draws, step, speculates, arriving, departing), failures or None
+            StepInput(step, buffers, sample_requests, arriving, departing), failures or None
         )
 
     def split(
         self, job: Job, collected: Collected, returned: list[Any], partial: bool
     ) -> tuple[list[Any], bool]:
-        results: list[StepOutput | Error] = []
-        row = 0
-        for position, generation in enumerate(job.payloads):
-            scheduled: ScheduledTokens = generation.scheduled
-            if position in (collected.failures or ()):
-                results.append(StepOutput())
-            elif collected.batch.speculates:
-                results.append(
-                    _with_delta(generation, returned[row]) if scheduled.samples else StepOutput()
-                )
-                row += 1
-            elif scheduled.samples:
-                results.append(_advance(generation, returned[row : row + scheduled.width]))
-                row += scheduled.width
-            else:
-                results.append(StepOutput())
-        if departing := collected.batch.departing:
-            for position, generation in enumerate(job.payloads):
-                if (payload := departing.get(generation.state)) is not None:
-                    results[position] = _with_handover(generation, results[position], payload)
+        outputs, failed = iter(returned), collected.failures or ()
+        results = [
+            StepOutput() if position in failed else _reply(entry, next(outputs), collected.batch)
+            for position, entry in enumerate(job.payloads)
+        ]
         return results, False
 
 
-def _with_handover(
-    generation: GenerationEntry, outcome: StepOutput | Error, payload: KVPayload
-) -> StepOutput | Error:
-    if isinstance(outcome, Error) or (header := generation.state.departure) is None:
-        return outcome
-    header = replace(header, cached_tokens=generation.progress.cached_tokens)
-    return replace(outcome, handover=pack(header, payload.data.data))
-
-
-def _advance(generation: GenerationEntry, drawn: list[SampleResult]) -> StepOutput | Error:
+def _reply(entry: GenerationEntry, output: StepOutput | Error, step: StepInput) -> Any:
+    """The output, with whatever the caller is due."""
+    state = entry.state
+    if isinstance(output, Error):
+        return output
     try:
-        return _with_delta(generation, StepOutput(generation.state.advance(drawn)))
+        if state.finished and state.departure is not None:
+            header = replace(state.departure, cached_tokens=entry.progress.cached_tokens)
+            output.delta = pack(header, step.departing[state].data.data)
+        elif state.finished or entry.streams:
+            output.delta = entry.delta()
     except Exception as error:
         return blame_decoding(error)
-
-
-def _with_delta(generation: GenerationEntry, outcome: StepOutput | Error) -> StepOutput | Error:
-    state = generation.state
-    if isinstance(outcome, Error) or not (generation.streams or state.outputs):
-        return outcome
-    return replace(outcome, delta=state.delta())
+    return output

@@ -16,6 +16,7 @@ from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED, ScheduledDrafts
 from greenroom_actors.schedulers.generation.step import (
     GenerationEntry,
+    GenerationStatus,
     ScheduledTokens,
     depth_limit,
 )
@@ -42,15 +43,13 @@ class GenerationPolicy:
         self.remove: Callable[[Request], bool] = self._remove
         self._limits = limits
         self._aging_ns = aging_ns
-        self._in_step: set[Request] = set()
         self._budget = 0
 
     def __len__(self) -> int:
-        return self.queue.count + len(self.preempted) + len(self.running) - len(self._in_step)
+        return self.queue.count + len(self.preempted) + len(self._between_steps())
 
     def __iter__(self) -> Iterator[Request]:
-        between_steps = (request for request in self.running if request not in self._in_step)
-        return chain(between_steps, self.preempted, self.queue)
+        return chain(self._between_steps(), self.preempted, self.queue)
 
     def decide(self, now_ns: int, draining: bool) -> Decision:
         self._budget, self.blocked = self._limits.max_num_tokens, None
@@ -63,62 +62,66 @@ class GenerationPolicy:
             return Wait("slow_reader")
         for request in step:
             self._add_drafts(self.running[request])
-        tokens = sum(
-            scheduled.tokens for request in step if (scheduled := self.running[request].scheduled)
-        )
+        tokens = sum(request.payload.scheduled.tokens for request in step)
         return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
 
     def decide_early(self, now_ns: int) -> None:
         """A step depends on the tokens of the one before it."""
 
     def take(self, dispatch: Dispatch) -> None:
-        self._in_step.update(dispatch.requests)
+        for request in dispatch.requests:
+            self.running[request].status = GenerationStatus.IN_STEP
 
     def observe(self, batch: BatchRecord) -> None:
         """Fixed limits learn nothing."""
 
     def commit(self, request: Request, parents: Sequence[int] | None, accepted: int = 0) -> None:
         """The request's part of the step has run, and so many of its drafts were right."""
-        self._in_step.discard(request)
         if (generation := self.running.get(request)) is None:
             self.add(request)  # The step was planned by a policy that a crash has replaced.
         else:
-            assert generation.scheduled is not None
-            self.cache.commit(
-                generation.scheduled.allocation, generation.scheduled.stop + accepted, parents
-            )
+            generation.status, scheduled = GenerationStatus.RUNNING, generation.scheduled
+            assert scheduled is not None
+            self.cache.commit(scheduled.allocation, scheduled.stop + accepted, parents)
 
     def release(self, request: Request) -> None:
         """The request has ended, and is in no step."""
-        self._in_step.discard(request)
+        if (generation := self.running.get(request)) is not None:
+            generation.status = GenerationStatus.RUNNING
         self._remove(request)
 
     def pause(self, request: Request, paused: bool) -> None:
         generation: GenerationEntry = request.payload
         generation.paused = paused
-        resting: WaitReason | None = None if request in self.running else "preempted"
-        self._hold(request, "slow_reader" if paused else resting)
+        preempted = generation.status is GenerationStatus.PREEMPTED
+        self._hold(request, "slow_reader" if paused else "preempted" if preempted else None)
 
     def forget_cache(self) -> None:
         """The contents of every block are lost, and the step that is running will fail."""
-        while self._in_step:
-            del self.running[self._in_step.pop()]
-        for request in list(self.running):
+        for request in self._between_steps():
             self._preempt(request)
+        self.running.clear()
         self.cache = KVCacheManager(self._limits)
+
+    def _between_steps(self) -> list[Request]:
+        running = self.running.items()
+        return [request for request, entry in running if entry.status is GenerationStatus.RUNNING]
 
     def _add(self, request: Request) -> None:
         generation: GenerationEntry = request.payload
         generation.allocation = generation.scheduled = None
         if generation.progress.steps:
+            generation.status = GenerationStatus.PREEMPTED
             insort(self.preempted, request, key=_rank)
         else:
+            generation.status = GenerationStatus.WAITING
             self.queue.add(request)
 
     def _remove(self, request: Request) -> bool:
-        if request in self._in_step:
-            return False  # The model is writing to its blocks, so they come back after the step.
-        if (generation := self.running.pop(request, None)) is not None:
+        if (generation := self.running.get(request)) is not None:
+            if generation.status is GenerationStatus.IN_STEP:
+                return False  # The model is writing to its blocks. They come back after the step.
+            del self.running[request]
             assert generation.allocation is not None
             self.cache.close(generation.allocation)
             generation.allocation = generation.scheduled = None
@@ -167,7 +170,7 @@ class GenerationPolicy:
                 return "kv_blocks"
         self._remove(request)
         generation.allocation, generation.level = allocation, level
-        self.running[request] = generation
+        generation.status, self.running[request] = GenerationStatus.RUNNING, generation
         if not (generation.progress.steps or allocation.arriving):
             generation.progress.cached_tokens = (
                 allocation.computed + allocation.encoded * state.source_length
@@ -181,7 +184,7 @@ class GenerationPolicy:
         return False
 
     def _plan(self, request: Request, ahead: deque[Request]) -> bool:
-        """Give a running request its work for this step. Says whether it got any."""
+        """Give a running request its tokens for this step. Says whether it got any."""
         generation = self.running[request]
         state, allocation = generation.state, generation.allocation
         assert allocation is not None
@@ -209,12 +212,8 @@ class GenerationPolicy:
     def _add_drafts(self, generation: GenerationEntry) -> None:
         """Drafts get only the tokens and blocks that are left over, so they hold no one up."""
         drafting, scheduled = generation.state.drafting, generation.scheduled
-        if (
-            drafting is None
-            or (tree := drafting.tree) is None
-            or scheduled is None
-            or not scheduled.samples
-        ):
+        assert scheduled is not None
+        if drafting is None or (tree := drafting.tree) is None or not scheduled.decodes:
             return
         limit = depth_limit(generation.state, self._limits)
         wanted = drafting.chosen[: min(max(self._budget, 0), MAX_CHECKED)]
@@ -230,6 +229,7 @@ class GenerationPolicy:
     def _preempt(self, request: Request) -> None:
         generation = self.running[request]
         self._remove(request)
+        generation.status = GenerationStatus.PREEMPTED
         insort(self.preempted, request, key=_rank)
         generation.progress.preemptions += 1
         self.preemptions += 1
@@ -237,8 +237,8 @@ class GenerationPolicy:
 
     def _hold(self, request: Request, reason: WaitReason | None) -> None:
         generation: GenerationEntry = request.payload
-        if generation.held != reason:
-            generation.held = reason
+        if generation.wait_reason != reason:
+            generation.wait_reason = reason
             self.holds.append((request, reason))
 
 

@@ -166,7 +166,7 @@ class SampleRequest(Struct, frozen=True, gc=False):
     allowed: NDArray[np.bool_] | None
     uniform: float | None  # From the request's own generator. None takes the likeliest token.
     candidates: int  # For a beam, how many of the best tokens to return. Otherwise 0.
-    guess: DraftToken | None = None
+    draft_token: DraftToken | None = None
 
 
 class SampleResult(Struct, frozen=True, gc=False):

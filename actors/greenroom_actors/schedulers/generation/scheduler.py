@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
-from msgspec.structs import asdict
-
 from greenroom_actors.batcher.actor import Batcher
 from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.core.errors import Error, Unavailable, WrongLoop
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord, Progress, WaitReason
 from greenroom_actors.core.request import InputSpec, Options, Request, Step
-from greenroom_actors.core.response import Response, respond
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.actor import Instance
@@ -21,20 +18,15 @@ from greenroom_actors.instance.rate_limiter import Limiter
 from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_actors.schedulers.dynamic.scheduler import batching_of
+from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.output.results import Beam, Completion, Usage
+from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.policy import GenerationPolicy
 from greenroom_actors.schedulers.generation.processor import GenerationInput, GenerationValidator
 from greenroom_actors.schedulers.generation.state import GenerationState
 from greenroom_actors.schedulers.generation.step import GenerationEntry, StepOutput
 from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
 from greenroom_runtime.clock import to_ns
-
-COMPLETION = "completion"
-"""The output that every response has."""
-
-HANDOVER = "handover"
-"""The other output of a request that only prefills."""
 
 
 class GenerationDefinition(ModelDefinition, frozen=True):
@@ -166,7 +158,9 @@ class GenerationScheduler(Scheduler):
 
     def warmup_jobs(self) -> Iterator[Job]:
         """One step, planned apart so that it leaves nothing in the cache's books."""
-        generation = GenerationEntry(self._validator.warmup_state(), Progress(0, 0), streams=False)
+        generation = GenerationEntry(
+            0, self._validator.warmup_state(), Progress(0, 0), streams=False
+        )
         policy = GenerationPolicy(self.limits)
         policy.add(request := self._warmup_request(generation, InputSpec()))
         policy.decide(0, draining=False)
@@ -199,70 +193,51 @@ class GenerationScheduler(Scheduler):
     def _enqueue(self, request: Request, state: GenerationState) -> None:
         progress = Progress(request.number, len(state.prompt) + state.source_length)
         request.progress = progress
-        request.payload = generation = GenerationEntry(
-            state, progress, isinstance(request.reply, Stream)
-        )
+        streams = isinstance(request.reply, Stream)
+        request.payload = generation = GenerationEntry(request.id, state, progress, streams)
         if state.arrival is not None:  # Its first token need not wait for a step.
             progress.cached_tokens, progress.new_tokens = state.arrival.cached_tokens, 1
             # But a stream that has begun can no longer time out in the queue.
-            begins = generation.streams and request.deadline_ns is None
-            if (begins or state.outputs) and (delta := state.delta()) is not None:
-                self._tell(request, _response(request, generation, delta), last=bool(state.outputs))
+            begins = streams and request.deadline_ns is None
+            if (begins or state.finished) and (delta := generation.delta()) is not None:
+                self._tell(request, delta, last=state.finished)
         if request.reply is not None:
             self._batcher.enqueue(request)
 
     def _advance(
-        self, request: Request, generation: GenerationEntry, advance: StepOutput, step: BatchRecord
+        self, request: Request, generation: GenerationEntry, output: StepOutput, step: BatchRecord
     ) -> None:
-        state, progress, totals = (
-            generation.state,
-            generation.progress,
-            self.endpoint.counters.generation,
-        )
+        state, progress = generation.state, generation.progress
+        totals = self.endpoint.counters.generation
         if not progress.steps:
             progress.first_step = request.first_batch = step
             if state.arrival is None:
                 totals["prompt_tokens"] += progress.prompt_tokens
                 totals["cached_tokens"] += progress.cached_tokens
         progress.steps += 1
-        new_tokens = state.num_tokens - len(state.prompt)
+        new_tokens = state.num_output_tokens
         totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
         progress.new_tokens = new_tokens
         if generation.scheduled is not None and (drafts := generation.scheduled.drafts):
             totals["draft_steps"] += 1
             totals["draft_tokens"] += drafts
-            totals["accepted_tokens"] += advance.accepted
-        self.policy.commit(request, advance.parents, advance.accepted)
-        if advance.delta is None:
+            totals["accepted_tokens"] += output.accepted
+        self.policy.commit(request, output.parents, output.accepted)
+        if output.delta is None:
             return
-        response = _response(request, generation, advance.delta)
-        if advance.handover is not None:
-            response[HANDOVER] = advance.handover
-        self._tell(request, response, last=bool(state.outputs))
+        self._tell(request, output.delta, last=state.finished)
         if isinstance(stream := request.reply, Stream) and stream.behind:
             self.policy.pause(request, True)
             stream.on_room = partial(self._resume, request)
 
-    def _tell(self, request: Request, response: Response, *, last: bool) -> None:
+    def _tell(self, request: Request, delta: Completion | Handover, *, last: bool) -> None:
         if last:
-            self.endpoint.finish([request], [response], clean=True)
+            self.endpoint.finish([request], [delta], clean=True)
         elif isinstance(stream := request.reply, Stream):
             stream.produced += 1
-            self.endpoint.emit(request, response)
+            self.endpoint.emit(request, delta)
 
     def _resume(self, request: Request) -> None:
         if request.reply is not None:
             self.policy.pause(request, False)
             self._batcher.wake()
-
-
-def _response(request: Request, generation: GenerationEntry, delta: Beam) -> Response:
-    progress, usage = generation.progress, None
-    if beams := tuple(output.result() for output in generation.state.outputs):
-        usage = Usage(
-            prompt_tokens=progress.prompt_tokens,
-            completion_tokens=progress.new_tokens,
-            cached_tokens=progress.cached_tokens,
-        )
-    completion = Completion(**asdict(delta), id=request.id, usage=usage, beams=beams)
-    return respond(request, {COMPLETION: completion})

@@ -14,11 +14,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest, ModelError
+from greenroom_actors.core.request import RequestId
 from greenroom_actors.schedulers.generation.handover.format import FirstToken, Header, Prefilled
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.output.detokenizer import TokenPhrases
 from greenroom_actors.schedulers.generation.output.hypothesis import BeamSearch, Hypothesis
-from greenroom_actors.schedulers.generation.output.results import Beam
+from greenroom_actors.schedulers.generation.output.results import (
+    Beam,
+    Completion,
+    OutputParser,
+    Usage,
+)
 from greenroom_actors.schedulers.generation.sampling import (
     Bias,
     SampleRequest,
@@ -47,16 +53,25 @@ class GenerationState:
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
+    parser: OutputParser | None = None
     drafting: DraftState | None = None
     departure: Header | None = None  # It is only prefilled here.
     arrival: Prefilled | None = None  # It was prefilled elsewhere.
     outputs: list[Hypothesis] = field(default_factory=list)  # Set at the end, best first.
-    _told_tokens: int = 0
-    _told_characters: int = 0
+    _sent_tokens: int = 0
+    _sent_characters: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.outputs)
 
     @property
     def width(self) -> int:
         return len(self.beams)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len((self.beams or self.outputs)[0].tokens)
 
     @property
     def num_tokens(self) -> int:
@@ -75,7 +90,7 @@ class GenerationState:
             self.keys.extend(self.tokens(0, len(self.keys) * size, columns * size))
         return columns
 
-    def draws(self) -> list[SampleRequest]:
+    def sample_requests(self) -> list[SampleRequest]:
         """One for each beam. Called once for each new token, so a seed always gives one output."""
         step = len(self.beams[0].tokens)
         candidates = self.search.candidates(step) if self.search else 0
@@ -93,22 +108,22 @@ class GenerationState:
             for beam in self.beams
         ]
 
-    def advance(self, drawn: Sequence[SampleResult]) -> list[int] | None:
-        """Take the sampler's answer to `draws`. A beam search returns each new beam's parent."""
-        if any(row.broken for row in drawn):
+    def advance(self, results: Sequence[SampleResult]) -> list[int] | None:
+        """Take the sampler's results. A beam search returns each new beam's parent."""
+        if any(row.broken for row in results):
             raise ModelError(
                 "The model gave this request logits that are not numbers. If its dtype is float16, "
                 "try bfloat16 or float32."
             )
         if self.departure is not None:
-            first = FirstToken(drawn[0].tokens, drawn[0].logprobs, drawn[0].top)
+            first = FirstToken(results[0].tokens, results[0].logprobs, results[0].top)
             self.departure = replace(self.departure, first=first)
         if self.search is not None:
-            self.beams, parents = self.search.advance(self.beams, drawn)
+            self.beams, parents = self.search.advance(self.beams, results)
             if not self.beams:
                 self.outputs = self.search.finished or self._dead_end()
             return parents
-        (beam,), (row,) = self.beams, drawn
+        (beam,), (row,) = self.beams, results
         if not row.tokens:
             self._dead_end()
         beam.add(row.tokens[0], row.logprobs[0] if row.logprobs else None, row.top)
@@ -116,14 +131,25 @@ class GenerationState:
             self.beams, self.outputs = [], [beam]
         return None
 
-    def delta(self) -> Beam | None:
-        """What a stream has not been told. Beams can be overtaken, so they tell only at the end."""
-        if self.search is not None and not self.outputs:
+    def delta(self, request_id: RequestId, cached_tokens: int) -> Completion | None:
+        """What the caller has not been sent. Beams can be overtaken, so they wait for the end."""
+        best = (self.beams or self.outputs)[0]
+        first = self._sent_tokens
+        if not self.finished and (self.search is not None or first == len(best.tokens)):
             return None
-        delta = (self.beams or self.outputs)[0].result(self._told_tokens, self._told_characters)
-        self._told_tokens += len(delta.token_ids)
-        self._told_characters += len(delta.text)
-        return delta
+        usage = None
+        if self.finished:
+            usage = Usage(
+                prompt_tokens=len(self.prompt) + self.source_length,
+                completion_tokens=len(best.tokens),
+                cached_tokens=cached_tokens,
+            )
+        beams = tuple(Beam(**output.fields()) for output in self.outputs)
+        new = best.fields(first, self._sent_characters)
+        delta = Completion(**new, id=request_id, usage=usage, beams=beams)
+        self._sent_tokens += len(delta.token_ids)
+        self._sent_characters += len(delta.text)
+        return delta if self.parser is None else self.parser.parse(delta)
 
     def _banned(self, output: list[int]) -> list[int]:
         banned = []

@@ -65,14 +65,14 @@ class _Recorder(Proposer[_Recording]):
     def reach(self, options: _Recording) -> int:
         return 1
 
-    def propose(self, turns: Sequence[DraftRequest[_Recording]]) -> Sequence[None]:
-        for turn in turns:
-            assert turn.hidden is not None
-            last = turn.hidden.to("cpu", torch.bfloat16, copy=True)
-            features = torch.cat(list(turn.inner), 1).to(last) if turn.inner else last
-            following = turn.state.tokens(0, turn.start + 1, turn.stop + 1)
-            turn.options.rows.update(enumerate(zip(features, last, following), turn.start))
-        return [None] * len(turns)
+    def propose(self, requests: Sequence[DraftRequest[_Recording]]) -> Sequence[None]:
+        for request in requests:
+            assert request.hidden is not None
+            last = request.hidden.to("cpu", torch.bfloat16, copy=True)
+            features = torch.cat(list(request.inner), 1).to(last) if request.inner else last
+            following = request.state.tokens(0, request.start + 1, request.stop + 1)
+            request.options.rows.update(enumerate(zip(features, last, following), request.start))
+        return [None] * len(requests)
 
 
 @dataclass(frozen=True, kw_only=True)

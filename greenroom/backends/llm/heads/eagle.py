@@ -35,26 +35,28 @@ class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
         self.embed = self.heads.embed_tokens or target.embed
         self.output = self.heads.lm_head or target.head
 
-    def propose(self, turns: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree | None]:
+    def propose(self, requests: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree | None]:
         """States wait to be read until a tree is wanted, so a step with no drafts costs little."""
         idle = []
-        for turn in turns:
-            features = torch.cat(list(turn.inner), 1) if turn.inner else turn.hidden
-            turn.scratch.setdefault("unread", []).append(features)
-            start = turn.scratch.setdefault("start", turn.start)
-            if not turn.depth and turn.stop - start >= _MOST_UNREAD:
-                idle.append(turn)
+        for request in requests:
+            features = torch.cat(list(request.inner), 1) if request.inner else request.hidden
+            request.scratch.setdefault("unread", []).append(features)
+            start = request.scratch.setdefault("start", request.start)
+            if not request.depth and request.stop - start >= _MOST_UNREAD:
+                idle.append(request)
         if idle:
             self._catch_up(idle)
-        return super().propose(turns)
+        return super().propose(requests)
 
-    def draft(self, turns: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree]:
-        last, pasts = self._catch_up(turns)
-        shapes = [_shape(turn.options, turn.depth) for turn in turns]
-        draft = _Draft(self, turns, pasts, max(shape.top_k for shape in shapes))
-        return grow(turns, shapes, draft.start(*last), draft.extend)
+    def draft(self, requests: Sequence[DraftRequest[Eagle]]) -> Sequence[Tree]:
+        last, pasts = self._catch_up(requests)
+        shapes = [_shape(request.options, request.depth) for request in requests]
+        draft = _Draft(self, requests, pasts, max(shape.top_k for shape in shapes))
+        return grow(requests, shapes, draft.start(*last), draft.extend)
 
-    def _catch_up(self, turns: Sequence[DraftRequest[Eagle]]) -> tuple[list[Tensor], list[Tensor]]:
+    def _catch_up(
+        self, requests: Sequence[DraftRequest[Eagle]]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Keeps the key and value of every unread position. Only the last needs the whole layer.
 
         Returns the last positions' inputs, residuals and rotations, and what each draft sees.
@@ -64,17 +66,19 @@ class EagleProposer(HeadsProposer[Eagle, EagleHeads]):
         tokens: list[int] = []
         places: list[int] = []
         spans = []
-        for turn in turns:
-            start = turn.scratch.pop("start")
-            features += turn.scratch.pop("unread")
-            tokens += turn.state.tokens(0, start + 1, turn.stop + 1)
+        for request in requests:
+            start = request.scratch.pop("start")
+            features += request.scratch.pop("unread")
+            tokens += request.state.tokens(0, start + 1, request.stop + 1)
             spans.append(slice(len(places), len(tokens)))
-            places += range(start, turn.stop)
+            places += range(start, request.stop)
         token_ids, positions = torch.tensor([tokens, places], device=device)
         inputs, residual = heads.mix(heads.first_state(torch.cat(features)), self.embed(token_ids))
         rotation = heads.midlayer.rotation(positions)
         pairs = torch.stack(heads.midlayer.keys_and_values(inputs, rotation), 1)
-        pasts = [self._memory.extend(turn, pairs[span]) for turn, span in zip(turns, spans)]
+        pasts = [
+            self._memory.extend(request, pairs[span]) for request, span in zip(requests, spans)
+        ]
         last = torch.tensor([span.stop - 1 for span in spans], device=device)
         return [part.index_select(0, last) for part in (inputs, residual, rotation)], pasts
 
@@ -85,14 +89,14 @@ class _Draft:
     def __init__(
         self,
         proposer: EagleProposer,
-        turns: Sequence[DraftRequest[Eagle]],
+        requests: Sequence[DraftRequest[Eagle]],
         pasts: list[Tensor],
         top_k: int,
     ) -> None:
-        self._proposer, self._turns, self._top_k = proposer, turns, top_k
+        self._proposer, self._turns, self._top_k = proposer, requests, top_k
         self._heads, self._layer = proposer.heads, proposer.heads.midlayer
         self._pairs = pasts  # For each tree: the text's keys and values, then those of its nodes.
-        self._positions = [turn.stop for turn in turns]  # Those of the next level.
+        self._positions = [request.stop for request in requests]  # Those of the next level.
         self._text_lengths = [len(past) for past in pasts]
         self._paths: list[list[int]] = [[] for _ in pasts]  # For each row, its nodes' places.
 
@@ -126,11 +130,11 @@ class _Draft:
         return self._finish(residual, attended, [self._turns[node.owner] for node in nodes])
 
     def _finish(
-        self, residual: Tensor, attended: list[Tensor], turns: Sequence[DraftRequest[Eagle]]
+        self, residual: Tensor, attended: list[Tensor], requests: Sequence[DraftRequest[Eagle]]
     ) -> Best:
         self._states: Tensor = self._layer.finish(residual, torch.cat(attended))
         logits = self._proposer.output(self._heads.norm(self._states))
-        return self._proposer.best(logits, self._top_k, turns)
+        return self._proposer.best(logits, self._top_k, requests)
 
 
 def _attend(queries: Tensor, pairs: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -59,10 +59,12 @@ class EagleLayer(nn.Module):
 
     def queries(self, inputs: Tensor, rotation: Tensor) -> Tensor:
         """[..., tokens, heads, head size], as are keys and values."""
-        return self._turn(self._heads("q_proj", inputs), rotation)
+        return self._draft_request(self._heads("q_proj", inputs), rotation)
 
     def keys_and_values(self, inputs: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-        return self._turn(self._heads("k_proj", inputs), rotation), self._heads("v_proj", inputs)
+        return self._draft_request(self._heads("k_proj", inputs), rotation), self._heads(
+            "v_proj", inputs
+        )
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
         mlp = self.mlp
@@ -75,6 +77,6 @@ class EagleLayer(nn.Module):
         projected: Tensor = self.self_attn[projection](inputs)
         return projected.view(*projected.shape[:-1], -1, self._head_size)
 
-    def _turn(self, x: Tensor, rotation: Tensor) -> Tensor:
+    def _draft_request(self, x: Tensor, rotation: Tensor) -> Tensor:
         cosines, sines = rotation.to(x.dtype).unbind(1)
         return torch.addcmul(x * cosines, x.roll(self._head_size // 2, -1), sines)

@@ -21,17 +21,17 @@ class EagleMemory:
         shape = target.num_slots, 2, heads.config.num_key_value_heads, heads.config.head_dim
         self._store = _zeros(shape, target.checkpoint.dtype, target.device)
 
-    def extend(self, turn: DraftRequest[Any], pairs: Tensor) -> Tensor:
+    def extend(self, request: DraftRequest[Any], pairs: Tensor) -> Tensor:
         """Keeps the latest [positions, key or value, heads, head size].
 
         Returns those that the turn's draft sees, if it wants one.
         """
-        if (slots := turn.slot_mapping()) is None:
-            own = torch.cat([turn.scratch.get("pairs", pairs[:0]), pairs])[-self._context :]
-            turn.scratch["pairs"] = own
+        if (slots := request.slot_mapping()) is None:
+            own = torch.cat([request.scratch.get("pairs", pairs[:0]), pairs])[-self._context :]
+            request.scratch["pairs"] = own
             return own
         self._store.index_copy_(0, slots[-len(pairs) :], pairs)
-        return self._store.index_select(0, slots[-self._context :]) if turn.depth else pairs[:0]
+        return self._store.index_select(0, slots[-self._context :]) if request.depth else pairs[:0]
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:

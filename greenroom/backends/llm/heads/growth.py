@@ -77,7 +77,7 @@ class BeamShape(Shape):
 
 
 def grow(
-    turns: Sequence[DraftRequest[Any]],
+    requests: Sequence[DraftRequest[Any]],
     shapes: Sequence[Shape],
     first: Best,
     extend: Callable[[list[Node]], Best],
@@ -96,18 +96,18 @@ def grow(
         for owner, level in levels.items():
             grown[owner] += level
             if depth < shapes[owner].depth:
-                extended += _worth_extending(shapes[owner].growing(level), turns[owner])
+                extended += _worth_extending(shapes[owner].growing(level), requests[owner])
         if not extended:
             return [_as_tree(shape.kept(nodes)) for shape, nodes in zip(shapes, grown)]
         best, depth = extend(extended), depth + 1
 
 
-def _worth_extending(nodes: list[Node], turn: DraftRequest[Any]) -> list[Node]:
-    if not turn.options.adaptive:
+def _worth_extending(nodes: list[Node], request: DraftRequest[Any]) -> list[Node]:
+    if not request.options.adaptive:
         return nodes
     if max(map(_LIKELIHOOD, nodes), default=0) < _WORTH_A_LEVEL:
         return []
-    return [node for node in nodes if node.likelihood >= turn.least_chance]
+    return [node for node in nodes if node.likelihood >= request.least_chance]
 
 
 def _as_tree(nodes: list[Node]) -> Tree:

@@ -25,12 +25,14 @@ class MedusaProposer(HeadsProposer[Medusa, MedusaHeads]):
     def reach(self, options: Medusa) -> int:
         return len(_tree(options, self._head_count).top_ks)
 
-    def draft(self, turns: Sequence[DraftRequest[Medusa]]) -> Sequence[Tree]:
-        trees = [_tree(turn.options, min(turn.depth, self._head_count)) for turn in turns]
-        states = last_states(turns)
+    def draft(self, requests: Sequence[DraftRequest[Medusa]]) -> Sequence[Tree]:
+        trees = [
+            _tree(request.options, min(request.depth, self._head_count)) for request in requests
+        ]
+        states = last_states(requests)
         top_k = max(max(tree.top_ks) for tree in trees)
         depth = max(len(tree.top_ks) for tree in trees)
-        best = [self.best(stack(states), top_k, turns) for stack in self.heads.stacks[:depth]]
+        best = [self.best(stack(states), top_k, requests) for stack in self.heads.stacks[:depth]]
         drafts = []
         for row, tree in enumerate(trees):
             candidates = [

@@ -65,10 +65,10 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
             linear: Any = heads.get_submodule(name)
             heads.set_submodule(name, _Quick(target.linear(linear.weight.data, linear.bias)))
 
-    def propose(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
-        wanted = [turn for turn in turns if turn.depth]
+    def propose(self, requests: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
+        wanted = [request for request in requests if request.depth]
         trees = iter(self.draft(wanted) if wanted else ())
-        return [next(trees) if turn.depth else None for turn in turns]
+        return [next(trees) if request.depth else None for request in requests]
 
     def inspect(self, heads: Network) -> None:
         """Notes what `problem` and `reach` need to know of the heads."""
@@ -77,7 +77,7 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
         """Why these heads cannot give this tree."""
         raise NotImplementedError
 
-    def draft(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree]:
+    def draft(self, requests: Sequence[DraftRequest[Options]]) -> Sequence[Tree]:
         """For turns that each want a tree."""
         raise NotImplementedError
 
@@ -86,9 +86,11 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
             return None
         return f"the tree takes the best {top_k} tokens, but the heads have only {self._logits}"
 
-    def best(self, logits: Tensor, count: int, turns: Sequence[DraftRequest[Options]]) -> Best:
+    def best(self, logits: Tensor, count: int, requests: Sequence[DraftRequest[Options]]) -> Best:
         """`turns` has each row's, since a colder request takes the likeliest token more often."""
-        heats = [[max(turn.state.sampling.temperature, GREEDY_TEMPERATURE)] for turn in turns]
+        heats = [
+            [max(request.state.sampling.temperature, GREEDY_TEMPERATURE)] for request in requests
+        ]
         chances, indices = (
             (logits / torch.tensor(heats, device=logits.device)).softmax(1).topk(count)
         )
@@ -120,6 +122,6 @@ def target_shape(checkpoint: Checkpoint) -> TargetShape:
     )
 
 
-def last_states(turns: Sequence[DraftRequest[Any]]) -> Tensor:
+def last_states(requests: Sequence[DraftRequest[Any]]) -> Tensor:
     """[turns, hidden], for a proposer that reads the last state alone."""
-    return torch.cat([turn.hidden for turn in turns if turn.hidden is not None])
+    return torch.cat([request.hidden for request in requests if request.hidden is not None])

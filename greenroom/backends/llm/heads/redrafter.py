@@ -22,10 +22,10 @@ class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):
     def reach(self, options: ReDrafter) -> int:
         return options.beam_length
 
-    def draft(self, turns: Sequence[DraftRequest[ReDrafter]]) -> Sequence[Tree]:
-        shapes = [_shape(turn.options, turn.depth) for turn in turns]
+    def draft(self, requests: Sequence[DraftRequest[ReDrafter]]) -> Sequence[Tree]:
+        shapes = [_shape(request.options, request.depth) for request in requests]
         top_k = max(shape.top_k for shape in shapes)
-        contexts = last_states(turns)
+        contexts = last_states(requests)
         states = torch.zeros_like(contexts)
 
         def extend(nodes: list[Node]) -> Best:
@@ -34,13 +34,13 @@ class ReDrafterProposer(HeadsProposer[ReDrafter, ReDrafterHeads]):
             owners, sources, tokens = torch.tensor(fields, device=states.device).T
             embedded = self.target.embed(tokens)
             states, logits = self.heads(contexts[owners], states[sources], embedded)
-            return self.best(logits, top_k, [turns[node.owner] for node in nodes])
+            return self.best(logits, top_k, [requests[node.owner] for node in nodes])
 
         roots = [
-            Node(owner, turn.state.tokens(0, turn.stop, turn.stop + 1)[0], source=owner)
-            for owner, turn in enumerate(turns)
+            Node(owner, request.state.tokens(0, request.stop, request.stop + 1)[0], source=owner)
+            for owner, request in enumerate(requests)
         ]
-        return grow(turns, shapes, extend(roots), extend)
+        return grow(requests, shapes, extend(roots), extend)
 
 
 def _shape(options: ReDrafter, depth: int) -> BeamShape:

@@ -60,8 +60,7 @@ class Follower(LanguageModel):
         with torch.inference_mode():
             placed = [a.to(self._device) if isinstance(a, Tensor) else a for a in arguments]
             if method == "logits":
-                named = arguments[0].named(packed_mask=network.attention.reads_packed_mask)
-                placed.append(self._place(named))
+                placed.append(self.prepare(arguments[0]))
             getattr(network, method)(*placed, **options)
 
     def _make_network(self, instance: InstanceInfo) -> RankNetwork:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.parallel.followers import Followers
 from greenroom.backends.llm.parallel.network import Links, RankNetwork
+from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.core.errors import InstanceLost
 from greenroom_actors.schedulers.generation.buffers import StepBuffers
 from greenroom_actors.schedulers.generation.handover.payload import KVPayload
@@ -100,7 +101,7 @@ class LeaderNetwork(RankNetwork):
         super().__init__(checkpoint, limits, device, backend, crew.links)
         self._calling = crew.calling
 
-    def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+    def logits(self, buffers: StepBuffers, tensors: StepTensors) -> Tensor:
         with self._calling("logits", buffers):
             return super().logits(buffers, tensors)
 

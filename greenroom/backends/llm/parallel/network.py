@@ -1,6 +1,6 @@
 """One rank's part of a model. All ranks make the same calls, and the first gets the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from greenroom.backends.llm.parallel.layout import Layout
 from greenroom.backends.llm.parallel.sharding import ANATOMIES, cut
 from greenroom.backends.llm.parallel.stage import Stage
 from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.schedulers.generation.buffers import StepBuffers
 from greenroom_actors.schedulers.generation.handover.payload import PromptSlots
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -106,7 +107,7 @@ class RankNetwork(Network):
             stage = Stage(self._stack, self._layout, links.world, work_in)
             setattr(model.get_decoder(), anatomy.layers, nn.ModuleList([stage]))
 
-    def logits(self, buffers: StepBuffers, tensors: Mapping[str, Tensor]) -> Tensor:
+    def logits(self, buffers: StepBuffers, tensors: StepTensors) -> Tensor:
         self._taps.clear()
         logits = self._links.join_logits(super().logits(buffers, tensors))
         self._collect_taps(len(buffers.token_ids))

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from greenroom.api.llm.drafts import DraftModel
 from greenroom.backends.hf.checkpoint import Checkpoint, read_checkpoint
-from greenroom.backends.llm.runner import Network, on_host
+from greenroom.backends.llm.runner import Network
 from greenroom.backends.llm.sampler import draw_drafts
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
+from greenroom.backends.llm.tensors import copy_to, step_tensors
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.buffers import build_buffers
 from greenroom_actors.schedulers.generation.kv_cache.manager import BlockAllocation, KVCacheManager
@@ -70,81 +71,86 @@ class DraftModelProposer(Proposer[DraftModel]):
         self._device = target.device
         self._network = Network(self._checkpoint, self._limits, target.device, target.backend)
         self._cache = KVCacheManager(self._limits)
-        self._seats: dict[GenerationState, _DraftSequence] = {}
+        self._sequences: dict[GenerationState, _DraftSequence] = {}
 
     def reach(self, options: DraftModel) -> int:
         return options.num_draft_tokens
 
-    def unread(self, turn: DraftRequest[DraftModel]) -> int:
+    def unread(self, request: DraftRequest[DraftModel]) -> int:
         # A prefix that the target found in its cache is shared, so reading it once serves many.
         # A prompt that was handed over is not.
-        shared: int = turn.scratch.setdefault(
-            "shared", 0 if turn.state.keys is None else turn.start
+        shared: int = request.scratch.setdefault(
+            "shared", 0 if request.state.keys is None else request.start
         )
-        if (seat := self._seats.get(turn.state)) is None:
-            return turn.stop - shared + turn.state.source_length
-        return max(turn.start - seat.allocation.computed, 0)
+        if (sequence := self._sequences.get(request.state)) is None:
+            return request.stop - shared + request.state.source_length
+        return max(request.start - sequence.allocation.computed, 0)
 
-    def propose(self, turns: Sequence[DraftRequest[DraftModel]]) -> list[Tree | None]:
+    def propose(self, requests: Sequence[DraftRequest[DraftModel]]) -> list[Tree | None]:
         # A request that only missed a step finds its blocks again, as a cached prefix.
-        for state in self._seats.keys() - {turn.state for turn in turns}:
-            self._cache.close(self._seats.pop(state).allocation)
+        for state in self._sequences.keys() - {request.state for request in requests}:
+            self._cache.close(self._sequences.pop(state).allocation)
         ends = {
-            seat: end
-            for turn in turns
-            if turn.state.num_tokens
-            < (end := min(turn.state.num_tokens + turn.depth, self._limits.max_seq_len))
-            and (seat := self._sit(turn.state))
+            sequence: end
+            for request in requests
+            if request.state.num_tokens
+            < (end := min(request.state.num_tokens + request.depth, self._limits.max_seq_len))
+            and (sequence := self._catch_up(request.state))
         }
         drafting = list(ends)
         while drafting := [
-            seat for seat in self._step(drafting) if seat.allocation.state.num_tokens < ends[seat]
+            sequence
+            for sequence in self._step(drafting)
+            if sequence.allocation.state.num_tokens < ends[sequence]
         ]:
             pass
-        return [_tree(seat) if (seat := self._seats.get(t.state)) in ends else None for t in turns]
+        return [
+            _tree(sequence) if (sequence := self._sequences.get(t.state)) in ends else None
+            for t in requests
+        ]
 
-    def _sit(self, state: GenerationState) -> _DraftSequence | None:
+    def _catch_up(self, state: GenerationState) -> _DraftSequence | None:
         """Bring the copy up to date, and keep what was computed of the drafts that proved right."""
-        if (seat := self._seats.get(state)) is None:
+        if (sequence := self._sequences.get(state)) is None:
             beam = copy(state.beams[0])
             beam.tokens = beam.tokens.copy()
             if (allocation := self._cache.open(dataclasses.replace(state, beams=[beam]))) is None:
                 return None
-            seat = self._seats[state] = _DraftSequence(allocation, beam.tokens)
+            sequence = self._sequences[state] = _DraftSequence(allocation, beam.tokens)
         else:
-            allocation = seat.allocation
+            allocation = sequence.allocation
             valid, most = (
-                min(seat.certain, allocation.computed),
+                min(sequence.certain, allocation.computed),
                 min(allocation.computed, state.num_tokens - 1),
             )
             while valid < most and allocation.state.tokens(0, valid, valid + 1) == state.tokens(
                 0, valid, valid + 1
             ):
                 valid += 1
-            seat.output[:] = state.beams[0].tokens
+            sequence.output[:] = state.beams[0].tokens
             if allocation.encoded:
                 self._cache.commit(allocation, valid, None)
-        seat.certain, seat.logits = state.num_tokens, []
-        return seat
+        sequence.certain, sequence.logits = state.num_tokens, []
+        return sequence
 
-    def _step(self, seats: list[_DraftSequence]) -> list[_DraftSequence]:
+    def _step(self, sequences: list[_DraftSequence]) -> list[_DraftSequence]:
         """Run the draft model once. Returns the seats that have not run out of blocks."""
         budget, step, going_on = (
             self._limits.max_num_tokens,
             dict[_DraftSequence, ScheduledTokens](),
             [],
         )
-        for seat in seats:
-            allocation, known = seat.allocation, seat.allocation.state.num_tokens
+        for sequence in sequences:
+            allocation, known = sequence.allocation, sequence.allocation.state.num_tokens
             if granted := budget and self._cache.grow(
                 allocation, min(known - allocation.computed, budget), 1
             ):
                 stop = allocation.computed + granted
-                step[seat] = ScheduledTokens(
+                step[sequence] = ScheduledTokens(
                     allocation, allocation.computed, stop, 1, stop == known, not allocation.encoded
                 )
             if granted or not budget:
-                going_on.append(seat)
+                going_on.append(sequence)
             budget -= granted
         if not step:
             return []
@@ -153,29 +159,30 @@ class DraftModelProposer(Proposer[DraftModel]):
         buffers = build_buffers(
             all_scheduled, glm_positions=spec.glm_positions, cross=bool(spec.encoder)
         )
-        named = on_host(buffers.named(packed_mask=network.attention.reads_packed_mask))
-        logits = network.logits(
-            buffers, {n: tensor.to(self._device) for n, tensor in named.items()}
-        )
-        for seat, scheduled in step.items():
-            if scheduled.stop <= seat.certain:
+        packed_mask = network.attention.reads_packed_mask
+        tensors = step_tensors(buffers, copy_to(self._device), packed_mask=packed_mask)
+        logits = network.logits(buffers, tensors)
+        for sequence, scheduled in step.items():
+            if scheduled.stop <= sequence.certain:
                 self._cache.commit(scheduled.allocation, scheduled.stop, None)
             else:  # No draft may be published, or move a window on.
                 scheduled.allocation.computed = scheduled.stop
-        sampled = [seat for seat, scheduled in step.items() if scheduled.samples]
-        for seat, (token, row) in zip(
+        sampled = [sequence for sequence, scheduled in step.items() if scheduled.samples]
+        for sequence, (token, row) in zip(
             sampled, draw_drafts(logits, [s.allocation.state for s in sampled])
         ):
-            seat.output.append(token)
-            seat.logits += [] if row is None else [row]
+            sequence.output.append(token)
+            sequence.logits += [] if row is None else [row]
         return going_on
 
 
-def _tree(seat: _DraftSequence | None) -> Tree | None:
-    assert seat is not None
-    tokens = seat.allocation.state.tokens(0, seat.certain, seat.allocation.state.num_tokens)
+def _tree(sequence: _DraftSequence | None) -> Tree | None:
+    assert sequence is not None
+    tokens = sequence.allocation.state.tokens(
+        0, sequence.certain, sequence.allocation.state.num_tokens
+    )
     # The logits are views of the draft model's own output.
-    logits = seat.logits if len(seat.logits) == len(tokens) else None
+    logits = sequence.logits if len(sequence.logits) == len(tokens) else None
     return Tree.chain(tokens, logits=logits) if tokens else None
 
 

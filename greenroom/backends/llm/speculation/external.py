@@ -18,9 +18,9 @@ class ExternalProposer(Proposer[Draft]):
     def reach(self, options: Draft) -> int:
         return len(options.tokens)
 
-    def propose(self, turns: Sequence[DraftRequest[Draft]]) -> list[Tree | None]:
+    def propose(self, requests: Sequence[DraftRequest[Draft]]) -> list[Tree | None]:
         """All the rest, whatever the depth: its logits and threshold apply even if it is cut."""
-        return [_rest(turn.options, turn.state.beams[0].tokens) for turn in turns]
+        return [_rest(request.options, request.state.beams[0].tokens) for request in requests]
 
 
 def first_drafting(draft: Draft, spec: ModelSpec) -> DraftState:

@@ -63,38 +63,38 @@ class LookaheadProposer(Proposer[Lookahead]):
     def reach(self, options: Lookahead) -> int:
         return options.ngram - 1 + max(options.window - 1, 0)
 
-    def propose(self, turns: Sequence[DraftRequest[Lookahead]]) -> list[Tree | None]:
-        return [_propose(turn) if turn.depth else None for turn in turns]
+    def propose(self, requests: Sequence[DraftRequest[Lookahead]]) -> list[Tree | None]:
+        return [_propose(request) if request.depth else None for request in requests]
 
 
-def _propose(turn: DraftRequest[Lookahead]) -> Tree | None:
-    options, state = turn.options, turn.state
-    if (pool := turn.scratch.get("pool")) is None:
-        pool = turn.scratch["pool"] = _Pool()
+def _propose(request: DraftRequest[Lookahead]) -> Tree | None:
+    options, state = request.options, request.state
+    if (pool := request.scratch.get("pool")) is None:
+        pool = request.scratch["pool"] = _Pool()
         if state.source is not None and state.source.ndim == 1:  # What an encoder read may recur.
             pool.text = "".join(map(chr, state.source.tolist()))
-    read = turn.scratch.get("read", 0)
+    read = request.scratch.get("read", 0)
     pool.text += "".join(map(chr, state.tokens(0, read, state.num_tokens)))
-    turn.scratch["read"] = state.num_tokens
-    pool.learn(turn.picks, options.ngram)
+    request.scratch["read"] = state.num_tokens
+    pool.learn(request.picks, options.ngram)
 
     nodes: dict[tuple[int, str], int] = {}
     chances: list[float] = []
-    found = pool.continuations(options.verification_set, min(options.ngram - 1, turn.depth))
+    found = pool.continuations(options.verification_set, min(options.ngram - 1, request.depth))
     for _, (rest, matched) in zip(range(options.verification_set), found):
         node, reached, fork = ROOT, 1.0, bool(nodes)
         for offset, token in enumerate(rest):
             if (known := nodes.get((node, token))) is None:
                 # Where it leaves an earlier n-gram, that one is the likelier.
                 chance = _CHANCES[min(matched + offset, _LONGEST)] * (0.3 if fork else 1)
-                if reached * chance < turn.least_chance:
+                if reached * chance < request.least_chance:
                     break
                 known, fork = nodes.setdefault((node, token), len(nodes)), False
                 chances.append(chance)
             node, reached = known, reached * chances[known]
     tokens, parents = [ord(token) for _, token in nodes], [parent for parent, _ in nodes]
-    if turn.scouts:
-        _add_window(pool, options.window, turn.depth, tokens, parents)
+    if request.scouts:
+        _add_window(pool, options.window, request.depth, tokens, parents)
     scouts = len(tokens) - len(nodes)
     return Tree(tokens, parents, chances=chances + [0] * scouts, scouts=scouts) if tokens else None
 

@@ -73,10 +73,10 @@ class Proposer(Generic[Options]):
         """The depth of the deepest tree that these options give."""
         raise NotImplementedError
 
-    def unread(self, turn: DraftRequest[Options]) -> int:
+    def unread(self, request: DraftRequest[Options]) -> int:
         """The tokens that it has to catch up on, at `level_cost`, before it can draft."""
         return 0
 
-    def propose(self, turns: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
+    def propose(self, requests: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
         """A tree for each turn. Called after every step, with each request in it that goes on."""
         raise NotImplementedError

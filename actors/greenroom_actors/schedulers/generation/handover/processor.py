@@ -116,8 +116,10 @@ class HandoverValidator(GenerationValidator):
         state.arrival = Prefilled(np.frombuffer(cache, np.uint8), header.cached_tokens)
         if state.drafting is not None:  # A first tree would start where the first token is.
             state.drafting.tree = None
-        (draw,) = state.draws()  # This moves its generator on, as it did on the other side.
-        state.advance([self._drawn(header.first, draw.candidates)])
+        (request,) = (
+            state.sample_requests()
+        )  # This moves its generator on, as it did on the other side.
+        state.advance([self._drawn(header.first, request.candidates)])
         return state
 
     def _model(self) -> dict[str, str]:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from copy import copy
 from operator import attrgetter, itemgetter
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct
 
 from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, TokenPhrases
-from greenroom_actors.schedulers.generation.output.results import Beam, FinishReason
+from greenroom_actors.schedulers.generation.output.results import FinishReason
 from greenroom_actors.schedulers.generation.sampling import SampleResult
 from greenroom_actors.schedulers.generation.spec import Grammar
 
@@ -65,19 +65,19 @@ class Hypothesis:
             unspoken = ending.stop_words.begun(tokens)
         self._transcribe(len(tokens) - unspoken)
 
-    def result(self, first_token: int = 0, first_character: int = 0) -> Beam:
-        """All that is certain, from these places on."""
+    def fields(self, first_token: int = 0, first_character: int = 0) -> dict[str, Any]:
+        """Those of a `Beam`: all that is certain from these places on, shared with nothing."""
         text = self.detokenizer.text
         end = len(text) if self.finish_reason else self.detokenizer.settled_length()
-        return Beam(
-            text=text[first_character:end],
-            token_ids=self.tokens[first_token:],
-            finish_reason=self.finish_reason,
-            logprobs=self.logprobs[first_token:] or None,
-            top_logprobs=self.top_logprobs[first_token:] or None,
-            cumulative_logprob=self.total if self.logprobs else None,
-            score=self.score if self.logprobs else None,
-        )
+        return {
+            "text": text[first_character:end],
+            "token_ids": self.tokens[first_token:],
+            "finish_reason": self.finish_reason,
+            "logprobs": self.logprobs[first_token:] or None,
+            "top_logprobs": [top.copy() for top in self.top_logprobs[first_token:]] or None,
+            "cumulative_logprob": self.total if self.logprobs else None,
+            "score": self.score if self.logprobs else None,
+        }
 
     def _transcribe(self, count: int) -> None:
         for token in self.tokens[self._transcribed : count]:
@@ -102,14 +102,14 @@ class BeamSearch:
         return self._candidates_per_beam * self._width(step)
 
     def advance(
-        self, beams: Sequence[Hypothesis], drawn: Sequence[SampleResult]
+        self, beams: Sequence[Hypothesis], results: Sequence[SampleResult]
     ) -> tuple[list[Hypothesis], list[int]]:
         """The beams that go on, which are none once the search is over, and each one's parent."""
         step = len(beams[0].tokens)
         width = self._width(step)
         options = [
             (beam.total + logprob, parent, token, logprob)
-            for parent, (beam, row) in enumerate(zip(beams, drawn))
+            for parent, (beam, row) in enumerate(zip(beams, results))
             for token, logprob in zip(row.tokens, row.logprobs or ())
         ]
         options.sort(key=itemgetter(0), reverse=True)
@@ -117,7 +117,7 @@ class BeamSearch:
         parents: list[int] = []
         for rank, (_, parent, token, logprob) in enumerate(options[: self.candidates(step)]):
             child = beams[parent].fork()
-            child.add(token, logprob, drawn[parent].top)
+            child.add(token, logprob, results[parent].top)
             if child.finish_reason is None:
                 children.append(child)
                 parents.append(parent)

@@ -1,6 +1,6 @@
 """What a caller of `generate` or `stream` gets back."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -43,3 +43,10 @@ class Completion(Beam, frozen=True, kw_only=True):
         """About how much it holds, for the limit on a stream's unread bytes."""
         alternatives = sum(map(len, self.top_logprobs or ()))
         return len(self.text) + 64 * (len(self.token_ids) + alternatives)
+
+
+class OutputParser(Protocol):
+    """Finds structure in one request's text, after the detokenizer, on the model's thread."""
+
+    def parse(self, delta: Completion) -> Completion:
+        """Called with each delta in turn. It may hold text back until the last."""

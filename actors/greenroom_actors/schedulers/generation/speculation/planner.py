@@ -67,23 +67,26 @@ class Planner:
     def depths(
         self,
         kind: type,
-        walks: Sequence[Verification],
+        verifications: Sequence[Verification],
         reaches: Sequence[int],
         unread: Sequence[int],
         *,
         free: bool,
     ) -> list[int]:
         depths = [
-            min(reach, depth_limit(walk.scheduled.state, self._limits)) * walk.scheduled.samples
-            for walk, reach in zip(walks, reaches)
+            min(reach, depth_limit(verified.scheduled.state, self._limits))
+            * verified.scheduled.decodes
+            for verified, reach in zip(verifications, reaches)
         ]
-        adapts = [i for i, w in enumerate(walks) if depths[i] and _drafting(w).options.adaptive]
+        adapts = [
+            i for i, w in enumerate(verifications) if depths[i] and _drafting(w).options.adaptive
+        ]
         if adapts and not free:
             best = self._depth[kind].depths(
                 self._load,
                 max(depths[i] for i in adapts),
                 [unread[i] for i in adapts],
-                [self._ahead(walks[i].scheduled.state) for i in adapts],
+                [self._ahead(verifications[i].scheduled.state) for i in adapts],
             )
             for index, depth in zip(adapts, best):
                 depths[index] = min(depths[index], depth)
@@ -92,7 +95,7 @@ class Planner:
     def take(
         self,
         kind: type,
-        walks: Sequence[Verification],
+        verifications: Sequence[Verification],
         depths: Sequence[int],
         trees: Sequence[Tree | None],
         seconds: float,
@@ -104,10 +107,10 @@ class Planner:
         adapted = catching_up = False
         # A request that a proposer has no room for says nothing of its cost, or of its worth.
         depths = [0 if tree is None else depth for depth, tree in zip(depths, trees, strict=True)]
-        for walk, depth, tree in zip(walks, depths, trees, strict=True):
-            if not walk.scheduled.samples:
+        for verified, depth, tree in zip(verifications, depths, trees, strict=True):
+            if not verified.scheduled.decodes:
                 continue  # Still in its prompt, so any tree that it came with must stay.
-            drafting = _drafting(walk)
+            drafting = _drafting(verified)
             catching_up |= depth > 0 and not drafting.drafted
             drafting.tree, drafting.drafted = tree, depth > 0
             if not drafting.options.adaptive:
@@ -138,5 +141,5 @@ class Planner:
         return min(max(self._usual_length - done, done), state.max_length - state.num_tokens)
 
 
-def _drafting(walk: Verification) -> DraftState:
-    return cast(DraftState, walk.scheduled.state.drafting)
+def _drafting(verified: Verification) -> DraftState:
+    return cast(DraftState, verified.scheduled.state.drafting)

@@ -1,7 +1,8 @@
-"""Accepts drafts: each request draws as it always would, and follows the child that it drew.
+"""Takes each request's next token, and goes on down its tree for as long as the drafts match.
 
-Every token is drawn from the target's logits by the request's own rules, so no tree can change the
-output. A tree only decides how many draws one step has the logits for.
+Every token is sampled from the target's logits by the request's own rules, so no tree can change
+the output. A tree only decides how many tokens one step has the logits for. Plain decoding is the
+case with no tree.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ Moves = list[NDArray[np.int64]]
 
 @dataclass(eq=False, slots=True)
 class Verification:
-    """One request's way down its tree."""
+    """One request's sampling in one step, and the drafts that it accepted."""
 
     scheduled: ScheduledTokens
     first_token: int  # Its first row among the step's tokens.
@@ -34,71 +35,82 @@ class Verification:
     parents: list[int] | None = None
     error: Error | None = None
 
-    def outcome(self) -> StepOutput | Error:
+    def output(self) -> StepOutput | Error:
         return self.error or StepOutput(self.parents, accepted=len(self.path))
 
 
-def verify_drafts(
+def advance_requests(
     step: Sequence[ScheduledTokens],
-    draws: list[SampleRequest],
+    sample_requests: list[SampleRequest],
     sample: Callable[[list[int], list[SampleRequest]], list[SampleResult]],
 ) -> list[Verification]:
-    """Advance each state. `draws` are those at the roots, and `sample` takes rows of the logits."""
-    walks, tokens, logits = [], 0, 0
+    """`sample` takes rows of the logits, and a request for each."""
+    verifications, tokens, logits = [], 0, 0
     for scheduled in step:
-        walks.append(Verification(scheduled, tokens, logits))
+        verifications.append(Verification(scheduled, tokens, logits))
         tokens += scheduled.tokens
         logits += scheduled.samples * scheduled.width + scheduled.drafts
-    walking = [walk for walk in walks if walk.scheduled.samples]
-    while walking:
+    active = [verified for verified in verifications if verified.scheduled.samples]
+    while active:
         rows: list[int] = []
-        for walk in walking:
-            if guess := _guess(walk.scheduled.state, walk.node):
-                draws[len(rows)] = replace(draws[len(rows)], guess=guess)
-            row = walk.first_logits + (walk.path[-1] if walk.path else 0)
-            rows += range(row, row + walk.scheduled.width)
-        drawn, draws, deeper = iter(sample(rows, draws)), [], []
-        for walk in walking:
+        for verified in active:
+            scheduled = verified.scheduled
+            if (draft_token := _draft_token(scheduled.state, verified.node)) and scheduled.decodes:
+                sample_requests[len(rows)] = replace(
+                    sample_requests[len(rows)], draft_token=draft_token
+                )
+            row = verified.first_logits + (verified.path[-1] if verified.path else 0)
+            rows += range(row, row + scheduled.width)
+        results, sample_requests, deeper = iter(sample(rows, sample_requests)), [], []
+        for verified in active:
             try:
-                if _descend(walk, [next(drawn) for _ in range(walk.scheduled.width)]):
-                    draws += walk.scheduled.state.draws()
-                    deeper.append(walk)
+                if _descend(verified, [next(results) for _ in range(verified.scheduled.width)]):
+                    sample_requests += verified.scheduled.state.sample_requests()
+                    deeper.append(verified)
             except Exception as error:
-                walk.error = blame_decoding(error)
-        walking = deeper
-    return walks
+                verified.error = blame_decoding(error)
+        active = deeper
+    return verifications
 
 
-def plan_moves(walks: Sequence[Verification], limits: Limits) -> Moves:
+def plan_moves(verifications: Sequence[Verification], limits: Limits) -> Moves:
     """What closes the gaps that rejected nodes leave in accepted paths. Empty if there are none."""
     moves: list[Moves] = []
-    for walk in walks:
-        if walk.path and walk.path[-1] > len(walk.path):
-            places = walk.scheduled.stop - 1 + np.array([walk.path, range(1, len(walk.path) + 1)])
+    for verified in verifications:
+        if verified.path and verified.path[-1] > len(verified.path):
+            places = (
+                verified.scheduled.stop
+                - 1
+                + np.array([verified.path, range(1, len(verified.path) + 1)])
+            )
             moves.append(
-                [table.slot_mapping(places, limits) for table in walk.scheduled.allocation.tables]
+                [
+                    table.slot_mapping(places, limits)
+                    for table in verified.scheduled.allocation.tables
+                ]
             )
     return [np.concatenate(pool, axis=1) for pool in zip(*moves)]
 
 
-def _descend(walk: Verification, drawn: list[SampleResult]) -> bool:
+def _descend(verified: Verification, results: list[SampleResult]) -> bool:
     """Take a token. Says whether the step also has the logits that follow it."""
-    state, checked = walk.scheduled.state, walk.scheduled.checked
-    walk.parents = state.advance(drawn)
-    if (drafting := state.drafting) is None or (tree := drafting.tree) is None:
+    state, checked = verified.scheduled.state, verified.scheduled.checked
+    verified.parents = state.advance(results)
+    drafting = state.drafting
+    if drafting is None or (tree := drafting.tree) is None or not verified.scheduled.decodes:
         return False
-    token = drawn[0].tokens[0]
+    token = results[0].tokens[0]
     if drafting.acceptance is not None:
-        drafting.acceptance.observe(tree, walk.node, token)
-    child = tree.child(walk.node, token)
-    if state.outputs or checked is None or child is None or child not in checked.offsets:
+        drafting.acceptance.observe(tree, verified.node, token)
+    child = tree.child(verified.node, token)
+    if state.finished or checked is None or child is None or child not in checked.offsets:
         return False
-    walk.node = child
-    walk.path.append(checked.offsets[child])
+    verified.node = child
+    verified.path.append(checked.offsets[child])
     return True
 
 
-def _guess(state: GenerationState, node: int) -> DraftToken | None:
+def _draft_token(state: GenerationState, node: int) -> DraftToken | None:
     """The draft after `node`, if it has a say in the draw. It need not have been checked."""
     if (drafting := state.drafting) is None or (tree := drafting.tree) is None:
         return None
