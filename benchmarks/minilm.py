@@ -15,10 +15,10 @@ import uvloop
 
 import greenroom as gr
 import harness
-from greenroom.backends.onnx.model import usable_cores
 from greenroom.tools.demo import workload
 from greenroom.tools.demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, Tokens
 from greenroom_runtime.tensors.host import Array
+from greenroom_runtime.threads import usable_cores
 
 CALLERS, REQUESTS, ROUNDS = 64, 768, 3
 

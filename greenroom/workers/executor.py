@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from greenroom.workers.link import Facts, Gone, Link, Packed, StepFacts, Verb
 from greenroom.workers.packing import ModelPickler, pack, seal, unpack
 from greenroom_actors.core.errors import ConfigError, DeviceLost, InstanceLost, InvalidRequest
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import FunctionModel, Model, overrides
 from greenroom_actors.core.request import Request, Step
-from greenroom_actors.instance.executors.base import WorkerTerms
+from greenroom_actors.instance.executors.base import WorkerTerms, ignore
 from greenroom_actors.instance.executors.thread import ThreadExecutor
 from greenroom_actors.instance.runner import drop_ended
+from greenroom_runtime.threads import post
 
 
 class RemoteExecutor(ThreadExecutor):
@@ -66,6 +69,10 @@ class RemoteExecutor(ThreadExecutor):
     def stop(self, last: Callable[[], object] | None = None) -> None:
         self._thread.submit(self._link.close)
         super().stop(last)
+
+    def _forget_model(self) -> None:
+        super()._forget_model()
+        self._terms = replace(self._terms, model=Model(), deliver=ignore, on_death=ignore)
 
     def _launch(self) -> None:
         terms = self._terms
@@ -163,9 +170,10 @@ class RemoteExecutor(ThreadExecutor):
             raise self._lost(gone) from None
         if succeeded:
             return value
-        if isinstance(raised := unpack(value), DeviceLost):  # Only that process has lost it.
-            raise self._lost(raised) from raised
-        raise raised
+        try:
+            raise unpack(value)
+        except DeviceLost as lost:  # Only that process has lost it.
+            raise self._lost(lost) from lost
 
     def _lost(self, why: Exception) -> InstanceLost:
         return InstanceLost(f"{self._terms.culprit} lost its worker: {str(why).rstrip('.')}.")
@@ -175,13 +183,8 @@ class RemoteExecutor(ThreadExecutor):
         self._link.notify(ended)
 
     def _on_end(self, gone: Gone) -> None:
-        def report() -> None:
-            try:
-                self._loop.call_soon_threadsafe(self._terms.on_death, self, self._lost(gone))
-            except RuntimeError:  # The loop is closed.
-                pass
-
-        self._thread.submit(report)  # After the replies that it gave before it died.
+        # Through the thread, so that it comes after the replies that the worker gave.
+        self._thread.submit(lambda: post(self._loop, self._terms.on_death, self, self._lost(gone)))
 
 
 def _packed_inputs(job: Job) -> tuple[Packed, Packed]:

@@ -111,13 +111,14 @@ class _ErrorPickler(ReplyPickler):
 
 
 def _remains(error: BaseException) -> tuple[bytes | None, str, str, bool, str]:
+    """Pickling and printing an exception both run user code, which may raise anything."""
     try:
         pickled = bytes(seal(error, _ErrorPickler))
-    except Exception:
+    except BaseException:
         pickled = None
     try:
         text = str(error)
-    except Exception:
+    except BaseException:
         text = ""
     trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
     return pickled, type(error).__name__, text, isinstance(error, InvalidRequest), trace
@@ -128,7 +129,7 @@ def _revive(pickled: bytes | None, name: str, text: str, invalid: bool, trace: s
         error = pickle.loads(pickled or b"")
         if str(error) != text:
             raise pickle.UnpicklingError("it holds something that was not pickled")
-    except Exception:
+    except BaseException:
         error = type(name, (InvalidRequest if invalid else Exception,), {})(text)
     if trace:
         error.add_note(f"In the worker:\n{trace.rstrip()}")

@@ -21,10 +21,10 @@ class WorkerProcess(Worker):
     and large tensors cross in shared memory. Needs the `process` extra; see docs/guide/workers.md.
     """
 
-    def _problem(self, device: str) -> str | None:
+    def device_problem(self, device: str) -> str | None:
         return None
 
-    def _executor(self, terms: WorkerTerms) -> WorkerExecutor:
+    def make_executor(self, terms: WorkerTerms) -> WorkerExecutor:
         if os.name != "posix":
             raise ConfigError("gr.WorkerProcess needs Linux or macOS. Use gr.RayActor, or threads.")
         require("cloudpickle", extra="process", needed_for="gr.WorkerProcess")
@@ -72,14 +72,14 @@ class RayActor(Worker):
         if given := sorted({"CPU", "GPU"} & self.resources.keys()):
             fields.refuse(f"write num_{given[0].lower()}s=, not resources={{{given[0]!r}: ...}}")
 
-    def _problem(self, device: str) -> str | None:
+    def device_problem(self, device: str) -> str | None:
         if device not in ("cpu", "cuda:0"):
             return f"Ray chooses the GPU, so device must be 'cpu' or 'cuda', not {device!r}"
         if device != "cpu" and self.num_gpus == 0:
             return "device is 'cuda', but its RayActor has num_gpus=0"
         return None
 
-    def _executor(self, terms: WorkerTerms) -> WorkerExecutor:
+    def make_executor(self, terms: WorkerTerms) -> WorkerExecutor:
         require("cloudpickle", extra="ray", needed_for="gr.RayActor")
         from greenroom.workers.executor import RemoteExecutor
         from greenroom.workers.ray_link import RayLink

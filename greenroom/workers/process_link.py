@@ -70,7 +70,7 @@ class ProcessLink:
             pass
         if not child.wait(EXIT_SECONDS):
             child.kill()
-            child.wait()
+            child.wait(EXIT_SECONDS)
         self._channel.close()
         self._notices.close()
 

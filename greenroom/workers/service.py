@@ -1,8 +1,6 @@
 """The worker's side, in a child process or a Ray actor: one copy of a model, answering calls."""
 
-import asyncio
 import inspect
-import threading
 from collections.abc import Awaitable, Iterator, Mapping
 from functools import cache
 from itertools import islice
@@ -27,6 +25,7 @@ from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import InputSpec, Request, Step
 from greenroom_actors.instance.runner import misuse
 from greenroom_runtime.tensors.host import as_tensor, on_host
+from greenroom_runtime.threads import LoopThread, run_on_loop
 
 _MAX_NOTICES = 2**16
 _WAITING: Any = object()  # In place of the reply of a request that has not ended.
@@ -53,7 +52,7 @@ class Service:
 
     def __init__(self) -> None:
         self._gpu: Collector | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread: LoopThread | None = None
         self._states = States()
         self._runs: dict[int, _Run] = {}  # The batch that is running, and streams set aside.
         self._ended: dict[int, None] = {}  # A notice may overtake its batch.
@@ -188,13 +187,11 @@ class Service:
         async def guarded() -> tuple[Any, BaseException | None]:
             try:
                 return await awaitable, None
-            except BaseException as raised:  # SystemExit would end the loop.
+            except BaseException as raised:  # A task cannot carry every kind.
                 return None, raised
 
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="greenroom", daemon=True).start()
-        result, raised = asyncio.run_coroutine_threadsafe(guarded(), self._loop).result()
+        self._loop_thread = self._loop_thread or LoopThread("greenroom")
+        result, raised = run_on_loop(self._loop_thread.loop, guarded())
         if raised is not None:
             raise raised
         return result

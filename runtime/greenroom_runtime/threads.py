@@ -1,24 +1,35 @@
-"""Worker threads: daemons, so a hung one cannot hold the process, but joined briefly at exit."""
+"""Worker threads, and the calls between them and an event loop.
+
+The threads are daemons, so a hung one cannot hold the process, but they are joined briefly at exit.
+
+An exception's traceback keeps the local variables of every frame that it passed. So no frame here
+holds a future once that future has an exception: the reference cycle would keep the failed call's
+model alive until the next garbage collection.
+"""
 
 import asyncio
 import atexit
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError, Future, wait
+from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 EXIT_WAIT_SECONDS = 5.0
+_POLL_SECONDS = 0.1  # How soon a thread notices that the loop it waits for has closed.
 
+log = logging.getLogger("greenroom")
 _running: set["WorkerThread"] = set()
 
 
 class WorkerThread:
-    """Runs calls in order on one thread. A call given to `submit` must not raise."""
+    """Runs calls in order on one thread. What a call given to `submit` raises is only logged."""
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -34,40 +45,14 @@ class WorkerThread:
     def start(self, function: Callable[[], T]) -> Future[T]:
         """Run `function` after what is already queued, for another thread to wait on."""
         future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
         future.set_running_or_notify_cancel()
-        self.submit(run)
+        self.submit(partial(_report, function, [partial(_resolve, future)]))
         return future
 
     def call(self, function: Callable[[], T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
         """The same for the loop to await. Cancelling the future does not stop the call."""
         future: asyncio.Future[T] = loop.create_future()
-
-        def resolve(done: Future[T]) -> None:
-            if future.done():
-                return
-            if (error := done.exception()) is None:
-                future.set_result(done.result())
-            elif isinstance(error, StopIteration | asyncio.CancelledError):
-                # A future cannot carry the first, and the second would pass for a cancellation.
-                future.set_exception(wrapped := RuntimeError(repr(error)))
-                wrapped.__cause__ = error
-            else:
-                future.set_exception(error)
-
-        def post(done: Future[T]) -> None:
-            try:
-                loop.call_soon_threadsafe(resolve, done)
-            except RuntimeError:  # The loop is closed, so no one is waiting.
-                pass
-
-        self.start(function).add_done_callback(post)
+        self.submit(partial(_report, function, [partial(post, loop, _resolve, future)]))
         return future
 
     def stop(self) -> None:
@@ -80,9 +65,65 @@ class WorkerThread:
     def _work(self) -> None:
         take = self._calls.get
         while (call := take()) is not None:
-            call()
+            try:
+                call()
+            except BaseException:
+                log.exception("A call on the thread %r failed.", self._thread.name)
             del call  # An idle thread must not keep its last batch alive.
         _running.discard(self)
+
+
+class LoopThread:
+    """An event loop on a thread of its own, for a model's coroutines."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stopped = self.loop.create_future()
+        self.thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        """Cancel the tasks that are left, and close the loop."""
+        post(self.loop, _resolve, self._stopped, None, None)
+
+    def _work(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop):
+            while not self._stopped.done():
+                try:
+                    self.loop.run_until_complete(self._stopped)
+                except BaseException:  # SystemExit in any task leaves the loop. Others need it.
+                    pass
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: Any) -> None:
+    """Make a call on the loop, from any thread. If the loop is closed, no one waits for it."""
+    try:
+        loop.call_soon_threadsafe(call, *args)
+    except RuntimeError:
+        pass
+
+
+def run_on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Block this thread until the loop has done the work.
+
+    Raises concurrent.futures.CancelledError if the loop cancels it, or closes.
+    """
+    try:
+        running = asyncio.run_coroutine_threadsafe(work, loop)
+    except RuntimeError:
+        work.close()
+        raise CancelledError from None
+    try:
+        while not running.done():
+            if not wait([running], _POLL_SECONDS).done and loop.is_closed():
+                raise CancelledError
+        return running.result()
+    finally:
+        del running
 
 
 async def run_off_loop(name: str, function: Callable[[], T]) -> T:
@@ -92,6 +133,30 @@ async def run_off_loop(name: str, function: Callable[[], T]) -> T:
         return await thread.call(function, asyncio.get_running_loop())
     finally:
         thread.stop()
+
+
+def _report(function: Callable[[], object], listeners: list[Callable[[Any, Any], None]]) -> None:
+    """The one listener comes in a list, so that this frame can let go of it."""
+    try:
+        result = function()
+    except BaseException as error:
+        listeners.pop()(None, error)
+    else:
+        listeners.pop()(result, None)
+
+
+def _resolve(future: Future[T] | asyncio.Future[T], result: T, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    elif isinstance(error, StopIteration | GeneratorExit | asyncio.CancelledError):
+        # A coroutine would take these for its own end.
+        wrapped = RuntimeError(type(error).__name__)
+        wrapped.__cause__ = error
+        future.set_exception(wrapped)
+    else:
+        future.set_exception(error)
 
 
 @atexit.register

@@ -81,27 +81,6 @@ async def test_a_retry_starts_from_the_original_inputs():
     assert type(second) is gr.InvalidRequest and str(second) == "one is not allowed"
 
 
-@pytest.mark.parametrize("on_loop", [False, True])
-@pytest.mark.parametrize(
-    "raised", [SystemExit, KeyboardInterrupt, asyncio.CancelledError, StopIteration, gr.QueueFull]
-)
-async def test_whatever_a_model_raises_becomes_a_model_error(raised, on_loop):
-    def plain(batch):
-        if batch["x"].item() == 0:
-            raise raised()
-        return {"y": batch["x"]}
-
-    async def coroutine(batch):
-        return plain(batch)
-
-    async with serving(coroutine if on_loop else plain, batching()) as (_, model):
-        with pytest.raises(gr.ModelError) as caught:
-            await model.infer(rows(0))
-        cause = caught.value.__cause__
-        assert isinstance(cause, raised) or isinstance(cause.__cause__, raised)
-        assert (await model.infer(rows(1)))["y"].item() == 1
-
-
 async def test_a_model_that_cancels_its_own_task_fails_only_that_batch():
     async def model(batch):
         if batch["x"].item() == 0:

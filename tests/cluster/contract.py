@@ -7,6 +7,7 @@ import signal
 import numpy as np
 import pytest
 
+import faulty
 import greenroom as gr
 from cluster.worker_models import (
     HANG,
@@ -67,6 +68,11 @@ class Contract:
         (pid,) = notes.read("loaded")
         assert notes.read("unloaded") == [pid] and int(pid) != os.getpid()
         await eventually(lambda: not running(pid) and set(engine_threads()) <= before)
+
+    @pytest.mark.parametrize("name", ["plain", "coroutine", "generator", "async_generator"])
+    async def test_whatever_a_model_raises_fails_only_its_request(self, placement, name):
+        async with serving(getattr(faulty, name), placed(placement)) as (_, model):
+            await faulty.assert_each_fails_alone(model, streams="generator" in name)
 
     async def test_a_killed_workers_batches_run_elsewhere(self, placement, notes):
         async with serving(Doubler(notes), placed(placement, 2)) as (engine, model):

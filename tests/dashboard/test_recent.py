@@ -6,7 +6,7 @@ import pytest
 
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.endpoint import history as recent
-from greenroom_actors.instance.executors.loop_watch import LoopWatch
+from greenroom_actors.instance.executors.loop import LoopWatch
 from support import Recorder, at, batching, rows, serving, waits
 
 pytestmark = pytest.mark.looptime

@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 
+import faulty
 import greenroom as gr
 from repository.building import (
     BATCHED,
@@ -560,3 +561,31 @@ async def test_a_warm_up_runs_a_decoupled_model_and_its_failure_fails_the_load(l
     errors = (await load(files)).errors
     assert shared[0] == [((2, 3), False)]
     assert "The warm-up failed" in str(errors["m"]) if fails else not errors
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+@pytest.mark.parametrize("kind", ["def", "async def"])
+async def test_whatever_execute_raises_fails_only_its_request(engine, load, kind, decoupled):
+    methods = f"""
+    {kind} execute(self, requests):
+        import faulty
+        (request,) = requests
+        faulty.raise_kind(x_of(request).item())
+        if not {decoupled}:
+            return [answer(x_of(request))]
+        request.get_response_sender().send(answer(x_of(request)), FINAL)
+    """
+    config = BATCHED + DECOUPLED * decoupled
+    await load({"m/config.pbtxt": config, "m/1/model.py": python(methods)})
+    await faulty.assert_each_fails_alone(engine["m"], streams=decoupled)
+
+
+async def test_a_task_that_exits_leaves_the_models_loop_running(engine, load):
+    methods = """
+    async def execute(self, requests):
+        asyncio.get_running_loop().call_soon(__import__("sys").exit)
+        await asyncio.sleep(0)
+        return [answer(x_of(request)) for request in requests]
+    """
+    await load({"m/config.pbtxt": BATCHED, "m/1/model.py": python(methods)})
+    assert [await y_of(engine["m"], value) for value in (1, 2)] == [[1], [2]]

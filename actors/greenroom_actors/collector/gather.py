@@ -1,6 +1,5 @@
 """Joining host arrays into one, by the fastest way for their size."""
 
-import os
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from greenroom_runtime.tensors.host import Array, Buffers, Tensor, on_host
-from greenroom_runtime.threads import WorkerThread
+from greenroom_runtime.threads import WorkerThread, usable_cores
 
 # Measured with benchmarks/gather.py: below these, the other way is faster.
 POOLED_BYTES = 2**20
@@ -66,8 +65,7 @@ class Copier:
     """Copies parts one after another into a contiguous array, on several threads if it is large."""
 
     def __init__(self, threads: int | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._width = threads or min(cores or 1, _MAX_COPY_THREADS)
+        self._width = threads or min(usable_cores(), _MAX_COPY_THREADS)
         self._helpers: list[WorkerThread] = []
         self._lock = threading.Lock()
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from greenroom_actors.config.checks import Fields, is_whole
-
-if TYPE_CHECKING:
-    from greenroom_actors.instance.executors.base import WorkerExecutor, WorkerTerms
 
 MAX_INSTANCES = 1024
 
@@ -42,12 +39,12 @@ class Worker(ABC):
     """A place outside this process for an instance's model."""
 
     @abstractmethod
-    def _problem(self, device: str) -> str | None:
+    def device_problem(self, device: str) -> str | None:
         """Why it cannot be on this device, if it cannot."""
 
     @abstractmethod
-    def _executor(self, terms: WorkerTerms) -> WorkerExecutor:
-        """Raises ConfigError or ImportError."""
+    def make_executor(self, terms: Any) -> Any:
+        """A `WorkerExecutor` for these `WorkerTerms`. Raises ConfigError or ImportError."""
 
 
 @dataclass(frozen=True)
@@ -77,5 +74,5 @@ class InstanceGroup:
                 fields.refuse(
                     f"placement must be gr.WorkerProcess() or gr.RayActor(), not {self.placement!r}"
                 )
-            if problem := self.placement._problem(self.device):
+            if problem := self.placement.device_problem(self.device):
                 fields.refuse(problem)

@@ -93,11 +93,11 @@ def blame(culprit: str, raised: BaseException) -> Error:
     """The error for whatever user code raised. Its own InvalidRequest passes through."""
     if is_ctrl_c(raised):
         raise raised
-    if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost | InstanceLost):
-        return raised
     try:
         detail = str(raised)
-    except Exception:
+        if isinstance(raised, InvalidRequest | WrongReturn | DeviceLost | InstanceLost):
+            return raised
+    except BaseException:  # Its `__str__` is user code too.
         detail = ""
     error = ModelError(f"{culprit} raised {type(raised).__name__}{': ' if detail else ''}{detail}")
     error.__cause__ = raised

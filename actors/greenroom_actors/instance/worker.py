@@ -43,7 +43,7 @@ class WorkerInstance(Instance):
             self.deliver,
             self._died_idle,
         )
-        self._executor = executor = self.placement.worker._executor(terms)
+        self._executor = executor = self.placement.worker.make_executor(terms)
         self._model = executor.stand_in
         # A batch sent ahead may have run, unheard, by the time its worker is lost.
         self.depth = executor.depth if self._scheduler.config.isolate_failures else 1

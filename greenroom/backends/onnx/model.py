@@ -19,6 +19,7 @@ from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_runtime.extras import require
 from greenroom_runtime.tensors.dtypes import numpy_type
 from greenroom_runtime.tensors.host import Array, as_tensor, filled, on_host
+from greenroom_runtime.threads import usable_cores
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BFLOAT16 = 16  # In ONNX's TensorProto.DataType.
@@ -159,10 +160,6 @@ def _options(threads: int) -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     return options
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _share_of_cores(config: ModelConfig) -> int:

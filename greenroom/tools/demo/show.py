@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 import greenroom as gr
-from greenroom.backends.onnx.model import usable_cores
 from greenroom.tools.demo import workload
 from greenroom.tools.demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, Measured, Tokens
+from greenroom_runtime.threads import usable_cores
 
 TOLERANCE = 1e-4  # Embeddings have unit length. Rounding moves them by about 1e-7.
 _MOST_INSTANCES = 4

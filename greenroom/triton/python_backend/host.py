@@ -6,12 +6,13 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from greenroom.triton.python_backend.values import TritonModelException
 from greenroom_actors.core.errors import Unavailable
+from greenroom_runtime.threads import run_on_loop
 
 if TYPE_CHECKING:
     from greenroom.api.engine import Engine
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 HOST_KEY = "__greenroom_host__"  # In the builtins of a model's own modules.
-_POLL_SECONDS = 0.1  # How soon a thread notices that the loop it waits for has closed.
 
 
 class Host:
@@ -42,13 +42,10 @@ class Host:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Block this thread until the engine's loop has done the work."""
-        running = self.start(work)
-        while not wait([running], _POLL_SECONDS).done:
-            if running.cancelled() or self.registry.supervisor.loop.is_closed():
-                break
-        if running.cancelled() or not running.done():
-            raise Unavailable("The engine has stopped.")
-        return running.result()
+        try:
+            return run_on_loop(self.registry.supervisor.loop, work)
+        except CancelledError:
+            raise Unavailable("The engine has stopped.") from None
 
 
 def calling_host() -> Host:

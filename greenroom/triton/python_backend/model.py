@@ -31,6 +31,7 @@ from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.instance.rate_limiter import Limiter
 from greenroom_actors.registry import ScheduledModelDefinition
 from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_runtime.threads import LoopThread
 
 if TYPE_CHECKING:
     from greenroom.api.engine import Engine
@@ -82,7 +83,7 @@ class PythonModel(Model):
             "model_name": self._name,
         }
         self._decoupled = instance.config.decoupled
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread: LoopThread | None = None
         self._host = self._make_host()
         with self._starting, ExitStack() as opened:
             self._model = opened.enter_context(self._imported(self._host))()
@@ -96,10 +97,9 @@ class PythonModel(Model):
             returned = self._model.execute(list(requests))
             if not inspect.iscoroutine(returned):
                 return returned
-            running = self._start(returned)
             if not self._decoupled:
-                return running.result()
-            running.add_done_callback(partial(self._ended, requests))
+                return self._start(returned).result()
+            self._start(returned).add_done_callback(partial(self._ended, requests))
         except BaseException as raised:
             if not (self._decoupled or any(request.sender for request in requests)):
                 raise
@@ -108,9 +108,9 @@ class PythonModel(Model):
 
     def unload(self) -> None:
         with self._opened:
-            if hasattr(self._model, "finalize"):
-                self._model.finalize()
-        del self._model
+            model, self._model = self._model, None
+            if hasattr(model, "finalize"):
+                model.finalize()
 
     @contextmanager
     def _imported(self, host: Host) -> Iterator[Any]:
@@ -125,20 +125,24 @@ class PythonModel(Model):
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         """An `async def execute` may block, so it gets a loop of its own."""
-        if self._loop is None:
-            self._loop = loop = asyncio.new_event_loop()
-            name = f"greenroom {self._name} loop"
-            thread = threading.Thread(
-                target=_run_until_stopped, args=[loop], name=name, daemon=True
-            )
-            thread.start()
-            if thread.ident and not self._decoupled:
-                self._host.blocking_threads.add(thread.ident)
-            self._opened.callback(loop.call_soon_threadsafe, loop.stop)
-        return asyncio.run_coroutine_threadsafe(_contained(work), self._loop)
+
+        async def contained() -> Any:
+            try:
+                return await work
+            except Exception:
+                raise
+            except BaseException as raised:  # A task cannot carry these.
+                raise RuntimeError(type(raised).__name__) from raised
+
+        if (runs := self._loop_thread) is None:
+            runs = self._loop_thread = LoopThread(f"greenroom {self._name} loop")
+            if runs.thread.ident and not self._decoupled:
+                self._host.blocking_threads.add(runs.thread.ident)
+            self._opened.callback(runs.stop)
+        return asyncio.run_coroutine_threadsafe(contained(), runs.loop)
 
     def _ended(self, requests: list[ReceivedRequest], running: Future[Any]) -> None:
-        if not running.cancelled() and (raised := running.exception()):
+        if not running.cancelled() and (raised := running.exception()) is not None:
             self._fail(requests, raised)
 
     def _fail(self, requests: list[ReceivedRequest], raised: BaseException) -> None:
@@ -176,15 +180,3 @@ def _current_loop() -> Iterator[None]:
         asyncio.set_event_loop(None)
         if not loop.is_running():  # On a thread of the model's own.
             loop.close()
-
-
-async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
-    try:
-        return await work
-    except (SystemExit, KeyboardInterrupt) as raised:  # Either would stop the loop.
-        raise RuntimeError(repr(raised)) from raised
-
-
-def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # Leaving it cancels what is left, and closes.
-        loop.run_forever()

@@ -26,6 +26,7 @@ from greenroom_actors.core.request import Options, Request, SequenceId, Step, ma
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.ensemble.scheduler import EnsembleScheduler
+from greenroom_runtime.threads import post
 
 if TYPE_CHECKING:
     from greenroom.triton.python_backend.collector import RequestCollector
@@ -185,10 +186,7 @@ class ResponseIterator:
 
     def cancel(self) -> None:
         self._stream = None
-        try:
-            self._host.registry.supervisor.loop.call_soon_threadsafe(self._cancel)
-        except RuntimeError:  # The loop is closed.
-            pass
+        post(self._host.registry.supervisor.loop, self._cancel)
 
     __del__ = cancel
 

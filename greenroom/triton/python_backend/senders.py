@@ -19,6 +19,7 @@ from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_actors.schedulers.dynamic.scheduler import DynamicScheduler
 from greenroom_actors.schedulers.sequence.scheduler import SequenceScheduler
+from greenroom_runtime.threads import post
 
 COMPLETE_FINAL = 1
 _MAX_IN_TRANSIT = 1024
@@ -38,6 +39,7 @@ class Channel:
         self.result: Any = None  # Set on the loop, after all that was sent before it.
         self.streams = scheduler.streams
         self._scheduler = scheduler
+        self._loop = scheduler.supervisor.loop
         self._sent = self._delivered = 0
 
     def emit(self, response: Response) -> None:
@@ -48,25 +50,19 @@ class Channel:
                 break
             time.sleep(_PAUSE_SECONDS)
         self._sent += 1
-        self._post(self._deliver, response)
+        post(self._loop, self._deliver, response)
 
     def close(self, result: Any) -> None:
         if not self.closed:
             self.closed = True
             self.failure = result if isinstance(result, Error) else None
-            self._post(self._scheduler.channel_closed, self, result)
+            post(self._loop, self._scheduler.channel_closed, self, result)
 
     def _deliver(self, response: Response) -> None:
         self._delivered += 1
         if isinstance(stream := self.request.reply, Stream):
             stream.produced += 1
             self._scheduler.emit(self.request, self.step, response)
-
-    def _post(self, call: Callable[..., None], *args: Any) -> None:
-        try:
-            self._scheduler.supervisor.loop.call_soon_threadsafe(call, *args)
-        except RuntimeError:  # The loop is closed.
-            pass
 
 
 class ResponseSender:

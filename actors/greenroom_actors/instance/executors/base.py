@@ -12,6 +12,8 @@ from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_actors.core.request import Request
 from greenroom_actors.instance.runner import Runner
 
+STOP_SECONDS = 5.0
+
 Role = Literal["load", "unload", "quick"]  # Only a quick hook may block the loop.
 
 
@@ -39,9 +41,10 @@ class Executor(Protocol):
         """Cancel its load or its jobs, if that can be done. Other hooks still run."""
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
-        """End once everything queued, and then `last`, has run."""
+        """End once everything queued, and then `last`, has run. It then lets go of `runner`."""
 
-    async def stopped(self) -> None: ...
+    async def stopped(self) -> None:
+        """Wait for that end. Raises TimeoutError after `STOP_SECONDS`, leaving a thread behind."""
 
 
 class WorkerExecutor(Executor, Protocol):
@@ -68,3 +71,7 @@ class WorkerTerms(Struct, frozen=True):
     info: InstanceInfo
     deliver: Callable[[Outcome], None]
     on_death: Callable[[WorkerExecutor, Error], None]  # After the outcomes of earlier jobs.
+
+
+def ignore(*_: object) -> None:
+    """Replaces a stopped executor's callbacks, which lead back to its instance and the model."""

@@ -2,24 +2,27 @@
 
 import asyncio
 import inspect
+import types
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
 from functools import partial
+from time import perf_counter_ns
 from typing import Any, TypeVar
 
 from greenroom_actors.core.errors import Unavailable, blame, is_ctrl_c
 from greenroom_actors.core.job import Failed, Job, Outcome, Parked
 from greenroom_actors.core.model import is_async
-from greenroom_actors.instance.executors.base import Role
-from greenroom_actors.instance.executors.loop_watch import LoopWatch
+from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.instance.executors.base import STOP_SECONDS, Role, ignore
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
 from greenroom_runtime.threads import WorkerThread
 
 T = TypeVar("T")
-Call = Callable[[], Coroutine[Any, Any, None]]
+_Call = Callable[[], Coroutine[Any, Any, None]]
 
 _JOIN_SECONDS = 0.05
+_WORTH_TIMING_NS = 2_000_000
 
 
 class LoopExecutor:
@@ -34,9 +37,10 @@ class LoopExecutor:
         self._name = name
         self._loop = loop
         self._deliver = deliver
-        self._calls: deque[tuple[Call, bool]] = deque()
-        self._watch = LoopWatch()
+        self._calls: deque[tuple[_Call, bool]] = deque()
+        self._time = _BlockingTimer()
         self._loaded = True
+        self._answered = False  # The running job has yielded, so it cannot run again.
         self._interruptible = self._interrupted = False
         self._task: asyncio.Task[None] | None = None
         self._thread: WorkerThread | None = None  # For what would block the loop.
@@ -52,7 +56,8 @@ class LoopExecutor:
     def call(
         self, role: Role, culprit: str, hook: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
-        future: asyncio.Future[Any] = self._loop.create_future()
+        # In a list, so that the frame in a traceback can let go of it, and make no cycle.
+        waiting: list[asyncio.Future[Any]] = [self._loop.create_future()]
 
         async def run() -> None:
             try:
@@ -64,17 +69,17 @@ class LoopExecutor:
                     result = await result if inspect.isawaitable(result) else result
                     self._loaded |= role == "load"
             except BaseException as raised:
-                if not future.done() and not self._loop.is_closed():
-                    future.set_exception(blame(culprit, raised))
+                if not waiting[0].done() and not self._abandoned(raised):
+                    waiting.pop().set_exception(blame(culprit, raised))
             else:
-                if not future.done():
-                    future.set_result(result)
+                if not waiting[0].done():
+                    waiting[0].set_result(result)
 
         self._queue(run, interruptible=role == "load")
-        return future
+        return waiting[0]
 
     def discard(self, job: Job) -> None:
-        self._queue(partial(self._close, job), interruptible=False)
+        self._queue(partial(self._discard, job), interruptible=False)
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -84,10 +89,14 @@ class LoopExecutor:
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
         def end() -> None:
-            if last is not None:
-                last()
-            if self._thread is not None:
-                self._thread.stop()
+            try:
+                if last is not None:
+                    last()
+            finally:
+                vars(self).pop("runner", None)
+                self._deliver = ignore
+                if self._thread is not None:
+                    self._thread.stop()
 
         if self._task is None or self._loop.is_closed():
             end()
@@ -96,11 +105,16 @@ class LoopExecutor:
 
     async def stopped(self) -> None:
         if self._ended is not None:
-            await asyncio.shield(self._ended)
+            try:
+                await asyncio.wait_for(asyncio.shield(self._ended), STOP_SECONDS)
+            except TimeoutError:
+                if self._task is not None:
+                    self._task.cancel()
+                raise
         if self._thread is not None:
             self._thread.join(_JOIN_SECONDS)
 
-    def _queue(self, call: Call, *, interruptible: bool) -> None:
+    def _queue(self, call: _Call, *, interruptible: bool) -> None:
         self._calls.append((call, interruptible))
         if self._task is None:
             self._next()
@@ -114,58 +128,59 @@ class LoopExecutor:
             if self._interrupted:
                 self.interrupt()
 
+    def _abandoned(self, raised: BaseException) -> bool:
+        """Whether Python is dropping this task. A GeneratorExit may also be the model's own."""
+        if self._loop.is_closed():
+            return True
+        return type(raised) is GeneratorExit and asyncio.current_task(self._loop) is not self._task
+
     async def _run(self, job: Job) -> None:
         runner = self.runner
         outcome: Outcome
+        self._answered = job.responses is not None
         try:
             if job.responses is not None:
-                outcome = await self._stream(job, answered=True)
+                outcome = await self._stream(job)
             elif not await self._stage(runner.collect, job):
                 outcome = await self._stage(runner.finish_stream, job)
             elif inspect.isasyncgen(called := runner.execute(job.collected.batch)):
                 job.responses = called
-                outcome = await self._stream(job, answered=False)
+                outcome = await self._stream(job)
             else:
-                called = self._watch(called, job.record)
+                called = self._time(called, job.record)
                 outcome = await self._stage(runner.finish, job, await called)
-        except GeneratorExit:  # The loop was closed under this task.
-            raise
         except BaseException as raised:
+            if self._abandoned(raised):
+                raise
             if is_ctrl_c(raised):
                 runner.release(job)
                 self._deliver(Failed(job, Unavailable("Interrupted by Ctrl-C."), retry=False))
                 raise
-            outcome = await self._stage(runner.fail, job, raised)
-        self._deliver(outcome)
+            await _close_stream(job)
+            # The traceback keeps this frame, so a local variable here would make a cycle.
+            fail = partial(runner.fail, answered=self._answered)
+            self._deliver(await self._stage(fail, job, raised))
+        else:
+            self._deliver(outcome)
 
-    async def _stream(self, job: Job, *, answered: bool) -> Outcome:
+    async def _stream(self, job: Job) -> Outcome:
         runner, responses = self.runner, job.responses
-        try:
-            while not readers_gone(job):
-                if readers_behind(job):
-                    return Parked(job)
-                try:
-                    yielded = await self._watch(anext(responses), job.record)
-                except StopAsyncIteration:
-                    break
-                self._deliver(await self._stage(runner.emit, job, yielded))
-                answered = True
-                await asyncio.sleep(0)  # A model that never awaits must not starve its readers.
-            await responses.aclose()
-            return await self._stage(runner.finish_stream, job)
-        except GeneratorExit:
-            raise
-        except BaseException as raised:
-            await self._close(job, release=False)
-            return await self._stage(partial(runner.fail, answered=answered), job, raised)
+        while not readers_gone(job):
+            if readers_behind(job):
+                return Parked(job)
+            try:
+                yielded = await self._time(anext(responses), job.record)
+            except StopAsyncIteration:
+                break
+            self._deliver(await self._stage(runner.emit, job, yielded))
+            self._answered = True
+            await asyncio.sleep(0)  # A model that never awaits must not starve its readers.
+        await responses.aclose()
+        return await self._stage(runner.finish_stream, job)
 
-    async def _close(self, job: Job, *, release: bool = True) -> None:
-        try:
-            await job.responses.aclose()
-        except BaseException:  # Its requests have already ended, or are ending with another error.
-            pass
-        if release:
-            await self._stage(self.runner.release, job)
+    async def _discard(self, job: Job) -> None:
+        await _close_stream(job)
+        await self._stage(self.runner.release, job)
 
     async def _stage(self, stage: Callable[..., T], job: Job, *args: Any) -> T:
         if self.runner.collector.blocks(job):
@@ -176,3 +191,48 @@ class LoopExecutor:
         if self._thread is None:
             self._thread = WorkerThread(f"greenroom {self._name}")
         return await self._thread.call(function, self._loop)
+
+
+async def _close_stream(job: Job) -> None:
+    try:
+        if job.responses is not None:
+            await job.responses.aclose()
+    except BaseException:  # Its requests have already ended, or are ending with another error.
+        pass
+
+
+class _BlockingTimer:
+    """Notices a model that blocks the loop. It times one only if its last batch was slow."""
+
+    def __init__(self) -> None:
+        self._last: BatchRecord | None = None
+
+    def __call__(self, work: Awaitable[T], record: BatchRecord) -> Awaitable[T]:
+        last, self._last = self._last, record
+        if last is not None and 0 <= last.computed_ns - last.collected_ns < _WORTH_TIMING_NS:
+            return work
+        return _timed(work, record)
+
+
+@types.coroutine
+def _timed(work: Awaitable[T], record: BatchRecord) -> Generator[Any, Any, T]:
+    """What `await work` does, with a clock around each stretch between suspensions."""
+    steps: Any = work if isinstance(work, types.GeneratorType) else work.__await__()
+    resume, value = steps.send, None
+    while True:
+        began_ns = perf_counter_ns()
+        try:
+            suspension = resume(value)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        finally:
+            value = None
+            record.held_loop_ns = max(record.held_loop_ns, perf_counter_ns() - began_ns)
+        try:
+            resume, value = steps.send, (yield suspension)
+        except GeneratorExit:
+            steps.close()
+            raise
+        except BaseException as raised:
+            resume, value = steps.throw, raised

@@ -3,18 +3,16 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
 from greenroom_actors.core.errors import blame
 from greenroom_actors.core.job import Job, Outcome, Parked
-from greenroom_actors.instance.executors.base import Role
+from greenroom_actors.instance.executors.base import STOP_SECONDS, Role, ignore
 from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
-from greenroom_runtime.threads import WorkerThread
+from greenroom_runtime.threads import WorkerThread, post, run_on_loop
 
 _JOIN_SECONDS = 0.05
-_POLL_SECONDS = 0.1  # How soon a thread notices that the loop it waits for has closed.
 
 
 class ThreadExecutor:
@@ -31,6 +29,7 @@ class ThreadExecutor:
         self._transfers: WorkerThread | None = None
         self._ended: asyncio.Future[None] | None = None
         self._loaded = True
+        self._answered = False  # The running job has yielded, so it cannot run again.
 
     @property
     def alive(self) -> bool:
@@ -56,71 +55,78 @@ class ThreadExecutor:
         return self._thread.call(run, self._loop)
 
     def discard(self, job: Job) -> None:
-        self._thread.submit(partial(self._close, job))
+        self._thread.submit(partial(self._discard, job))
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted."""
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
+        def end() -> None:
+            try:
+                if last is not None:
+                    last()
+            finally:
+                self._forget_model()
+
         if self._transfers is not None:
             self._transfers.stop()
-        self._ended = self._thread.call(last or type(None), self._loop)  # type: ignore[arg-type]
+        self._ended = self._thread.call(end, self._loop)
         self._thread.stop()
 
     async def stopped(self) -> None:
         assert self._ended is not None
-        await asyncio.shield(self._ended)
+        await asyncio.wait_for(asyncio.shield(self._ended), STOP_SECONDS)
         for thread in self._thread, self._transfers:
             if thread is not None:
                 thread.join(_JOIN_SECONDS)  # It has run its last call, and only has to return.
+
+    def _forget_model(self) -> None:
+        vars(self).pop("runner", None)
+        self._deliver = ignore
 
     def _run(self, job: Job, collect: Callable[[Job], bool] | None = None) -> None:
         if collect is None and job.claim is not None and job.responses is None and not job.take():
             return
         runner = self.runner
         outcome: Outcome
+        self._answered = job.responses is not None
         try:
             if job.responses is not None:
-                outcome = self._stream(job, answered=True)
+                outcome = self._stream(job)
             elif not (collect or runner.collect)(job):
                 outcome = runner.finish_stream(job)
             else:
                 returned = runner.collector.call(runner.execute, job.collected)
                 if runner.streams and inspect.isgenerator(returned):
                     job.responses = returned
-                    outcome = self._stream(job, answered=False)
+                    outcome = self._stream(job)
                 else:
                     outcome = runner.finish(job, returned)
                 del returned
         except BaseException as raised:
-            outcome = runner.fail(job, raised)
-        self._post(outcome)
+            _close_stream(job)
+            # The traceback keeps this frame, so a local variable here would make a cycle.
+            post(self._loop, self._deliver, runner.fail(job, raised, answered=self._answered))
+        else:
+            post(self._loop, self._deliver, outcome)
 
-    def _stream(self, job: Job, *, answered: bool) -> Outcome:
+    def _stream(self, job: Job) -> Outcome:
         runner, responses = self.runner, job.responses
-        try:
-            while not readers_gone(job):
-                if readers_behind(job):
-                    return Parked(job)
-                try:
-                    yielded = runner.collector.call(lambda _: next(responses), job.collected)
-                except StopIteration:
-                    break
-                self._post(runner.emit(job, yielded))
-                answered = True
-            responses.close()
-            return runner.finish_stream(job)
-        except BaseException as raised:
-            self._close(job, release=False)
-            return runner.fail(job, raised, answered=answered)
+        while not readers_gone(job):
+            if readers_behind(job):
+                return Parked(job)
+            try:
+                yielded = runner.collector.call(lambda _: next(responses), job.collected)
+            except StopIteration:
+                break
+            post(self._loop, self._deliver, runner.emit(job, yielded))
+            self._answered = True
+        responses.close()
+        return runner.finish_stream(job)
 
-    def _close(self, job: Job, *, release: bool = True) -> None:
-        try:
-            job.responses.close()
-        except BaseException:  # Its requests have already ended, or are ending with another error.
-            pass
-        if release:
-            self.runner.release(job)
+    def _discard(self, job: Job) -> None:
+        _close_stream(job)
+        self.runner.release(job)
 
     def _prefetch(self, job: Job, collect: Callable[[Job], bool]) -> None:
         """Move a staged batch to where it will run, while the batch before it computes."""
@@ -128,8 +134,8 @@ class ThreadExecutor:
             return
         if self._transfers is None:
             self._transfers = WorkerThread(f"greenroom {self._name} transfers")
-        ready = self._transfers.start(partial(collect, job))
-        self._thread.submit(partial(self._run, job, lambda _: ready.result()))
+        ready = [self._transfers.start(partial(collect, job))]
+        self._thread.submit(partial(self._run, job, lambda _: ready.pop().result()))
 
     def _guarded(self, culprit: str, hook: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         async def on_loop(awaitable: Any) -> Any:
@@ -142,15 +148,12 @@ class ThreadExecutor:
             result = hook(*args)
         except BaseException as raised:
             raise blame(culprit, raised)  # noqa: B904 - blame sets the cause
-        if inspect.isawaitable(result):
-            running = asyncio.run_coroutine_threadsafe(on_loop(result), self._loop)
-            while not self._loop.is_closed() and not wait([running], _POLL_SECONDS).done:
-                pass
-            return running.result(timeout=0)
-        return result
+        return run_on_loop(self._loop, on_loop(result)) if inspect.isawaitable(result) else result
 
-    def _post(self, outcome: Outcome) -> None:
-        try:
-            self._loop.call_soon_threadsafe(self._deliver, outcome)
-        except RuntimeError:  # The loop is closed.
-            pass
+
+def _close_stream(job: Job) -> None:
+    try:
+        if job.responses is not None:
+            job.responses.close()
+    except BaseException:  # Its requests have already ended, or are ending with another error.
+        pass
