@@ -117,11 +117,11 @@ def _remains(error: BaseException) -> tuple[bytes | None, str, str, bool, str]:
     except BaseException:
         pickled = None
     try:
-        text = str(error)
+        text, invalid = str(error), isinstance(error, InvalidRequest)
     except BaseException:
-        text = ""
+        text, invalid = "", False
     trace = "".join(traceback.format_exception(error)) if error.__traceback__ else ""
-    return pickled, type(error).__name__, text, isinstance(error, InvalidRequest), trace
+    return pickled, type(error).__name__, text, invalid, trace
 
 
 def _revive(pickled: bytes | None, name: str, text: str, invalid: bool, trace: str) -> Any:

@@ -43,7 +43,8 @@ class WorkerInstance(Instance):
             self.deliver,
             self._died_idle,
         )
-        self._executor = executor = self.placement.worker.make_executor(terms)
+        executor: WorkerExecutor = self.placement.worker.make_executor(terms)
+        self._executor = executor
         self._model = executor.stand_in
         # A batch sent ahead may have run, unheard, by the time its worker is lost.
         self.depth = executor.depth if self._scheduler.config.isolate_failures else 1
