@@ -1,13 +1,18 @@
 """What a config asks of any adapter, whatever its runtime."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.batch import Batch
 from greenroom_runtime.tensors.dtypes import numpy_type
-from greenroom_runtime.tensors.host import filled
+from greenroom_runtime.tensors.host import Array, filled
 
 DEFAULT_BATCH_SIZE = 32
+# The companions of a tokenizer's ids, for which zero always means padding.
+ZERO_PADDED = ("attention_mask", "token_type_ids")
 
 
 def batch_size_is_open(config: ModelConfig | None) -> bool:
@@ -56,3 +61,8 @@ def empty_answers(batch: Batch, config: ModelConfig) -> list[dict[str, Any] | No
             shape = [0, *(max(size, 0) for size in dims)]
             outputs[spec.name] = filled(shape, numpy_type(spec.data_type))
     return [outputs or None] * len(batch.requests)
+
+
+def ones(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Input for a trial run. Unlike zero, one is a valid length, mask and divisor."""
+    return filled(shape, dtype, b"1" if dtype.hasobject else 1)

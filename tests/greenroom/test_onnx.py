@@ -82,6 +82,47 @@ async def test_an_output_with_its_own_first_dimension_prevents_batching(engine, 
     assert (await model.infer({"x": floats(3, 1, 3)}))["y"].tolist() == [1, 3]
 
 
+MIXERS = {
+    "softmax": [node("Softmax", ["x"], ["y"], axis=0)],
+    "running sum": [node("CumSum", ["x", "zero"], ["y"])],
+    "centred": [node("ReduceMean", ["x"], ["mean"]), node("Sub", ["x", "mean"], ["y"])],
+    "scaled": [node("ReduceMax", ["x"], ["top"]), node("Div", ["x", "top"], ["y"])],
+}
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+async def test_a_first_axis_that_mixes_rows_is_not_batched(engine, build, mixer, caplog):
+    ports = [[tensor(name, FLOAT, ["tokens", "width"])] for name in "xy"]
+    model = await engine.load("m", build(MIXERS[mixer], *ports, zero=0))
+    requests = [{"x": floats([i + 1], [3 * i + 2])} for i in range(4)]
+    alone = [(await model.infer(request))["y"].tolist() for request in requests]
+    assert [r["y"].tolist() for r in await together(model, requests)] == alone
+    assert model.config.max_batch_size == 0 and "depend on the other rows" in caplog.text
+
+
+async def test_whole_numbers_that_mix_are_noticed_too(engine, build):
+    ports = [[tensor(name, INT64, ["tokens"])] for name in "xy"]
+    nodes = [node("ReduceMax", ["x"], ["top"]), node("Sub", ["x", "top"], ["y"])]
+    assert (await engine.load("m", build(nodes, *ports))).config.max_batch_size == 0
+
+
+async def test_the_check_finds_sizes_and_values_that_the_graph_takes(engine, build, capfd):
+    inputs = [tensor("x", FLOAT, ["n", "num_channels", "samples"]), tensor("k", INT64, ["n"])]
+    nodes = [node("Conv", ["x", "w"], ["y"]), node("Div", ["k", "k"], ["z"])]
+    outputs = [tensor("y", FLOAT, ["n", 1, "frames"]), tensor("z", INT64, ["n"])]
+    adapter = build(nodes, inputs, outputs, w=np.ones((1, 3, 400), np.float32))
+    assert (await engine.load("m", adapter)).config.max_batch_size == 32
+    assert capfd.readouterr().err == ""
+
+
+async def test_a_graph_that_cannot_be_checked_runs_requests_singly(engine, build, caplog):
+    ports = [tensor("x", FLOAT, ["n", "width"])], [tensor("y", FLOAT, ["n", 1])]
+    adapter = build([node("MatMul", ["x", "w"], ["y"])], *ports, w=np.ones((5, 1), np.float32))
+    model = await engine.load("m", adapter)
+    assert (await model.infer({"x": np.ones((2, 5), np.float32)}))["y"].tolist() == [[5], [5]]
+    assert model.config.max_batch_size == 0 and "made-up inputs" in caplog.text
+
+
 async def test_a_config_chooses_whether_to_batch(engine, scale):
     singly = await engine.load("a", scale(["n", 2]), gr.ModelConfig())
     assert (singly.config.max_batch_size, list(singly.config.inputs[0].dims)) == (0, [-1, 2])

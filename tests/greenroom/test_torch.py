@@ -54,7 +54,10 @@ async def test_a_module_is_batched_in_eval_and_inference_mode_with_no_config(eng
     model = await engine.load("m", gr.TorchModel(module))
     xs = torch.randn(6, 1, 3)
     responses = await asyncio.gather(*(model.infer({"x": x}) for x in xs))
-    assert modes == [True] and not module.training
+    assert all(modes) and not module.training
+    modes.clear()  # The first batch also checked the batch axis.
+    await asyncio.gather(*(model.infer({"x": x}) for x in xs))
+    assert modes == [True]
     for x, response in zip(xs, responses):
         torch.testing.assert_close(response["output"], module(x))
         response["output"].add_(1)  # Raises for an inference tensor.
@@ -132,6 +135,59 @@ async def test_a_layer_that_takes_time_first_is_not_batched_unasked(engine):
     assert (time_first.config.max_batch_size, batch_first.config.max_batch_size) == (0, 32)
 
 
+@pytest.mark.parametrize(
+    ("forward", "dtype"),
+    [
+        (lambda x: x.softmax(0), torch.float32),
+        (lambda x: x - x.mean(), torch.float32),
+        (lambda x: x.cumsum(0), torch.bfloat16),
+        (lambda x: x - x.max(), torch.int64),
+        (lambda x: x.sum(0), torch.float32),
+        (lambda x, buffer=torch.zeros(64, 3): torch.cumsum(x, 0, out=buffer[: len(x)]), None),  # noqa: B008
+    ],
+)
+async def test_a_module_that_mixes_rows_gives_each_caller_its_own_answer(engine, forward, dtype):
+    model = await engine.load("m", gr.TorchModel(module_of(forward)))
+    await model.infer({"x": torch.zeros(2, 3, dtype=dtype)})  # This one can show nothing.
+    xs = [torch.arange(6, dtype=dtype or torch.float32).reshape(2, 3) * n for n in range(1, 5)]
+    for _ in range(2):
+        responses = await asyncio.gather(*(model.infer({"x": x}) for x in xs))
+        for x, response in zip(xs, responses):
+            torch.testing.assert_close(response["output"], forward(x))
+
+
+async def test_the_batch_axis_is_checked_for_each_rank_and_not_by_a_bad_request(engine):
+    linear, sizes = nn.Linear(3, 3), []
+    module = module_of(lambda x: sizes.append(len(x)) or linear(x).softmax(-1))
+    model = await engine.load("m", gr.TorchModel(module))
+    with pytest.raises(gr.ModelError):
+        await model.infer({"x": torch.ones(1, 7)})
+    for xs in torch.randn(4, 3), torch.randn(4, 1, 3):
+        responses = await asyncio.gather(*(model.infer({"x": x}) for x in xs))
+        for x, response in zip(xs, responses):
+            torch.testing.assert_close(response["output"], linear(x).softmax(-1))
+    assert sizes[-1] == 4
+
+
+@pytest.mark.parametrize("sent", [[], ["attention_mask"], ["attention_mask", "token_type_ids"]])
+async def test_padding_does_not_shift_a_transformers_answers(engine, sent):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
+    bert = BertModel(BertConfig(vocab_size=20, num_hidden_layers=1, initializer_range=1.0, **sizes))
+    config = gr.ModelConfig(
+        max_batch_size=4,
+        inputs=[gr.Input("input_ids", "INT64", [-1], pad_value=0)],
+        dynamic_batching=gr.DynamicBatching(max_padding=1),
+    )
+    model = await engine.load("m", gr.TorchModel(bert), config)
+    ids = [torch.randint(1, 20, (1, length)) for length in (2, 7, 4)]
+    requests = [{"input_ids": i, **{name: torch.ones_like(i) for name in sent}} for i in ids]
+    for request, response in zip(requests, await asyncio.gather(*map(model.infer, requests))):
+        torch.testing.assert_close(dict(response), dict(bert(**request)), atol=1e-4, rtol=1e-4)
+    assert engine.stats().models["m"].batch_sizes == {3: 1}
+
+
 async def test_bf16_crosses_from_numpy_and_from_torch(engine):
     model = await engine.load("m", gr.TorchModel(nn.ReLU()))
     array = (await model.infer({"x": np.array([[-1, 1.5]], ml_dtypes.bfloat16)}))["output"]
@@ -187,7 +243,7 @@ async def test_a_last_step_with_no_rows_gives_outputs_with_no_rows(engine, outpu
 def test_another_device_gets_a_copy_and_torch_tensors_as_they_are():
     module = nn.Linear(2, 3)
     adapter = gr.TorchModel(module)
-    adapter.load(gr.InstanceInfo(0, "meta", adapter.configure(None)))
+    adapter.load(gr.InstanceInfo(0, "meta", adapter.configure(gr.ModelConfig(max_batch_size=1))))
     batch = type("OneRow", (dict,), {"size": 1})(x=torch.ones(1, 2, device="meta"))
     output = adapter.execute(batch)["output"]
     assert (output.device.type, output.shape, module.weight.device.type) == ("meta", (1, 3), "cpu")

@@ -8,8 +8,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from greenroom.backends.contract import (
-    DEFAULT_BATCH_SIZE,
-    batch_size_is_open,
+    ZERO_PADDED,
     state_outputs,
     supplied_inputs,
 )
@@ -23,8 +22,6 @@ _TYPE = re.compile(r"(optional\()?tensor\((\w+)\)\)?")
 _C_TYPES = {"float": "FP32", "double": "FP64"}
 # Exporters name a dimension like this when they could not trace it to an input.
 _UNTRACED = re.compile(r"unk__\d+|.*_dim_\d+")
-# The companions of a tokenizer's ids, for which zero always means padding.
-_ZERO_PADDED = ("attention_mask", "token_type_ids")
 
 
 class Port(Struct, frozen=True):
@@ -83,11 +80,8 @@ class Graph(Struct, frozen=True):
         }
 
 
-def complete(given: ModelConfig | None, graph: Graph) -> ModelConfig:
+def complete(config: ModelConfig, graph: Graph) -> ModelConfig:
     """Add the inputs that are not listed, and the outputs if none is. Raises ConfigError."""
-    config = given or ModelConfig()
-    if batch_size_is_open(given) and _first_axis_is_batch(graph):
-        config = replace(config, max_batch_size=DEFAULT_BATCH_SIZE)
     _check_names("input", [*(s.name for s in config.inputs), *supplied_inputs(config)], graph)
     _check_names("output", [*(s.name for s in config.outputs), *state_outputs(config)], graph)
     scattered = {spec.target_name for spec in config.batch_output}
@@ -103,7 +97,7 @@ def complete(given: ModelConfig | None, graph: Graph) -> ModelConfig:
     return config
 
 
-def _first_axis_is_batch(graph: Graph) -> bool:
+def first_axis_looks_like_batch(graph: Graph) -> bool:
     """Whether every tensor starts with the same variable dimension, used for nothing else."""
     inputs = [port for port in graph.inputs.values() if port.shape]
     ports = inputs + [port for port in graph.outputs.values() if port.data_type]
@@ -126,7 +120,7 @@ def _inputs(config: ModelConfig, graph: Graph) -> list[Input]:
                 f"The graph's input {port.name!r} is a {port.onnx_type}, which requests cannot "
                 "carry. Export the model with tensors of ordinary types as its inputs."
             )
-        follows = port.name in _ZERO_PADDED and port.symbols and port.symbols in padded
+        follows = port.name in ZERO_PADDED and port.symbols and port.symbols in padded
         inputs.append(
             Input(
                 port.name,

@@ -1,16 +1,27 @@
 """The ONNX Runtime adapter."""
 
+import copy
 import ctypes
 import os
 import threading
+from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from greenroom.backends.contract import empty_answers, has_no_work, returned_outputs
-from greenroom.backends.onnx.config import Graph, complete
+from greenroom.backends.batch_check import MIXES, ProbeInput, batching_problem, warn_unbatched
+from greenroom.backends.contract import (
+    DEFAULT_BATCH_SIZE,
+    batch_size_is_open,
+    empty_answers,
+    has_no_work,
+    ones,
+    returned_outputs,
+)
+from greenroom.backends.onnx.config import Graph, Port, complete, first_axis_looks_like_batch
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_whole
 from greenroom_actors.core.batch import Batch
@@ -23,6 +34,9 @@ from greenroom_runtime.threads import usable_cores
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BFLOAT16 = 16  # In ONNX's TensorProto.DataType.
+# The sizes tried for variable dimensions, until the graph runs: for text, images and sound.
+_TRIAL_SIZES = (8, 64, 224, 4096)
+_MAX_TRIAL_ELEMENTS = 2**22
 
 
 class OnnxModel(Model):
@@ -51,9 +65,10 @@ class OnnxModel(Model):
         self._check_file()
         self._shared = WeakValueDictionary()  # A reload must read the file again.
         runtime = _runtime()
-        options = _options(threads=1)
+        options = _options(self.threads or usable_cores())
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
+        options.log_severity_level = 4  # A trial run may fail, and that is no error.
         providers = [_CPU]
         on_gpu = config and any(group.device != "cpu" for group in config.instance_group)
         if on_gpu and _CUDA in runtime.get_available_providers():
@@ -62,19 +77,42 @@ class OnnxModel(Model):
             session = runtime.InferenceSession(self.path, options, providers=providers)
         except Exception as error:
             raise ConfigError(f"ONNX Runtime cannot load {self.path}: {error}") from error
-        return complete(config, Graph.of(session))
+        graph, given = Graph.of(session), config or ModelConfig()
+        if batch_size_is_open(config) and first_axis_looks_like_batch(graph):
+            batched = complete(replace(given, max_batch_size=DEFAULT_BATCH_SIZE), graph)
+            if (problem := self._batching_problem(session, batched)) is None:
+                return batched
+            warn_unbatched(self, problem)
+        return complete(given, graph)
 
     def load(self, instance: InstanceInfo) -> None:
-        self._config = config = instance.config
-        threads = self.threads or _share_of_cores(config)
+        threads = self.threads or _share_of_cores(instance.config)
         # With no thread pool to fight over, instances can share one session. That keeps one copy
         # of the weights in memory, and in the processor's cache.
         if threads == 1 and instance.device == "cpu":
             with self._lock:
-                self._session = self._shared.get("cpu") or self._open("cpu", 1)
-                self._shared["cpu"] = self._session
+                session = self._shared["cpu"] = self._shared.get("cpu") or self._open("cpu", 1)
         else:
-            self._session = self._open(instance.device, threads)
+            session = self._open(instance.device, threads)
+        self._attach(session, instance.config)
+
+    def execute(self, batch: Batch) -> Any:
+        if has_no_work(batch, self._config):
+            return empty_answers(batch, self._config)
+        outputs = self._run(batch)
+        if self._fixed_rows > batch.size:
+            for name in outputs.keys() - self._rowless:
+                outputs[name] = outputs[name][: batch.size]
+        return outputs
+
+    def unload(self) -> None:
+        self._session = None
+
+    def __repr__(self) -> str:
+        return f"OnnxModel({str(self.path)!r}, threads={self.threads})"
+
+    def _attach(self, session: Any, config: ModelConfig) -> None:
+        self._session, self._config = session, config
         graph = Graph.of(self._session)
         inputs = graph.inputs | graph.defaults
         self._outputs = returned_outputs(config) or [
@@ -91,21 +129,34 @@ class OnnxModel(Model):
                 "the model with FP32 outputs."
             )
 
-    def execute(self, batch: Batch) -> Any:
-        if has_no_work(batch, self._config):
-            return empty_answers(batch, self._config)
-        feed = {name: self._prepare(name, tensor) for name, tensor in batch.items()}
-        outputs = dict(zip(self._outputs, self._run(feed)))
-        if self._fixed_rows > batch.size:
-            for name in outputs.keys() - self._rowless:
-                outputs[name] = outputs[name][: batch.size]
-        return outputs
+    def _batching_problem(self, session: Any, config: ModelConfig) -> str | None:
+        trial = copy.copy(self)
+        trial._attach(session, config)
+        ports = [
+            (port, numpy_type(port.data_type or "")) for port in Graph.of(session).inputs.values()
+        ]
+        scalars = {port.name: ones((), dtype) for port, dtype in ports if not port.shape}
 
-    def unload(self) -> None:
-        self._session = None
+        def run(inputs: dict[str, Array]) -> dict[str, Array]:
+            return {name: on_host(as_tensor(array)) for name, array in trial._run(inputs).items()}
 
-    def __repr__(self) -> str:
-        return f"OnnxModel({str(self.path)!r}, threads={self.threads})"
+        tried: list[dict[str, list[int]]] = []
+        for size in _TRIAL_SIZES:
+            shapes = {port.name: _trial_shape(port, size) for port, _ in ports if port.shape}
+            if tried and (shapes in tried or sum(map(prod, shapes.values())) > _MAX_TRIAL_ELEMENTS):
+                break
+            tried.append(shapes)
+            inputs = {
+                # Many models have only one token type.
+                port.name: ProbeInput(
+                    dtype, shapes[port.name], ones((int(port.name != "token_type_ids"),), dtype)
+                )
+                for port, dtype in ports
+                if port.shape
+            }
+            if (problem := batching_problem(run, inputs, scalars)) in (None, MIXES):
+                break
+        return problem
 
     def _check_file(self) -> None:
         if not self.path.is_file():
@@ -138,15 +189,17 @@ class OnnxModel(Model):
             return _runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _BFLOAT16)
         return array
 
-    def _run(self, feed: dict[str, Any]) -> Any:
+    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        feed = {name: self._prepare(name, tensor) for name, tensor in inputs.items()}
         if not self._bf16_outputs:
-            return self._session.run(self._outputs, feed)
+            return dict(zip(self._outputs, self._session.run(self._outputs, feed)))
         wrap = _runtime().OrtValue.ortvalue_from_numpy
         values = {
             name: wrap(np.asarray(value, order="C")) if type(value) is np.ndarray else value
             for name, value in feed.items()
         }
-        return map(_to_numpy, self._session.run_with_ort_values(self._outputs, values))
+        outputs = self._session.run_with_ort_values(self._outputs, values)
+        return dict(zip(self._outputs, map(_to_numpy, outputs)))
 
 
 def _runtime() -> Any:
@@ -165,6 +218,12 @@ def _options(threads: int) -> Any:
 def _share_of_cores(config: ModelConfig) -> int:
     instances = sum(group.count for group in config.instance_group) or 1
     return max(1, usable_cores() // instances)
+
+
+def _trial_shape(port: Port, size: int) -> list[int]:
+    """One row's shape. Exporters often leave an image's channels variable, though they are not."""
+    named = zip(port.dims[1:], port.shape[1:])
+    return [dim if dim != -1 else 3 if "channel" in str(name) else size for dim, name in named]
 
 
 def _fill_rows(array: Array, rows: int) -> Array:

@@ -23,8 +23,8 @@ class Forward:
         by_position = _Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD
         named = [p for p in parameters if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
         self._order = list(order)
-        self._names = [p.name for p in named]
-        self._required = [p.name for p in named if p.default is p.empty]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
         self._positional = [p.name for p in named if p.kind in by_position]
         self._positional_only = [p.name for p in named if p.kind is _Kind.POSITIONAL_ONLY]
         self._any_args = any(p.kind is _Kind.VAR_POSITIONAL for p in parameters)
@@ -47,12 +47,12 @@ class Forward:
         """Which inputs go by position, and which by keyword. Raises InvalidRequest."""
         if self._takes_dict:
             return list(names), []
-        others = [name for name in names if name not in self._names]
-        keywords = [name for name in names if name in self._names]
-        complete = all(name in names for name in self._required)
+        others = [name for name in names if name not in self.names]
+        keywords = [name for name in names if name in self.names]
+        complete = all(name in names for name in self.required)
         # A wrapper's forward(*args, **kwargs) does not say which it wants. One input, or inputs
         # that are numbered, suit a position best.
-        wrapper = self._any_args and not self._names
+        wrapper = self._any_args and not self.names
         numbered = all(map(_INDEXED.fullmatch, others))
         if complete and (
             not others or (self._any_keywords and not (wrapper and (len(names) == 1 or numbered)))
@@ -63,14 +63,21 @@ class Forward:
         elif (ordered := self._in_order(others)) is not None:
             taken = self._positional[: len(ordered)]
             fits = self._any_args or len(taken) == len(ordered)
-            missing = {*self._required} - {*taken, *keywords}
+            missing = {*self.required} - {*taken, *keywords}
             if fits and not missing and not {*keywords} & {*taken, *self._positional_only}:
                 return ordered, keywords
         raise InvalidRequest(
-            f"The inputs {list(names)} do not fit forward({', '.join(self._names) or '...'}), "
-            f"which requires {self._required}. Name each input after its parameter, or list the "
+            f"The inputs {list(names)} do not fit forward({', '.join(self.names) or '...'}), "
+            f"which requires {self.required}. Name each input after its parameter, or list the "
             "inputs in the config in forward's order."
         )
+
+    def can_take(self, name: str, others: Sequence[str]) -> bool:
+        """Whether `name` can go by keyword, beside the inputs `others`."""
+        if name in self.names:
+            unnamed = sum(other not in self.names for other in others)
+            return name not in self._positional[:unnamed]
+        return self._takes_dict or (self._any_keywords and {*self.required} <= {*others})
 
     def _in_order(self, names: list[str]) -> list[str] | None:
         """Never a request's own order: its neighbours in the batch may have used another."""
@@ -79,7 +86,7 @@ class Forward:
             return sorted(names, key=indices.__getitem__) if whole else None
         if not self._order:
             return names if len(names) == 1 else None
-        front = [name for name in self._order if name not in self._names][: len(names)]
+        front = [name for name in self._order if name not in self.names][: len(names)]
         return front if set(front) == set(names) else None  # A gap would shift the rest.
 
 

@@ -76,7 +76,8 @@ def file_definition(
         module = read_torch_file(file)
         # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
         made = module.configure(config)
-        return tensor_definition(module, replace(made, max_batch_size=config.max_batch_size))
+        made = replace(made, max_batch_size=config.max_batch_size, parameters=config.parameters)
+        return tensor_definition(module, made)
     graph = OnnxModel(file, threads=_threads(config))
     if not (config.inputs and config.outputs) and config.dynamic_batching is False:
         # Triton turns batching on for a config that it has to complete.
