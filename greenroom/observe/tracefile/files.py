@@ -1,6 +1,5 @@
 """Reads and writes trace files."""
 
-import codecs
 import gzip
 import json
 import os
@@ -15,6 +14,7 @@ import msgspec
 
 from greenroom.observe.tracefile.format import FORMAT, VERSION, SavedTrace
 from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.text import decode_text
 
 MAX_BYTES = 2**30
 
@@ -103,7 +103,7 @@ def _plain_scalar(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
-def _read(name: str) -> bytes | bytearray:
+def _read(name: str) -> str:
     with open(name, "rb") as file:
         zipped = file.peek(2)[:2] == b"\x1f\x8b"
         source, content = gzip.GzipFile(fileobj=file) if zipped else file, bytearray()
@@ -111,9 +111,7 @@ def _read(name: str) -> bytes | bytearray:
             content += piece
             if len(content) > MAX_BYTES:
                 raise TraceFileError(f"{name} holds more than {MAX_BYTES:,} bytes, the limit.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerEndpoint's `>`.
-        return content.decode("utf-16").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+    return decode_text(content)
 
 
 def _missing(trace: SavedTrace) -> str | None:

@@ -113,8 +113,8 @@ def _check_contents(file: Path) -> None:
         raise ConfigError(f"{file} cannot be read ({error.strerror}).") from error
     if start == _LFS_POINTER:
         raise ConfigError(f"{file} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")) and file.suffix == ".py":
-        raise ConfigError(f"{file} is UTF-16, which Python cannot run. Save it as UTF-8.")
+    if b"\0" in start and file.suffix == ".py":
+        raise ConfigError(f"{file} has zero bytes, as UTF-16 does. Save it as UTF-8, for Python.")
 
 
 def _threads(config: ModelConfig) -> int | None:

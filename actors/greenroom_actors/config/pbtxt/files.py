@@ -1,12 +1,12 @@
 """The text of a config, and the data files that lie beside it."""
 
-import json
 import os
 import re
 from pathlib import Path
 
 from greenroom_actors.config.pbtxt.block import Block
 from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.text import decode_text
 
 MAX_FILE_BYTES = 2**20
 
@@ -30,13 +30,12 @@ def read_lines(path: Path) -> list[str]:
             f"{path}: a config may hold {MAX_FILE_BYTES:,} bytes, and this file is larger. Check "
             "that it is the config.pbtxt and not the model."
         )
-    encoding = json.detect_encoding(data)  # Tells UTF-8, 16 and 32 apart, with or without a BOM.
     try:
-        text = data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "strict")
+        text = decode_text(data, "surrogateescape")
     except UnicodeDecodeError as error:
         raise ConfigError(
-            f"{path}: looks like {encoding.upper()} text, but byte {error.start} is not valid in "
-            "that encoding. Save the config as UTF-8."
+            f"{path}: looks like {error.encoding.upper()} text, but byte {error.start} is not "
+            "valid in that encoding. Save the config as UTF-8."
         ) from error
     # Joining files leaves a BOM at the start of a later line.
     lines = [line.lstrip("\ufeff") for line in re.split(r"\r{0,2}\n|\r", text)]

@@ -1,11 +1,11 @@
 """Reads a user's file of prompts to train on."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from greenroom_actors.core.errors import ConfigError
+from greenroom_runtime.text import decode_text
 
 
 def read_prompts(path: Path) -> list[Any]:
@@ -28,9 +28,7 @@ def read_prompts(path: Path) -> list[Any]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError as error:
