@@ -14,7 +14,7 @@ from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app
 from greenroom.observe.prometheus import prometheus_collector
 from greenroom.observe.spans import record_spans
-from greenroom.server.entry import grpc_server, inference_app
+from greenroom.server import grpc_server, inference_app
 from greenroom.server.limits import ServerLimits
 from greenroom.workers.placements import RayActor, WorkerProcess
 from greenroom_actors.config import (

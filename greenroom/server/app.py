@@ -1,5 +1,6 @@
 """The ASGI app: the key, the capacity and the errors that all its routes share."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,15 +12,16 @@ from starlette.types import Receive, Scope, Send
 
 from greenroom.observe.prometheus import exposition
 from greenroom.observe.spans import joining
-from greenroom.server.failures import Failure, NotFound, Unauthorized, failure_of
-from greenroom.server.http.bodies import CLAIM, json_response
+from greenroom.server.errors import ErrorReply, NotFound, Unauthorized, error_reply
+from greenroom.server.frontend import Frontend
+from greenroom.server.http.requests import PERMIT
+from greenroom.server.http.responses import json_response
 from greenroom.server.kserve import http_routes
 from greenroom.server.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer
-from greenroom.server.kserve.service import Service
-from greenroom.server.limits import Claim
+from greenroom.server.limits import Permit
 from greenroom.server.openai import routes as openai
 
-_OPEN = "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
+_OPEN = "/health", "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
 _CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
 
 Shortcut = Callable[[bytes], Awaitable[tuple[int, Headers, bytes]]]
@@ -27,26 +29,27 @@ Shortcut = Callable[[bytes], Awaitable[tuple[int, Headers, bytes]]]
 
 
 class InferenceApp:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._kserve = HttpRoutes(service)
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._kserve = HttpRoutes(frontend)
         routes = [
             *self._kserve.others(),
-            *openai.openai_routes(service.engine, service.limits),
+            *openai.OpenAIRoutes(frontend).routes(),
             Route("/metrics", self._metrics),
         ]
+        self._scraping = asyncio.Lock()
         self._router = Router(routes, redirect_slashes=False, default=_not_found)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._router(scope, receive, send)
             return
-        service, path, claim = self._service, _own_path(scope), None
+        frontend, path, permit = self._frontend, _own_path(scope), None
         try:
-            if service.has_key and path not in _OPEN:
-                service.check_key(dict(scope["headers"]).get(b"authorization", b""))
+            if frontend.has_key and path not in _OPEN:
+                frontend.check_key(dict(scope["headers"]).get(b"authorization", b""))
             if scope["method"] == "POST":  # So that probes and metrics answer under overload.
-                claim = scope[CLAIM] = Claim(service.capacity)
+                permit = scope[PERMIT] = Permit(frontend.capacity)
             with joining(lambda: scope["headers"]):
                 if path.startswith(MODELS):
                     await self._kserve.serve_model(path[len(MODELS) :], scope, receive, send)
@@ -58,8 +61,8 @@ class InferenceApp:
         except Exception as error:
             response = error_response(error, scope["method"], path)
         finally:
-            if claim is not None:
-                claim.release()
+            if permit is not None:
+                permit.release()
         try:
             await response(scope, receive, send)
         except OSError:  # How a server with ASGI 2.4 says that the client has gone.
@@ -67,17 +70,17 @@ class InferenceApp:
 
     def shortcut(self, scope: Scope) -> Shortcut | None:
         """What answers any request with this head, if it is a plain inference with a good key."""
-        service, path, given = self._service, _own_path(scope), dict(scope["headers"])
+        frontend, path, given = self._frontend, _own_path(scope), dict(scope["headers"])
         if (
             scope["method"] != "POST"
             or not path.startswith(MODELS)
             or b"content-encoding" in given
-            or int(given.get(b"content-length", 0)) > service.limits.max_body_bytes
+            or int(given.get(b"content-length", 0)) > frontend.limits.max_body_bytes
         ):
             return None
         try:
-            if service.has_key:
-                service.check_key(given.get(b"authorization", b""))
+            if frontend.has_key:
+                frontend.check_key(given.get(b"authorization", b""))
         except Unauthorized:
             return None
         infer = self._kserve.infer_for(path[len(MODELS) :], given)
@@ -87,20 +90,22 @@ class InferenceApp:
         self, infer: Infer, path: str, headers: Callable[[], Headers], body: bytes
     ) -> tuple[int, Headers, bytes]:
         try:
-            claim = Claim(self._service.capacity)
+            permit = Permit(self._frontend.capacity)
             try:
-                claim.add(len(body))
+                permit.add(len(body))
                 with joining(headers):
-                    return 200, *await infer(body)
+                    return 200, *await infer(permit, body)
             finally:
-                claim.release()
+                permit.release()
         except Exception as error:
             response = error_response(error, "POST", path)
             return response.status_code, response.raw_headers, bytes(response.body)
 
     async def _metrics(self, request: Request) -> Response:
+        frontend = self._frontend
         try:
-            body, content_type = exposition(self._service.engine)
+            async with self._scraping:  # So that scrapers never take both threads.
+                body, content_type = await frontend.run(True, exposition, frontend.engine)
         except ImportError as error:
             raise NotFound(str(error)) from None
         return Response(body, headers={"content-type": content_type})
@@ -127,9 +132,9 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
 
 def error_response(error: Exception, method: str, path: str) -> Response:
     if isinstance(error, HTTPException):
-        failure = Failure(error.status_code, f"{method} {path!r:.200}: {error.detail}.")
+        reply = ErrorReply(error.status_code, f"{method} {path!r:.200}: {error.detail}.")
         headers = error.headers
     else:
-        headers = (failure := failure_of(error)).headers
+        headers = (reply := error_reply(error)).headers
     error_body = openai.error_body if path.startswith("/v1/") else http_routes.error_body
-    return json_response(error_body(failure), failure.status, headers)
+    return json_response(error_body(reply), reply.status, headers)

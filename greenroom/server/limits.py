@@ -1,10 +1,13 @@
 """What a server takes from its clients, and how much of it at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from greenroom.server.failures import TooLarge
+from greenroom.server.errors import TooLarge
 from greenroom_actors.config.checks import Fields
-from greenroom_actors.core.errors import ConfigError, QueueFull
+from greenroom_actors.core.errors import InvalidRequest, QueueFull
+
+MAX_TEXTS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +41,6 @@ class ServerLimits:
             )
 
 
-def checked_limits(limits: object) -> ServerLimits:
-    if limits is None:
-        return ServerLimits()
-    if not isinstance(limits, ServerLimits):
-        raise ConfigError(f"limits must be a gr.ServerLimits, not a {type(limits).__name__}.")
-    return limits
-
-
 def check_prompt(length: int, limits: ServerLimits) -> None:
     """`length` counts characters, or token ids."""
     if length > limits.max_prompt_length:
@@ -55,6 +50,19 @@ def check_prompt(length: int, limits: ServerLimits) -> None:
         )
 
 
+def check_texts(field: str, texts: Sequence[str], limits: ServerLimits) -> None:
+    """Those of one request to embed, rank or classify."""
+    if not 0 < len(texts) <= MAX_TEXTS:
+        raise InvalidRequest(f"{field} has {len(texts)} texts. Send 1 to {MAX_TEXTS} at a time.")
+    check_prompt(max(map(len, texts)), limits)
+
+
+@dataclass(slots=True)
+class ModelShare:
+    requests: int = 0
+    nbytes: int = 0
+
+
 class Capacity:
     """The requests that one server has in hand, and the bytes that they came in."""
 
@@ -62,12 +70,13 @@ class Capacity:
         self.limits = limits
         self.requests = 0
         self.nbytes = 0
+        self.shares: dict[str, ModelShare] = {}
 
 
-class Claim:
+class Permit:
     """One request's share of a server's capacity. Taking more than there is raises QueueFull."""
 
-    __slots__ = ("_capacity", "_nbytes")
+    __slots__ = ("_capacity", "_model", "_nbytes")
 
     def __init__(self, capacity: Capacity) -> None:
         if capacity.requests >= capacity.limits.max_requests:
@@ -78,6 +87,7 @@ class Claim:
         capacity.requests += 1
         self._capacity = capacity
         self._nbytes = 0
+        self._model: str | None = None
 
     def add(self, nbytes: int) -> None:
         capacity = self._capacity
@@ -89,6 +99,34 @@ class Claim:
         capacity.nbytes += nbytes
         self._nbytes += nbytes
 
+    def assign(self, model: str) -> None:
+        """Count the request towards a model that shares the server. Call it after the last `add`.
+
+        A model may hold three times what is still free. So one that is overloaded stops at three
+        quarters of the server, two at six sevenths, and an idle one finds room.
+        """
+        capacity, limits = self._capacity, self._capacity.limits
+        if (share := capacity.shares.get(model)) is None:
+            share = capacity.shares[model] = ModelShare()
+        free_requests = limits.max_requests - capacity.requests
+        free_bytes = limits.max_held_bytes - capacity.nbytes
+        if share.requests > 3 * free_requests or share.nbytes > 3 * free_bytes:
+            raise QueueFull(
+                f"Model {model!r} has {share.requests:,} requests of {share.nbytes:,} bytes in "
+                "hand, and the rest of max_requests and max_held_bytes is kept for other models. "
+                "Try again later, or raise the limits."
+            )
+        share.requests += 1
+        share.nbytes += self._nbytes
+        self._model = model
+
     def release(self) -> None:
-        self._capacity.requests -= 1
-        self._capacity.nbytes -= self._nbytes
+        capacity = self._capacity
+        capacity.requests -= 1
+        capacity.nbytes -= self._nbytes
+        if self._model is not None:
+            share = capacity.shares[self._model]
+            share.requests -= 1
+            share.nbytes -= self._nbytes
+            if not share.requests:
+                del capacity.shares[self._model]

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 import greenroom as gr
 from dashboard.scene import FIXTURE, ask, client, saved_app
 from greenroom.dashboard import dashboard_app, reader, sources
-from greenroom.dashboard.server import guard_host
 from greenroom.observe import tracefile
 from greenroom.observe.tracefile.flatten import flatten
 from support import Recorder, at, batching, rows, serving
@@ -97,19 +96,6 @@ def test_a_wrong_argument_and_a_missing_extra_are_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "starlette", None)
     with pytest.raises(ImportError, match="'dashboard' extra"):
         dashboard_app(gr.Engine())
-
-
-@pytest.mark.parametrize("bound_to", ["127.0.0.1", "127.0.0.2", "::1", "::ffff:127.0.0.1", "::"])
-async def test_on_any_loopback_address_only_local_names_are_answered(bound_to):
-    local = ["localhost", "LocalHost:80", "127.0.0.1:8700", "127.0.0.2", "[::1]", "[::1]:8700"]
-    others = ["elsewhere.test:8700", "localhost.test", "127.0.0.1.test", "[::2]:1", ""]
-    async with client(guard_host(saved_app(FIXTURE), bound_to)) as http:
-        answered = [
-            host
-            for host in local + others
-            if (await http.get("/", headers={"host": host})).status_code == 200
-        ]
-    assert answered == (local + others if bound_to == "::" else local)
 
 
 @pytest.mark.looptime

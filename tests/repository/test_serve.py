@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -224,8 +225,7 @@ def test_sigterm_stops_listening_and_finishes_the_work_in_hand(tmp_path, kind):
         assert (server.process.wait(60), server.process.stdout.read()) == (0, "finalized\n")
 
 
-@pytest.mark.parametrize("signals", [1, 2])
-def test_one_signal_waits_for_a_body_that_is_arriving_and_none_for_a_batch(tmp_path, signals):
+def test_one_signal_waits_for_a_body_that_is_arriving_and_none_for_a_batch(tmp_path):
     config = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 500000000 }"
     write(tmp_path, {"m/1/model.py": each("x + 1"), "m/config.pbtxt": X_TO_Y + config})
     with serving(tmp_path, "--no-grpc") as server:
@@ -235,14 +235,10 @@ def test_one_signal_waits_for_a_body_that_is_arriving_and_none_for_a_batch(tmp_p
             httpx.get(f"{server.url}/v2")  # By its reply, the server has the other's head.
             server.process.send_signal(signal.SIGTERM)
             wait_for(lambda: refuses_connections(server.url))
-            if signals == 1:
-                yield b"1}"
-            else:
-                server.process.send_signal(signal.SIGTERM)
-                server.process.wait(60)
+            yield b"1}"
 
         reply = httpx.post(f"{server.url}/v2/models/m/generate", content=body(), timeout=60)
-        assert (reply.status_code, reply.json().get("y")) == [(200, 2), (503, None)][signals - 1]
+        assert (reply.status_code, reply.json().get("y")) == (200, 2)
         assert server.process.wait(60) == 0
 
 
@@ -254,12 +250,60 @@ def test_what_outlasts_the_grace_is_told_so(tmp_path):
         assert server.process.wait(60) == 0
 
 
-def test_a_second_signal_does_not_wait(tmp_path):
-    with busy_server(tmp_path, triton_grpc, "--grace", 9999) as (server, call):
-        server.process.send_signal(signal.SIGINT)
-        assert "UNAVAILABLE" in call.exception(60).status()
-        (tmp_path / "waits/1/go").touch()
-        assert server.process.wait(60) == 0
+@pytest.mark.parametrize("hook", ["execute", "finalize"])
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["blocked", "holding the GIL"])
+def test_a_second_signal_stops_it_whatever_a_model_does(tmp_path, hook, library):
+    hang = f"""
+def {hook}(self, *arguments):
+    import ctypes, signal
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    print("stuck", flush=True)
+    ctypes.{library}(None).sleep(600)
+"""
+    source = python(hang if hook == "execute" else "def execute(self, requests): pass" + hang)
+    write(tmp_path, {"m/1/model.py": source, "m/config.pbtxt": X_TO_Y})
+    with ThreadPoolExecutor() as threads, serving(tmp_path, "--no-grpc", "--grace", 999) as server:
+        if hook == "execute":
+            threads.submit(httpx.post, f"{server.url}/v2/models/m/generate", json={"x": 1})
+        else:
+            server.process.terminate()
+        assert server.process.stdout.readline() == "stuck\n"
+        if hook == "execute":
+            server.process.terminate()
+            wait_for(lambda: not catches(server.process, signal.SIGTERM))
+        server.process.terminate()
+        assert server.process.wait(20) == -signal.SIGTERM
+
+
+def catches(process, number):
+    """Linux only. Two signals that are sent before the first is handled would count as one."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
+
+
+def test_on_loopback_with_no_key_every_route_answers_only_to_known_names(root):
+    flags = "--no-grpc", "--dashboard", "--model-control", "--allow-host", "Proxy.example"
+    sent = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}]})
+    local = ["localhost", "LocalHost:80", "127.0.0.2", "[::1]:8700", "proxy.example:443"]
+    foreign = ["rebound.example:8700", "localhost.test", "127.0.0.1.test", "[::2]:1", ""]
+    with serving(root, *flags, "--load-model", "double") as server:
+        for host in local + foreign:
+            # Twice, and each in one write, so that the second would take the shortcut.
+            head = f"POST /v2/models/double/infer HTTP/1.1\r\nhost: {host}\r\n"
+            request = f"{head}content-length: {len(sent)}\r\n\r\n{sent}".encode()
+            for _ in range(2):
+                with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
+                    client.sendall(request)
+                    assert client.recv(12)[-3:] == (b"200" if host in local else b"400"), host
+        with httpx.Client(base_url=server.url, headers={"host": foreign[0]}) as client:
+            assert client.post("/v2/repository/models/double/unload").status_code == 400
+            for path in "/dashboard/", "/metrics", "/v1/models", "/health":
+                assert client.get(path).status_code == 400
+                assert client.get(path, headers={"host": "localhost"}).status_code == 200
+
+
+def test_with_a_key_any_name_will_do(server):
+    assert httpx.get(f"{server.url}/v2", headers=key() | {"host": "a.example"}).status_code == 200
 
 
 def test_one_file_is_served_under_its_own_name_on_uvloop(tmp_path):
@@ -375,11 +419,7 @@ def fails(capsys, tmp_path, monkeypatch):
         assert main(["serve", *FREE_PORTS, *map(str, arguments)]) == 1
         return capsys.readouterr().err.splitlines()[-1]
 
-    # uvloop leaves the command's signal handlers behind.
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield fails
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return fails
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 import httpx
 import uvicorn
 
-from greenroom.server.entry import inference_app
+from greenroom.server import inference_app
 from support import until
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import greenroom as gr
 from greenroom.server.kserve.grpc_bursts import Bursts
-from greenroom.server.limits import Capacity, Claim
+from greenroom.server.limits import Capacity, Permit
 
 
 async def groups(gaps, leaving=()):
@@ -14,7 +14,7 @@ async def groups(gaps, leaving=()):
     bursts = Bursts(capacity)
 
     async def call(number):
-        Claim(capacity)
+        Permit(capacity)
         await bursts.join()
         passed.append((turn, number))
 

@@ -18,7 +18,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Mount
 
 import greenroom as gr
-from greenroom.server.openai import bodies
+from greenroom.server.openai import requests
 from serving.live import listening
 from support import batching, until
 
@@ -93,9 +93,10 @@ async def test_a_chat_whole_and_streamed_is_what_the_library_gives(served):
 
     options = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
     *chunks, last = [chunk async for chunk in await served.chat(**CHAT, **options)]
-    parts = [chunk.choices[0] for chunk in chunks]
+    opening, *parts = [chunk.choices[0] for chunk in chunks]
+    assert (opening.delta.role, opening.delta.content, opening.logprobs) == ("assistant", "", None)
     assert "".join(part.delta.content for part in parts) == expected.text
-    assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
+    assert [part.delta.role for part in parts] == [None] * len(parts)
     assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
     streamed = [token.logprob for part in parts for token in part.logprobs.content]
     assert streamed == pytest.approx([token.logprob for token in scored], abs=1e-3)
@@ -141,9 +142,9 @@ async def test_completions_of_text_and_of_ids_with_echo_and_logprobs(served):
     for token, offset in zip(plain.logprobs.tokens, plain.logprobs.text_offset, strict=True):
         assert whole[offset:].startswith(token)
     assert (await served.complete(**STORY, echo=True)).choices[0].text == whole
-    ids = served.llm._codec.encode(STORY["prompt"], special_tokens=True)
+    ids = served.llm._tokenizer.encode(STORY["prompt"], special_tokens=True)
     assert (await served.complete(**STORY | {"prompt": ids})).choices[0].text == plain.text
-    banned = {str(served.llm._codec.encode(plain.text, special_tokens=False)[0]): -100}
+    banned = {str(served.llm._tokenizer.encode(plain.text, special_tokens=False)[0]): -100}
     assert (await served.complete(**STORY, logit_bias=banned)).choices[0].text != plain.text
 
 
@@ -167,13 +168,18 @@ async def test_several_prompts_and_choices_are_seeded_and_keep_their_indices(ser
         ({"messages": []}, 400, "messages"),
         ({"max_tokens": 10**6}, 400, "max_seq_len"),
         ({"temperature": -1}, 400, "temperature"),
+        ({"extra_body": {"min_tokens": 13}}, 400, "min_tokens is 13, which is above max_tokens"),
+        ({"messages": QUESTION * 129, "n": 128}, 413, "the limit is 16,384"),
+        ({"modalities": ["audio"]}, 400, "modalities"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"functions": [{"name": "f"}]}, 400, "Tool calls"),
         ({"n": 129}, 400, "the limit is 128"),
         ({"n": 9, "max_tokens": 500, "extra_body": {"ignore_eos": True}}, 429, "max_pending"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logit_bias": {"99999": 1}}, 400, "99999"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "Tool calls"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, '"text"'),
-        ({"messages": [{"role": "user", "content": "a" * 2**20}]}, 413, "max_prompt_length"),
+        ({"messages": [{"role": "user", "content": "a" * 2**20}]}, 400, "max_prompt_length"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format needs"),
         ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, 400, "needs both"),
         ({"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, 400, "enum"),
@@ -194,6 +200,44 @@ async def test_a_refusal_has_its_status_and_cause_and_holds_nothing(
     assert caught.value.status_code == status and words in caught.value.body["message"]
     assert ("retry-after" in caught.value.response.headers) == (status == 429)
     await until(lambda: not (served.stats().pending or served.stats().generation.blocks_in_use))
+
+
+async def test_nulls_and_fields_that_cannot_change_the_answer_are_accepted(served):
+    fields = openai.types.chat.completion_create_params.CompletionCreateParamsBase.__annotations__
+    nulls = dict.fromkeys({*fields, "top_k", "priority", "cache_salt", "other"} - set(CHAT))
+    harmless = {
+        "metadata": {"team": "a"},
+        "parallel_tool_calls": False,
+        "service_tier": "auto",
+        "modalities": ["text"],
+        "safety_identifier": "u",
+        "prompt_cache_key": "k",
+        "store": True,
+        "tools": [],
+        "stream_options": {"include_obfuscation": False},
+    }
+    replies = [await served.chat(**CHAT, extra_body=extra) for extra in ({}, nulls, harmless)]
+    assert len({reply.choices[0].message.content for reply in replies}) == 1
+
+
+async def test_the_clients_stream_helper_counts_each_log_probability_once(served):
+    call = CHAT | {"max_tokens": 3, "n": 2, "logprobs": True}
+    async with served.client.chat.completions.stream(**call) as stream:
+        await stream.until_done()
+    choices = stream.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3]
+
+
+@pytest.mark.parametrize("words", [9_000, 200_000, 600_000], ids=["counted", "unread", "server"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for(served, words, stream):
+    prompts = ["Hi", ("a " if words != 200_000 else "abc ") * words]
+    with pytest.raises(openai.BadRequestError) as caught:
+        await served.complete(**STORY | {"prompt": prompts}, stream=stream)
+    message = caught.value.body["message"]
+    assert caught.value.code == "context_length_exceeded"
+    assert message.startswith("This model's maximum context length is ")
+    assert "max_new_tokens" not in message
 
 
 @pytest.mark.parametrize("n", [1, 2])
@@ -247,9 +291,9 @@ async def test_any_value_in_any_field_is_answered_or_refused_as_the_clients_faul
     values = [None, True, 0, -1, 2, 10**30, 1e308, -0.5, "", "x", [], [[]], [""], [2**64], [-1]]
     values += [[1, "a"], {}, {"1": 1e308}, {"-1": 1}, {"type": "json_object"}, [{"role": ""}]]
     routes = [
-        ("chat/completions", CHAT | {"max_tokens": 1}, bodies.ChatBody),
-        ("completions", STORY | {"max_tokens": 1}, bodies.CompletionBody),
-        ("embeddings", {"model": "embed", "input": "a"}, bodies.EmbeddingBody),
+        ("chat/completions", CHAT | {"max_tokens": 1}, requests.ChatBody),
+        ("completions", STORY | {"max_tokens": 1}, requests.CompletionBody),
+        ("embeddings", {"model": "embed", "input": "a"}, requests.EmbeddingBody),
     ]
     chance, statuses = random.Random(7), set()
     async with httpx.AsyncClient(headers={"authorization": "Bearer secret"}) as client:

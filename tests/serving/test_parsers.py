@@ -16,7 +16,7 @@ from tritonclient.utils import np_to_triton_dtype
 import greenroom as gr
 from generation import scripted
 from greenroom.server.http import json_text
-from greenroom.server.kserve import grpc_schema, grpc_tensors
+from greenroom.server.kserve import grpc_messages
 from greenroom.server.kserve.http_tensors import CallReader
 from greenroom.server.kserve.tensors import to_raw
 from greenroom.server.kserve.text_models import _SETTINGS
@@ -144,7 +144,7 @@ def test_a_remembered_request_reads_as_a_new_one_does():
         for each in heads:
             for data in rng.randbytes(len(tail)), tail, tail + b"!":
                 assert read(remembering, each, data) == read(CallReader(LIMITS), each, data), seed
-    assert remembering._plans
+    assert remembering._cache
 
 
 async def test_no_setting_of_generate_is_the_servers_fault():
@@ -161,7 +161,7 @@ async def test_no_setting_of_generate_is_the_servers_fault():
 
 def test_grpc_requests_are_read_whole_or_refused():
     def read(data):
-        return grpc_tensors.read_call(grpc_schema.parse("ModelInferRequest", data), LIMITS)[0]
+        return grpc_messages.read_call(grpc_messages.parse("ModelInferRequest", data), LIMITS)[0]
 
     refused = 0
     for seed in range(400):

@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 import greenroom as gr
 from greenroom.server.http import uvicorn_protocol
 from greenroom.server.http.uvicorn_protocol import KnownHeads, QuickProtocol
-from greenroom.server.run.rehearsal import http_protocol
+from greenroom.server.run.protocol_check import http_protocol
 from serving.live import listening
 from serving.triton_clients import counts
 from support import Gate, batching, serving, until

@@ -2,10 +2,17 @@
 
 import argparse
 import dataclasses
+import logging
 import math
+import os
+import sys
 
 from greenroom.cli.commands import count, port_number
+from greenroom.dashboard import dashboard_app
 from greenroom.server.limits import ServerLimits
+from greenroom.triton.check import print_safely
+from greenroom_actors.core.errors import Error, ModelError
+from greenroom_runtime.extras import require
 
 HELP = "serve a model repository, a model file or a Hugging Face model over HTTP and gRPC"
 
@@ -25,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{kind}-port", type=port_number, default=port, metavar="PORT", help=free)
     add("--no-grpc", action="store_true", help="serve HTTP only")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="answer only to this Host header and local ones; may be repeated (default: local "
+        "ones on loopback with no key, and otherwise any)",
+    )
     add("--dashboard", action="store_true", help="serve the dashboard at /dashboard/")
     add(
         "--grace",
@@ -63,9 +78,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from greenroom.server.run.server import serve
+    from greenroom.server.run.sources import choose_loader
 
-    return serve(options)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    (log := logging.getLogger("greenroom")).setLevel(options.log_level.upper())
+    if options.api_key is None:
+        options.api_key = os.environ.get(KEY_VARIABLE)
+    try:
+        load = choose_loader(options)
+        for module in "uvicorn", "starlette", "httptools":
+            require(module, extra="http", needed_for="greenroom serve")
+        if not options.no_grpc:
+            require("grpc", extra="grpc", needed_for="greenroom serve, without --no-grpc,")
+        from greenroom.server.run.server import serve
+
+        serve(options, load, dashboard_app if options.dashboard else None)
+    except Error as error:
+        if isinstance(error, ModelError) and error.__cause__:
+            log.error("The model did not load", exc_info=error.__cause__)
+        print_safely(str(error), sys.stderr)
+        return 1
+    return 0
 
 
 def _seconds(text: str) -> float:

@@ -42,6 +42,9 @@ class _Interruptible:
         if self._interrupted and not self._task.uncancel() and kind is asyncio.CancelledError:
             raise self._error from None
 
+    def start_watching(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._watcher = loop.create_task(self._watch())
+
     async def _until(self) -> None:
         raise NotImplementedError
 
@@ -85,7 +88,7 @@ class RoughTimeout(_Interruptible):
 def _open_group(loop: asyncio.AbstractEventLoop) -> set[_Interruptible]:
     def watch_the_rest() -> None:
         for block in group:
-            block._watcher = loop.create_task(block._watch())
+            block.start_watching(loop)
 
     def close() -> None:
         del _entering[loop]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from greenroom.api.tensor import InferOptions
-from greenroom.server.failures import TooLarge
+from greenroom.server.errors import TooLarge
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import MAX_ID_LENGTH
 from greenroom_actors.endpoint.actor import Endpoint
@@ -20,7 +20,7 @@ MAX_PARAMETER_BYTES = 16 * 2**10
 Outputs = Mapping[str, Array]
 
 
-class Call(Struct, gc=False):
+class InferCall(Struct, gc=False):
     id: str
     inputs: dict[str, Array]
     outputs: list[str]  # Empty for all.
@@ -65,7 +65,7 @@ def take_whole(parameters: dict[str, Any], name: str) -> int:
     return value
 
 
-def take_scheduling(call: Call, endpoint: Endpoint) -> InferOptions:
+def take_scheduling(call: InferCall, endpoint: Endpoint) -> InferOptions:
     """The options that every kind of model has."""
     options: InferOptions = {}
     # Clients' ids need not be unique, so one names its request in the trace only if it can.

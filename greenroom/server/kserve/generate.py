@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from greenroom.server.kserve.calls import Call, Outputs, check_count
-from greenroom.server.kserve.models import Served
-from greenroom.server.kserve.tensors import flattened, from_values, to_values
+from greenroom.server.kserve.calls import InferCall, Outputs, check_count
+from greenroom.server.kserve.models import ServedModel
+from greenroom.server.kserve.tensors import flattened, from_values, to_json, to_values
 from greenroom.server.kserve.text_models import ServedLanguage
 from greenroom.server.limits import check_prompt
 from greenroom_actors.config import Input
@@ -15,7 +15,7 @@ from greenroom_actors.core.errors import InvalidRequest
 from greenroom_runtime.tensors.host import Array
 
 
-def read_call(model: Served, document: dict[str, Any], *, streamed: bool) -> Call:
+def read_call(model: ServedModel, document: dict[str, Any], *, streamed: bool) -> InferCall:
     """A field that names an input is that input. Any other is a parameter."""
     if not model.config.inputs:
         raise InvalidRequest(
@@ -30,10 +30,10 @@ def read_call(model: Served, document: dict[str, Any], *, streamed: bool) -> Cal
         fields.setdefault("stream", True)
     given = [(spec, fields.pop(spec.name, None)) for spec in model.config.inputs]
     inputs = {spec.name: _tensor(model, spec, value) for spec, value in given if value is not None}
-    return Call(request_id, inputs, [], fields)
+    return InferCall(request_id, inputs, [], fields)
 
 
-def reply(model: Served, call: Call, outputs: Outputs) -> dict[str, Any]:
+def reply(model: ServedModel, call: InferCall, outputs: Outputs) -> bytes:
     """An output of one element is a value, and any other is a flat list."""
     document: dict[str, Any] = {"id": call.id} if call.id else {}
     document |= {
@@ -41,12 +41,11 @@ def reply(model: Served, call: Call, outputs: Outputs) -> dict[str, Any]:
         "model_version": str(model.endpoint.version),
     }
     for name, array in outputs.items():
-        values = to_values(name, array)
-        document[name] = values[0] if len(values) == 1 else values
-    return document
+        document[name] = to_values(name, array)[0] if array.size == 1 else to_json(name, array)
+    return msgspec.json.encode(document)
 
 
-def _tensor(model: Served, spec: Input, value: object) -> Array:
+def _tensor(model: ServedModel, spec: Input, value: object) -> Array:
     """One row. The last variable dimension takes up the values, and any others are 1."""
     if isinstance(value, dict) and spec.data_type == "BYTES":
         value = msgspec.json.encode(value).decode()

@@ -9,14 +9,23 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from greenroom.observe.spans import joining
-from greenroom.server.failures import failure_of
+from greenroom.server.errors import error_reply
+from greenroom.server.frontend import Frontend
 from greenroom.server.kserve.grpc_bursts import Bursts
-from greenroom.server.kserve.grpc_schema import SERVICE, message, parse
+from greenroom.server.kserve.grpc_messages import (
+    SERVICE,
+    is_slow_to_read,
+    message,
+    parse,
+    read_call,
+    read_parameters,
+    write_reply,
+)
 from greenroom.server.kserve.grpc_stream import InferStream
-from greenroom.server.kserve.grpc_tensors import read_call, read_parameters, write_reply
 from greenroom.server.kserve.models import Document
-from greenroom.server.kserve.service import Service
-from greenroom.server.limits import Claim
+from greenroom.server.kserve.service import InferenceService
+from greenroom.server.kserve.tensors import is_slow_to_write
+from greenroom.server.limits import Permit
 from greenroom_actors.core.errors import Error, InvalidRequest
 
 _CODES = {
@@ -30,15 +39,17 @@ _CODES = {
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _OPEN = "ServerLive", "ServerReady"  # Probes carry no key.
+_OF_ALL_MODELS = "ModelStatistics", "RepositoryIndex"  # Their replies may be long.
 _MAX_DETAILS_BYTES = 2400  # Escaped, that stays within the 8 KiB of headers that clients take.
 
 
 class GrpcRoutes:
     """Messages are parsed here and not by gRPC, so that a bad one is the client's error."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._bursts = Bursts(service.capacity)
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._service = InferenceService(frontend)
+        self._bursts = Bursts(frontend.capacity)
         self._infer_reply = message("ModelInferResponse")
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -68,23 +79,26 @@ class GrpcRoutes:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _infer(self, data: bytes, context: Any) -> Any:
-        service = self._service
+        frontend = self._frontend
         try:
             self._check_key(context)
-            claim = Claim(service.capacity)
+            permit = Permit(frontend.capacity)
             try:
-                claim.add(len(data))
+                permit.add(len(data))
                 await self._bursts.join()
                 request = parse("ModelInferRequest", data)
-                model = service.model(request.model_name, request.model_version)
-                call, _ = read_call(request, service.limits)
+                model = self._service.model(request.model_name, request.model_version, permit)
+                large = is_slow_to_read(request, len(data))
+                call, _ = await frontend.run(large, read_call, request, frontend.limits)
                 del request
                 with joining(context.invocation_metadata):
                     outputs = await model.infer(call)
-                write_reply(reply := self._infer_reply(), model.endpoint, call.id, outputs)
+                reply = self._infer_reply()
+                large = is_slow_to_write(outputs.values(), as_json=False)
+                await frontend.run(large, write_reply, reply, model.endpoint, call.id, outputs)
                 return reply.SerializeToString()
             finally:
-                claim.release()
+                permit.release()
         except Exception as error:
             return _fail(context, error)
 
@@ -92,7 +106,7 @@ class GrpcRoutes:
         try:
             self._check_key(context)
             with joining(context.invocation_metadata):
-                await InferStream(self._service, self._bursts, context, self._stopping).run()
+                await InferStream(self._frontend, self._bursts, context, self._stopping).run()
         except Exception as error:
             _fail(context, error)
 
@@ -103,20 +117,22 @@ class GrpcRoutes:
             if name not in _OPEN:
                 self._check_key(context)
             document = await handle(parse(f"{name}Request", data))
-            return ParseDict(document, message(f"{name}Response")()).SerializeToString()
+            reply = message(f"{name}Response")()
+            await self._frontend.run(name in _OF_ALL_MODELS, ParseDict, document, reply)
+            return reply.SerializeToString()
         except Exception as error:
             return _fail(context, error)
 
     def _check_key(self, context: Any) -> None:
-        if self._service.has_key:
+        if self._frontend.has_key:
             given = dict(context.invocation_metadata() or ()).get("authorization", "")
-            self._service.check_key(given.encode(errors="replace"))
+            self._frontend.check_key(given.encode(errors="replace"))
 
     async def _live(self, request: Any) -> Document:
         return {"live": True}
 
     async def _ready(self, request: Any) -> Document:
-        return {"ready": self._service.ready()}
+        return {"ready": self._frontend.ready()}
 
     async def _server_metadata(self, request: Any) -> Document:
         return self._service.metadata()
@@ -158,7 +174,7 @@ def _check_repository(request: Any) -> None:
 
 
 def _fail(context: Any, error: Exception) -> bytes:
-    failure = failure_of(error)
+    failure = error_reply(error)
     context.set_code(_CODES.get(failure.status, grpc.StatusCode.INTERNAL))
     context.set_details(failure.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
     context.set_trailing_metadata(tuple(failure.headers.items()))

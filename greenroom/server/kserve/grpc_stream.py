@@ -4,14 +4,21 @@ import asyncio
 from contextlib import aclosing
 from typing import Any
 
-from greenroom.server.failures import failure_of
-from greenroom.server.kserve.calls import Call, Outputs
+from greenroom.server.errors import error_reply
+from greenroom.server.frontend import Frontend
+from greenroom.server.kserve.calls import InferCall, Outputs
 from greenroom.server.kserve.grpc_bursts import Bursts
-from greenroom.server.kserve.grpc_schema import message, parse
-from greenroom.server.kserve.grpc_tensors import read_call, write_reply
-from greenroom.server.kserve.models import Served
-from greenroom.server.kserve.service import Service
-from greenroom.server.limits import Claim
+from greenroom.server.kserve.grpc_messages import (
+    is_slow_to_read,
+    message,
+    parse,
+    read_call,
+    write_reply,
+)
+from greenroom.server.kserve.models import ServedModel
+from greenroom.server.kserve.service import InferenceService
+from greenroom.server.kserve.tensors import is_slow_to_write
+from greenroom.server.limits import Permit
 from greenroom_actors.core.errors import Unavailable
 
 _STOPPING = "The server is stopping."
@@ -21,15 +28,16 @@ class InferStream:
     """Requests are admitted as they come. Replies keep that order, but for decoupled models'."""
 
     def __init__(
-        self, service: Service, bursts: Bursts, context: Any, stopping: asyncio.Future[None]
+        self, frontend: Frontend, bursts: Bursts, context: Any, stopping: asyncio.Future[None]
     ) -> None:
         self._bursts = bursts
-        self._service = service
+        self._frontend = frontend
+        self._service = InferenceService(frontend)
         self._stopping = stopping
         self._context = context
         self._reply = message("ModelStreamInferResponse")
         self._writing = asyncio.Lock()
-        self._tasks: dict[asyncio.Task[None], Claim] = {}
+        self._tasks: dict[asyncio.Task[None], Permit] = {}
         self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
 
     async def run(self) -> None:
@@ -51,19 +59,22 @@ class InferStream:
             await self._take(data)
 
     async def _take(self, data: bytes) -> None:
-        service, request_id, claim = self._service, "", None
+        frontend, request_id, permit = self._frontend, "", None
         try:
             request = parse("ModelInferRequest", data)
             request_id = request.id
             if self._stopping.done():
                 raise Unavailable(_STOPPING)
-            claim = Claim(service.capacity)
-            claim.add(len(data))
-            model = service.model(request.model_name, request.model_version)
-            call, marks_end = read_call(request, service.limits)
-        except Exception as error:
-            if claim is not None:
-                claim.release()
+            permit = Permit(frontend.capacity)
+            permit.add(len(data))
+            model = self._service.model(request.model_name, request.model_version, permit)
+            large = is_slow_to_read(request, len(data))
+            call, marks_end = await frontend.run(large, read_call, request, frontend.limits)
+        except BaseException as error:
+            if permit is not None:
+                permit.release()
+            if not isinstance(error, Exception):
+                raise
             # Not in a task: a client that is refused and does not read cannot pile up errors.
             await self._write(self._failed(request_id, error), self._last)
             return
@@ -71,36 +82,42 @@ class InferStream:
             task = asyncio.create_task(self._relay(model, call, marks_end))
         else:
             task = self._last = asyncio.create_task(self._answer(model, call, self._last))
-        self._tasks[task] = claim
+        self._tasks[task] = permit
         task.add_done_callback(self._release)
 
     def _release(self, task: asyncio.Task[None]) -> None:
         self._tasks.pop(task).release()
 
-    async def _answer(self, model: Served, call: Call, after: asyncio.Task[None] | None) -> None:
+    async def _answer(
+        self, model: ServedModel, call: InferCall, after: asyncio.Task[None] | None
+    ) -> None:
         try:
             await self._bursts.join()
-            reply = self._holding(await model.infer(call), model, call, last=True)
+            reply = await self._response(await model.infer(call), model, call, last=True)
         except Exception as error:
             reply = self._failed(call.id, error)
         await self._write(reply, after)
 
-    async def _relay(self, model: Served, call: Call, marks_end: bool) -> None:
+    async def _relay(self, model: ServedModel, call: InferCall, marks_end: bool) -> None:
         last = False
         try:
             await self._bursts.join()
             async with aclosing(model.stream(call)) as responses:
                 async for outputs, last in responses:
-                    await self._write(self._holding(outputs, model, call, last))
+                    await self._write(await self._response(outputs, model, call, last))
             if last or not marks_end:
                 return
-            reply = self._holding({}, model, call, last=True)
+            reply = await self._response({}, model, call, last=True)
         except Exception as error:
             reply = self._failed(call.id, error)
         await self._write(reply)
 
-    def _holding(self, outputs: Outputs, model: Served, call: Call, last: bool) -> Any:
-        write_reply((reply := self._marked(last)).infer_response, model.endpoint, call.id, outputs)
+    async def _response(
+        self, outputs: Outputs, model: ServedModel, call: InferCall, last: bool
+    ) -> Any:
+        reply, large = self._marked(last), is_slow_to_write(outputs.values(), as_json=False)
+        response = reply.infer_response
+        await self._frontend.run(large, write_reply, response, model.endpoint, call.id, outputs)
         return reply
 
     def _marked(self, last: bool) -> Any:
@@ -111,7 +128,7 @@ class InferStream:
     def _failed(self, request_id: str, error: Exception) -> Any:
         reply = self._marked(True)
         reply.infer_response.id = request_id
-        reply.error_message = failure_of(error).message or type(error).__name__
+        reply.error_message = error_reply(error).message or type(error).__name__
         return reply
 
     async def _write(self, reply: Any, after: asyncio.Task[None] | None = None) -> None:

@@ -13,52 +13,54 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from greenroom.server.failures import Failure, Forbidden
-from greenroom.server.http.bodies import (
-    chosen_encoding,
-    compress,
-    json_response,
-    read_body,
-    read_json,
-)
+from greenroom.server.errors import ErrorReply, Forbidden
+from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.http.disconnect import CancelOnDisconnect
-from greenroom.server.http.events import EventStream
-from greenroom.server.http.json_text import parse_json
+from greenroom.server.http.json_text import OBJECT, parse_json
+from greenroom.server.http.requests import PERMIT, read_body
+from greenroom.server.http.responses import EventStream, chosen_encoding, compress, json_response
 from greenroom.server.kserve import generate
-from greenroom.server.kserve.calls import Call
-from greenroom.server.kserve.http_tensors import JSON_LENGTH, CallReader, write_reply
-from greenroom.server.kserve.models import Served
-from greenroom.server.kserve.service import Service
+from greenroom.server.kserve.calls import InferCall, Outputs
+from greenroom.server.kserve.http_tensors import (
+    JSON_LENGTH,
+    CallReader,
+    is_slow_to_read,
+    write_reply,
+)
+from greenroom.server.kserve.models import ServedModel
+from greenroom.server.kserve.service import InferenceService
+from greenroom.server.kserve.tensors import is_slow_to_write
+from greenroom.server.limits import Permit
 from greenroom_actors.core.errors import InvalidRequest, Unavailable
 
 MODELS = "/v2/models/"
 
 Headers = list[tuple[bytes, bytes]]
-Infer = Callable[[bytes], Awaitable[tuple[Headers, bytes]]]
+Infer = Callable[[Permit, bytes], Awaitable[tuple[Headers, bytes]]]
 
 _COMPRESS_FROM_BYTES = 1024
 _JSON = b"content-type", b"application/json"
 _BINARY = b"content-type", b"application/octet-stream"
 
 
-class _Control(Struct, forbid_unknown_fields=True):
+class _RepositoryRequest(Struct, forbid_unknown_fields=True):
     ready: bool = False
     parameters: dict[str, Any] = {}
 
 
-_CONTROL = msgspec.json.Decoder(_Control)
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_CONTROL = msgspec.json.Decoder(_RepositoryRequest)
 
 
-def error_body(failure: Failure) -> object:
-    return {"error": failure.message}
+def error_body(reply: ErrorReply) -> object:
+    return {"error": reply.message}
 
 
 class HttpRoutes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._limits = service.limits
-        self._reader = CallReader(service.limits)
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._service = InferenceService(frontend)
+        self._limits = frontend.limits
+        self._reader = CallReader(frontend.limits)
         self._actions: dict[str, tuple[str, Callable[[Request, str, str], Awaitable[Response]]]] = {
             "ready": ("GET", self._model_ready),
             "config": ("GET", self._config),
@@ -73,6 +75,7 @@ class HttpRoutes:
             Route("/v2", self._server_metadata),
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
+            Route("/health", self._ready),
             Route("/v2/repository/index", self._index, methods=["POST"]),
             Route("/v2/repository/models/{name:path}/load", self._load, methods=["POST"]),
             Route("/v2/repository/models/{name:path}/unload", self._unload, methods=["POST"]),
@@ -109,19 +112,29 @@ class HttpRoutes:
         given = dict(scope["headers"])
         body = await read_body(given, scope, receive, self._limits)
         with CancelOnDisconnect(receive):
-            answering = self._answer(name, version, given, body)
+            answering = self._answer(name, version, given, scope[PERMIT], body)
             del body
             headers, body = await answering
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     async def _answer(
-        self, name: str, version: str, given: dict[bytes, bytes], body: bytes
+        self, name: str, version: str, given: dict[bytes, bytes], permit: Permit, body: bytes
     ) -> tuple[Headers, bytes]:
-        model = self._service.model(name, version)
-        call, binary = self._reader.read(body, given.get(JSON_LENGTH))
+        model, run = self._service.model(name, version, permit), self._frontend.run
+        # Most requests are small, and spare themselves the coroutine of `run`.
+        if is_slow_to_read(body, json_length := given.get(JSON_LENGTH)):
+            call, binary = await run(True, self._reader.read, body, json_length)
+        else:
+            call, binary = self._reader.read(body, json_length)
         del body
-        pieces = write_reply(model.endpoint, call, await model.infer(call), binary)
+        outputs = await model.infer(call)
+        all_binary = binary if isinstance(binary, bool) else all(binary.values())
+        if is_slow_to_write(outputs.values(), as_json=not all_binary):
+            pieces = await run(True, write_reply, model.endpoint, call, outputs, binary)
+        else:
+            pieces = write_reply(model.endpoint, call, outputs, binary)
+        del outputs
         headers = [_BINARY, (JSON_LENGTH, b"%d" % len(pieces[0]))] if len(pieces) > 1 else [_JSON]
         body = b"".join(pieces)
         del pieces
@@ -138,7 +151,7 @@ class HttpRoutes:
         with CancelOnDisconnect(request.receive):
             async with aclosing(model.stream(call)) as responses:
                 async for outputs, _ in responses:
-                    replies.append(generate.reply(model, call, outputs))
+                    replies.append(await self._generate_reply(model, call, outputs))
                     if len(replies) > 1:
                         break
         if len(replies) != 1:
@@ -154,22 +167,32 @@ class HttpRoutes:
         async def events() -> AsyncGenerator[object, None]:
             async with aclosing(model.stream(call)) as responses:
                 async for outputs, _ in responses:
-                    yield generate.reply(model, call, outputs)
+                    yield await self._generate_reply(model, call, outputs)
 
         return EventStream(events(), error_body)
 
     async def _read_generate(
         self, request: Request, name: str, version: str, *, streamed: bool
-    ) -> tuple[Served, Call]:
-        document = await read_json(request, _OBJECT, self._limits)
-        model = self._service.model(name, version)
-        return model, generate.read_call(model, document, streamed=streamed)
+    ) -> tuple[ServedModel, InferCall]:
+        scope, limits = request.scope, self._limits
+        body = await read_body(dict(scope["headers"]), scope, request.receive, limits)
+        model = self._service.model(name, version, scope[PERMIT])
+
+        def read() -> InferCall:
+            document = parse_json(body, OBJECT, limits, tensors=True)
+            return generate.read_call(model, document, streamed=streamed)
+
+        return model, await self._frontend.run(len(body) > LARGE_BYTES, read)
+
+    async def _generate_reply(self, model: ServedModel, call: InferCall, outputs: Outputs) -> bytes:
+        large = is_slow_to_write(outputs.values(), as_json=True)
+        return await self._frontend.run(large, generate.reply, model, call, outputs)
 
     async def _live(self, request: Request) -> Response:
         return Response()
 
     async def _ready(self, request: Request) -> Response:
-        if not self._service.ready():
+        if not self._frontend.ready():
             raise Unavailable("The engine is not running, or one of its models has broken.")
         return Response()
 
@@ -203,13 +226,13 @@ class HttpRoutes:
         await self._service.unload(request.path_params["name"], control.parameters)
         return Response()
 
-    async def _read_control(self, request: Request) -> _Control:
+    async def _read_control(self, request: Request) -> _RepositoryRequest:
         headers = dict(request.scope["headers"])
         # Any page that its owner visits can make a browser post to a local server.
         if headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
             raise Forbidden("A page from another site may not use the repository routes.")
         body = await read_body(headers, request.scope, request.receive, self._limits)
-        return parse_json(body, _CONTROL, self._limits) if body else _Control()
+        return parse_json(body, _CONTROL, self._limits) if body else _RepositoryRequest()
 
 
 def _name_and_version(path: str) -> tuple[str, str]:

@@ -8,16 +8,17 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from greenroom.server.frontend import LARGE_BYTES
 from greenroom.server.http.json_text import parse_json
 from greenroom.server.kserve.calls import (
-    Call,
+    InferCall,
     Outputs,
     check_count,
     check_tensor,
     take_flag,
     take_whole,
 )
-from greenroom.server.kserve.tensors import datatype_of, from_raw, from_values, to_raw, to_values
+from greenroom.server.kserve.tensors import datatype_of, from_raw, from_values, to_json, to_raw
 from greenroom.server.limits import ServerLimits
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.endpoint.actor import Endpoint
@@ -25,12 +26,12 @@ from greenroom_runtime.tensors.host import Array
 
 JSON_LENGTH = b"inference-header-content-length"
 
-_MAX_PLANS = 1024
-_PLANNED_JSON_BYTES = 2048
+_MAX_CACHED = 1024
+_MAX_CACHED_JSON_BYTES = 2048
 _LEADING_ID = re.compile(rb'\{"id": ?"([\w.:-]*)"')
 
 
-class _Input(Struct, gc=False):
+class _JsonInput(Struct, gc=False):
     name: str
     datatype: str
     shape: list[int]
@@ -38,26 +39,26 @@ class _Input(Struct, gc=False):
     data: list[Any] | None = None
 
 
-class _Output(Struct, gc=False):
+class _JsonOutput(Struct, gc=False):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class _Request(Struct, gc=False):
-    inputs: list[_Input]
+class _JsonRequest(Struct, gc=False):
+    inputs: list[_JsonInput]
     id: str | None = None
-    outputs: list[_Output] | None = None
+    outputs: list[_JsonOutput] | None = None
     parameters: dict[str, Any] | None = None
 
 
-_REQUEST = msgspec.json.Decoder(_Request)
+_REQUEST = msgspec.json.Decoder(_JsonRequest)
 _encode = msgspec.json.Encoder().encode
 
 _Key = tuple[bytes, int, bool]  # The JSON after any id, the bytes after it, and if it had no id.
 Binary = bool | dict[str, bool]  # Whether outputs go back as raw bytes: all of them, or by name.
 
 
-class _Plan(Struct, frozen=True, gc=False):
+class _CachedHeader(Struct, frozen=True, gc=False):
     """All that a request's JSON said, apart from its id."""
 
     inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # With their sizes in bytes.
@@ -71,25 +72,27 @@ class CallReader:
 
     def __init__(self, limits: ServerLimits) -> None:
         self._limits = limits
-        self._plans: dict[_Key, _Plan] = {}
+        self._cache: dict[_Key, _CachedHeader] = {}
 
-    def read(self, body: bytes, json_length: bytes | None) -> tuple[Call, Binary]:
+    def read(self, body: bytes, json_length: bytes | None) -> tuple[InferCall, Binary]:
         offset = len(body) if json_length is None else _json_length(json_length, len(body))
-        if offset == len(body) or offset > _PLANNED_JSON_BYTES:
+        if offset == len(body) or offset > _MAX_CACHED_JSON_BYTES:
             return _read_call(body, offset, self._limits)
         leading = _LEADING_ID.match(body, 0, offset)
         key = body[leading.end() if leading else 0 : offset], len(body) - offset, not leading
         request_id = leading[1].decode() if leading else ""
-        if (plan := self._plans.get(key)) is None:
+        if (cached := self._cache.get(key)) is None:
             call, binary = _read_call(body, offset, self._limits)
             self._remember(key, call, binary)
             return call, binary
         inputs: dict[str, Array] = {}
-        for name, shape, dtype, size in plan.inputs:
+        for name, shape, dtype, size in cached.inputs:
             inputs[name] = np.ndarray(shape, dtype, body[offset : (offset := offset + size)])
-        return Call(request_id, inputs, plan.outputs, plan.parameters.copy()), plan.binary
+        return InferCall(
+            request_id, inputs, cached.outputs, cached.parameters.copy()
+        ), cached.binary
 
-    def _remember(self, key: _Key, call: Call, binary: Binary) -> None:
+    def _remember(self, key: _Key, call: InferCall, binary: Binary) -> None:
         """Only where every input is a plain view of its bytes, and no other id is in the text."""
         arrays = call.inputs.items()
         if (
@@ -98,14 +101,14 @@ class CallReader:
             or not all(isinstance(array.base, bytes) for _, array in arrays)
         ):
             return
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
+        if len(self._cache) >= _MAX_CACHED:
+            self._cache.clear()
         inputs = [(name, array.shape, array.dtype, array.nbytes) for name, array in arrays]
-        self._plans[key] = _Plan(inputs, call.outputs, call.parameters.copy(), binary)
+        self._cache[key] = _CachedHeader(inputs, call.outputs, call.parameters.copy(), binary)
 
 
-def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[Call, Binary]:
-    request = parse_json(body[:offset], _REQUEST, limits, non_finite=True)
+def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCall, Binary]:
+    request = parse_json(body[:offset], _REQUEST, limits, tensors=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
     check_count(request.inputs, requested, parameters)
     inputs: dict[str, Array] = {}
@@ -137,10 +140,12 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[Call, Bi
         is_binary = take_flag(own, "binary_data", all_binary)
         check_tensor(output.name, binary, own)
         binary[output.name] = is_binary
-    return Call(request.id or "", inputs, list(binary), parameters), binary or all_binary
+    return InferCall(request.id or "", inputs, list(binary), parameters), binary or all_binary
 
 
-def write_reply(endpoint: Endpoint, call: Call, outputs: Outputs, binary: Binary) -> list[bytes]:
+def write_reply(
+    endpoint: Endpoint, call: InferCall, outputs: Outputs, binary: Binary
+) -> list[bytes]:
     """The JSON, and then each raw tensor."""
     pieces, described = [b""], []
     for name, array in outputs.items():
@@ -153,10 +158,8 @@ def write_reply(endpoint: Endpoint, call: Call, outputs: Outputs, binary: Binary
             pieces.append(raw := to_raw(array))
             entry["parameters"] = {"binary_data_size": len(raw)}
         else:
-            entry["data"] = values = to_values(name, array)
-            if array.dtype.kind in "fV" and not np.isfinite(array).all():
-                # As Triton does. Strict JSON would turn an infinity into null, in silence.
-                entry["data"] = msgspec.Raw(json.dumps(values))
+            finite = array.dtype.kind not in "fV" or np.isfinite(array).all()
+            entry["data"] = to_json(name, array, _encode if finite else _encode_non_finite)
         described.append(entry)
     reply = {
         "model_name": endpoint.model_name,
@@ -167,6 +170,19 @@ def write_reply(endpoint: Endpoint, call: Call, outputs: Outputs, binary: Binary
         reply["id"] = call.id
     pieces[0] = _encode(reply)
     return pieces
+
+
+def _encode_non_finite(values: object) -> bytes:
+    """As Triton does. Strict JSON would turn an infinity into null, in silence."""
+    return json.dumps(values).encode()
+
+
+def is_slow_to_read(body: bytes, json_length: bytes | None) -> bool:
+    """Whether many elements may have to go through Python. Raw numbers need only a copy."""
+    if len(body) <= LARGE_BYTES:
+        return False
+    offset = len(body) if json_length is None else _json_length(json_length, len(body))
+    return offset > LARGE_BYTES or b"BYTES" in body[:offset] or b"\\" in body[:offset]
 
 
 def _json_length(header: bytes, body_length: int) -> int:

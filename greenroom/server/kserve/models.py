@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from greenroom.api.streaming import streaming
 from greenroom.api.tensor import ModelHandle
 from greenroom.server.kserve.calls import (
-    Call,
+    InferCall,
     Outputs,
     custom_parameters,
     take_scheduling,
@@ -29,7 +29,7 @@ Document = dict[str, Any]
 _ONLY_ID = {"request_id"}
 
 
-class Served:
+class ServedModel:
     """One version of a model, for the length of one call."""
 
     def __init__(self, endpoint: Endpoint, handle: Any, limits: ServerLimits) -> None:
@@ -45,10 +45,10 @@ class Served:
     def decoupled(self) -> bool:
         return self.endpoint.scheduler.streams
 
-    async def infer(self, call: Call) -> Outputs:
+    async def infer(self, call: InferCall) -> Outputs:
         raise NotImplementedError
 
-    async def stream(self, call: Call) -> AsyncGenerator[tuple[Outputs, bool], None]:
+    async def stream(self, call: InferCall) -> AsyncGenerator[tuple[Outputs, bool], None]:
         """Each response, and whether it is known to be the last."""
         yield await self.infer(call), True
 
@@ -78,10 +78,10 @@ class Served:
         return triton_config(self.config, self.endpoint.model_name) | policy
 
 
-class ServedTensors(Served):
+class ServedTensors(ServedModel):
     _handle: ModelHandle
 
-    async def infer(self, call: Call) -> Outputs:
+    async def infer(self, call: InferCall) -> Outputs:
         endpoint = self.endpoint
         if endpoint.scheduler.streams:
             raise InvalidRequest(
@@ -103,7 +103,7 @@ class ServedTensors(Served):
         check_output_names(picked, list(outputs))
         return {name: outputs[name] for name in picked}
 
-    async def stream(self, call: Call) -> AsyncGenerator[tuple[Outputs, bool], None]:
+    async def stream(self, call: InferCall) -> AsyncGenerator[tuple[Outputs, bool], None]:
         if not self.decoupled:
             yield await self.infer(call), True
             return
@@ -111,7 +111,7 @@ class ServedTensors(Served):
             async for response in responses:
                 yield response, False
 
-    def _submit(self, call: Call, *, stream: bool) -> Request:
+    def _submit(self, call: InferCall, *, stream: bool) -> Request:
         scheduler, parameters = self.endpoint.scheduler, call.parameters
         given = take_scheduling(call, self.endpoint)
         # Asking for all by name is asking for all, which the collector does more quickly.

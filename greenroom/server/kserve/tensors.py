@@ -1,15 +1,17 @@
 """Tensors as the protocol writes them: raw bytes, or a list of values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from math import prod
 from struct import Struct
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from greenroom.server.failures import TooLarge
+from greenroom.server.errors import TooLarge
+from greenroom.server.frontend import LARGE_VALUES
 from greenroom.server.limits import ServerLimits
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_runtime.tensors.dtypes import numpy_type, type_name
@@ -68,6 +70,14 @@ def from_values(
             f"Input {name!r} has the shape {list(shape)}, which takes {count:,} values, but "
             f"{len(values):,} came."
         )
+    if count <= LARGE_VALUES:
+        return _converted(name, datatype, dtype, values[:]).reshape(shape)
+    slices = (values[at : at + LARGE_VALUES] for at in range(0, count, LARGE_VALUES))
+    parts = [_converted(name, datatype, dtype, each) for each in slices]
+    return np.concatenate(parts).reshape(shape)
+
+
+def _converted(name: str, datatype: str, dtype: np.dtype[Any], values: Sequence[Any]) -> Array:
     allowed, wanted = _VALUE_TYPES.get(dtype.kind, _NUMBERS)
     if not allowed.issuperset(map(type, values)):
         wrong = next(value for value in values if type(value) not in allowed)
@@ -75,13 +85,13 @@ def from_values(
             f"Input {name!r} is {datatype}, so its values must be {wanted}, not {wrong!r:.80}."
         )
     if datatype == "BYTES":
-        return _strings([v.encode() if type(v) is str else v for v in values]).reshape(shape)
+        return _strings([v.encode() if type(v) is str else v for v in values])
     try:
         with np.errstate(over="raise"):
             array = np.array(values, np.float32 if datatype == "BF16" else dtype)
     except (OverflowError, FloatingPointError):
         raise InvalidRequest(f"Input {name!r} has a value that {datatype} cannot hold.") from None
-    return array.astype(dtype, copy=False).reshape(shape)
+    return array.astype(dtype, copy=False)
 
 
 def flattened(values: Sequence[Any]) -> Sequence[Any]:
@@ -119,11 +129,35 @@ def measure(
 def to_raw(array: Array) -> bytes:
     if not array.dtype.hasobject:
         return array.tobytes()
-    return b"".join([part for item in array.flat for part in (_LENGTH.pack(len(item)), item)])
+    raw = bytearray()
+    for item in array.flat:
+        raw += _LENGTH.pack(len(item))
+        raw += item
+    return bytes(raw)
+
+
+def is_slow_to_write(arrays: Iterable[Array], *, as_json: bool) -> bool:
+    """Whether many elements must go through Python. Raw numbers need only a copy."""
+    count = 0
+    for array in arrays:
+        if as_json or array.dtype.hasobject:
+            count += array.size
+    return count > LARGE_VALUES
+
+
+def to_json(
+    name: str, array: Array, encode: Callable[[object], bytes] = msgspec.json.encode
+) -> msgspec.Raw:
+    """A flat list of its values."""
+    if array.size <= LARGE_VALUES:
+        return msgspec.Raw(encode(to_values(name, array)))
+    flat = array.ravel()
+    slices = (flat[at : at + LARGE_VALUES] for at in range(0, flat.size, LARGE_VALUES))
+    parts = [part for each in slices for part in (b",", encode(to_values(name, each))[1:-1])]
+    return msgspec.Raw(b"".join([b"[", *parts[1:], b"]"]))
 
 
 def to_values(name: str, array: Array) -> list[Any]:
-    """A flat list for JSON."""
     if not array.dtype.hasobject:
         return array.ravel().tolist()
     try:

@@ -9,9 +9,9 @@ import numpy as np
 
 from greenroom.api.batched import FunctionHandle
 from greenroom.api.llm.handle import LLMHandle
-from greenroom.server.http.json_text import parse_json
-from greenroom.server.kserve.calls import Call, Outputs, take_scheduling
-from greenroom.server.kserve.models import Served
+from greenroom.server.http.json_text import OBJECT, parse_json
+from greenroom.server.kserve.calls import InferCall, Outputs, take_scheduling
+from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.tensors import datatype_of, text_tensor
 from greenroom.server.limits import check_prompt
 from greenroom_actors.collector.validate import check_output_names
@@ -31,11 +31,10 @@ _ALIASES = {
     "stop_words": "stop",
 }
 _SETTINGS = [field.name for field in dataclasses.fields(Sampling) if "logprobs" not in field.name]
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
-class _ServedText(Served):
-    def _values(self, call: Call) -> dict[str, Any]:
+class _ServedText(ServedModel):
+    def _values(self, call: InferCall) -> dict[str, Any]:
         """The one value of each input that came."""
         types = {spec.name: spec.data_type for spec in self.config.inputs}
         values = {}
@@ -70,7 +69,7 @@ class ServedLanguage(_ServedText):
     decoupled = True
     _handle: LLMHandle
 
-    async def infer(self, call: Call) -> Outputs:
+    async def infer(self, call: InferCall) -> Outputs:
         values = self._values(call)
         if values.get("stream"):
             raise InvalidRequest(
@@ -81,7 +80,7 @@ class ServedLanguage(_ServedText):
         result = await self._handle.generate(values["text_input"], sampling, **options)
         return _completion_outputs(call, _echo(values), result)
 
-    async def stream(self, call: Call) -> AsyncGenerator[tuple[Outputs, bool], None]:
+    async def stream(self, call: InferCall) -> AsyncGenerator[tuple[Outputs, bool], None]:
         if not (values := self._values(call)).get("stream"):
             yield await self.infer(call), True
             return
@@ -92,12 +91,12 @@ class ServedLanguage(_ServedText):
                 yield _completion_outputs(call, echo, chunk), chunk.finish_reason is not None
                 echo = ""
 
-    def _settings(self, call: Call, values: dict[str, Any]) -> tuple[Sampling, Any]:
+    def _settings(self, call: InferCall, values: dict[str, Any]) -> tuple[Sampling, Any]:
         check_output_names(tuple(call.outputs), [spec.name for spec in self.config.outputs])
         options = take_scheduling(call, self.endpoint)
         given = call.parameters
         if text := values.get("sampling_parameters"):
-            given = given | parse_json(text, _OBJECT, self.limits)
+            given = given | parse_json(text, OBJECT, self.limits)
         settings = {_ALIASES.get(k, k): v for k, v in given.items() if v is not None and v != ""}
         if "cache_salt" in settings:
             options["cache_salt"] = str(checked_id("cache_salt", settings.pop("cache_salt")))
@@ -122,7 +121,7 @@ class ServedFunction(_ServedText):
     config = ModelConfig(backend="greenroom_function", inputs=[_TEXT_INPUT])
     _handle: FunctionHandle[str, object]
 
-    async def infer(self, call: Call) -> Outputs:
+    async def infer(self, call: InferCall) -> Outputs:
         text, name = self._values(call)["text_input"], self.endpoint.model_name
         options: Any = take_scheduling(call, self.endpoint)
         if call.parameters:
@@ -146,7 +145,7 @@ def _echo(values: dict[str, Any]) -> str:
     return "" if values.get("exclude_input_in_output", True) else str(values["text_input"])
 
 
-def _completion_outputs(call: Call, echo: str, completion: Completion) -> Outputs:
+def _completion_outputs(call: InferCall, echo: str, completion: Completion) -> Outputs:
     texts = {"text_output": echo + completion.text, "finish_reason": completion.finish_reason or ""}
     return {name: text_tensor(texts[name]) for name in call.outputs or texts}
 

@@ -1,1 +1,4 @@
-"""The OpenAI routes: models, completions, chat completions and embeddings."""
+"""OpenAI's routes: models, completions, chat completions and embeddings.
+
+`routes` parses a body from `requests`, `choices` runs its generations, and `replies` writes them.
+"""

@@ -1,1 +1,1 @@
-"""`greenroom serve`: what it loads, and the servers that it runs."""
+"""`greenroom serve`: `sources` loads what it was given, and `server` serves it until a signal."""

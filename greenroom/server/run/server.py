@@ -1,123 +1,100 @@
 """Loads the models, serves them until a signal comes, and drains."""
 
 import asyncio
+import base64
+import binascii
 import dataclasses
-import ipaddress
+import hmac
 import logging
 import math
-import os
-import signal
 import socket
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
+import uvicorn
+from starlette.responses import PlainTextResponse, RedirectResponse
+from starlette.routing import Mount
+from starlette.types import ASGIApp, Receive, Scope, Send
+
 from greenroom.api.engine import Engine
-from greenroom.cli.commands.serve import KEY_VARIABLE
-from greenroom.server.entry import grpc_server, inference_app
+from greenroom.server import grpc_server
+from greenroom.server.app import InferenceApp, Shortcut, error_response
+from greenroom.server.frontend import Frontend
+from greenroom.server.http.listener import HostGuard, authority, bind, is_loopback, listen
 from greenroom.server.limits import ServerLimits
-from greenroom.server.run.sources import Loader, choose_loader
+from greenroom.server.run.protocol_check import http_protocol
+from greenroom.server.run.signals import stop_on_signal
+from greenroom.server.run.sources import Loader
 from greenroom.triton.check import print_safely
 from greenroom.triton.repository.control import model_index
-from greenroom_actors.core.errors import ConfigError, Error, ModelError
-from greenroom_runtime.extras import require
+from greenroom_actors.core.errors import ConfigError, Unavailable
 
+_DASHBOARD = "/dashboard"
 _LAST_REPLIES_SECONDS = 2  # After the grace, for the errors of what it cut short to be sent.
 
 log = logging.getLogger("greenroom")
 
 
-def serve(options: Namespace) -> int:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    log.setLevel(options.log_level.upper())
-    try:
-        load = choose_loader(options)
-        for module in "uvicorn", "starlette", "httptools":
-            require(module, extra="http", needed_for="greenroom serve")
-        if not options.no_grpc:
-            require("grpc", extra="grpc", needed_for="greenroom serve, without --no-grpc,")
-        with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-            runner.run(_Server(options).run(load))
-    except Error as error:
-        if isinstance(error, ModelError) and error.__cause__:
-            log.error("The model did not load", exc_info=error.__cause__)
-        print_safely(str(error), sys.stderr)
-        return 1
-    return 0
+def serve(options: Namespace, load: Loader, dashboard: Callable[[Engine], ASGIApp] | None) -> None:
+    """Run until a signal. `options` are the command's. Raises Error if it cannot start."""
+    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        runner.run(ServerProcess(options, dashboard).run(load))
 
 
-class _Server:
-    def __init__(self, options: Namespace) -> None:
+class ServerProcess:
+    """An engine with an HTTP server and a gRPC server, on one loop."""
+
+    def __init__(self, options: Namespace, dashboard: Callable[[Engine], ASGIApp] | None) -> None:
         self._options = options
         self._engine = Engine()
         names = [limit.name for limit in dataclasses.fields(ServerLimits)]
         self._shared: dict[str, Any] = {
-            "api_key": os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key,
+            "api_key": options.api_key,
             "model_control": options.model_control,
             "limits": ServerLimits(**{name: getattr(options, name) for name in names}),
         }
+        self._app = InferenceApp(Frontend(self._engine, **self._shared))
+        self._dashboard = dashboard and dashboard(self._engine)
         self._stop = asyncio.Event()
         self._serving = False
 
     async def run(self, load: Loader) -> None:
-        """A signal while loading, or a second one while draining, stops it at once."""
+        """A signal while the models load cancels the loading."""
         loop, work = asyncio.get_running_loop(), asyncio.create_task(self._serve(load))
 
         def stop() -> None:
-            if self._stop.is_set() or not self._serving:
+            if not self._serving:
                 work.cancel()
             self._stop.set()
 
-        for number in signal.SIGTERM, signal.SIGINT:
-            try:
-                loop.add_signal_handler(number, stop)
-            except NotImplementedError:  # Windows.
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
-        await asyncio.wait([work])
+        with stop_on_signal(lambda: loop.call_soon_threadsafe(stop)):
+            await asyncio.wait([work])
         if not work.cancelled():
             work.result()
 
     async def _serve(self, load: Loader) -> None:
-        from greenroom.server.run.listeners import claim_port
-
-        options, app = self._options, inference_app(self._engine, **self._shared)
-        with claim_port(options.host, options.http_port, "--http-port") as claimed:
+        options = self._options
+        with bind(options.host, options.http_port, "--http-port") as bound:
             if not options.no_grpc:
                 if options.grpc_port == options.http_port != 0:
                     raise ConfigError("HTTP and gRPC need a port each. Change --grpc-port.")
-                claim_port(options.host, options.grpc_port, "--grpc-port").close()
+                bind(options.host, options.grpc_port, "--grpc-port").close()
             async with self._engine:
                 await load(self._engine)
-                await self._listen(app, claimed)
+                listen(bound, "--http-port")
+                await self._listen(bound)
 
-    def _with_dashboard(self, app: Any, host: str) -> Any:
-        if not self._options.dashboard:
-            return app
-        from greenroom.dashboard import dashboard_app
-        from greenroom.server.run.listeners import with_dashboard
-
-        dashboard = dashboard_app(self._engine)
-        return with_dashboard(app, dashboard, self._shared["api_key"], host)
-
-    async def _listen(self, app: Any, claimed: socket.socket) -> None:
-        import uvicorn
-
-        from greenroom.server.run.listeners import HttpServer, port_error, refusing_when_cut_short
-        from greenroom.server.run.rehearsal import http_protocol
-
-        options, patience = self._options, self._options.grace + _LAST_REPLIES_SECONDS
-        host, port = claimed.getsockname()[:2]
-        try:
-            claimed.listen(socket.SOMAXCONN)
-        except OSError as error:  # Another server took it while the models loaded.
-            raise port_error(error, host, port, "--http-port") from None
+    async def _listen(self, bound: socket.socket) -> None:
+        options, timeout = self._options, self._options.grace + _LAST_REPLIES_SECONDS
+        host, port = bound.getsockname()[:2]
+        app, shortcut = self._http_app(host)
         settings = uvicorn.Config(
-            refusing_when_cut_short(self._with_dashboard(app, host)),
-            http=await http_protocol(app.shortcut),
+            _unavailable_when_cancelled(app),
+            http=await http_protocol(shortcut),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -125,18 +102,29 @@ class _Server:
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            timeout_graceful_shutdown=math.ceil(patience),
+            timeout_graceful_shutdown=math.ceil(timeout),
         )
         async with AsyncExitStack() as grpc:
-            grpc_port = None if options.no_grpc else await self._start_grpc(grpc, host, patience)
+            grpc_port = None if options.no_grpc else await self._start_grpc(grpc, host, timeout)
             await self._announce(host, port, grpc_port)
             self._serving = True
             async with asyncio.TaskGroup() as tasks:
-                serving = tasks.create_task((http := HttpServer(settings)).serve([claimed]))
+                serving = tasks.create_task((http := _Uvicorn(settings)).serve([bound]))
                 await self._stop.wait()
                 log.info("Draining, for %g s at most. Signal again to stop now.", options.grace)
                 http.should_exit = True
                 await self._drain(serving, tasks.create_task(grpc.aclose()))
+
+    def _http_app(self, host: str) -> tuple[ASGIApp, Callable[[Scope], Shortcut | None]]:
+        """The app, and what finds a request's shortcut past it. One guard covers both."""
+        options, shortcut = self._options, self._app.shortcut
+        app: ASGIApp = self._app
+        if self._dashboard is not None:
+            app = _with_dashboard(app, self._dashboard, options.api_key)
+        if not (options.allow_host or (options.api_key is None and is_loopback(host))):
+            return app, shortcut
+        guard = HostGuard(app, [options.host, *options.allow_host])
+        return guard, lambda scope: shortcut(scope) if guard.allows(scope) else None
 
     async def _drain(self, *servers: asyncio.Task[None]) -> None:
         """The engine closes last, since a request in hand may have more work to give it."""
@@ -161,21 +149,71 @@ class _Server:
             raise ConfigError(str(error)) from None
 
     async def _announce(self, host: str, http_port: int, grpc_port: int | None) -> None:
-        if self._shared["api_key"] is None and not ipaddress.ip_address(host).is_loopback:
+        if self._options.api_key is None and not is_loopback(host):
             log.warning("Anyone who can reach %s can use this server. Set --api-key.", host)
-        host = f"[{host}]" if ":" in host else host
-        lines = []
+        lines, url = [], f"http://{authority(host, http_port)}"
         for entry in await model_index(self._engine):
             version = f" version {entry.version}" if entry.version else ""
             reason = f": {entry.reason}" if entry.reason else ""
             lines.append(f"{entry.state:<12}{entry.name}{version}{reason}")
-        if self._options.dashboard:
-            lines.append(f"{'Dashboard':<12}http://{host}:{http_port}/dashboard/")
+        if self._dashboard is not None:
+            lines.append(f"{'Dashboard':<12}{url}{_DASHBOARD}/")
         if grpc_port is not None:
-            lines.append(f"{'gRPC':<12}{host}:{grpc_port}")
-        for line in *lines, f"{'HTTP':<12}http://{host}:{http_port}":
+            lines.append(f"{'gRPC':<12}{authority(host, grpc_port)}")
+        for line in *lines, f"{'HTTP':<12}{url}":
             print_safely(line, sys.stdout)
         sys.stdout.flush()
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # ServerProcess handles them, for both servers and the engine.
+
+
+def _unavailable_when_cancelled(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels what outlasts a shutdown, and would give it a 500 and a traceback."""
+
+    async def answering(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            error = Unavailable("The server stopped before the request had finished.")
+            with suppress(RuntimeError, TimeoutError):  # Its reply has begun, or is not read.
+                async with asyncio.timeout(0):
+                    await error_response(error, "", scope["path"])(scope, receive, send)
+
+    return answering
+
+
+def _with_dashboard(app: ASGIApp, dashboard: ASGIApp, api_key: str | None) -> ASGIApp:
+    mount = Mount(_DASHBOARD, dashboard)
+
+    async def both(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path == _DASHBOARD:
+            await RedirectResponse(f"{_DASHBOARD[1:]}/")(scope, receive, send)
+        elif not path.startswith(f"{_DASHBOARD}/"):
+            await app(scope, receive, send)
+        elif api_key is None or _holds_key(scope, api_key):
+            await dashboard(dict(scope) | dict(mount.matches(scope)[1]), receive, send)
+        else:
+            challenge = {"www-authenticate": 'Basic realm="greenroom"'}
+            problem = "Sign in with any user name, and the API key as the password."
+            await PlainTextResponse(problem, 401, challenge)(scope, receive, send)
+
+    return both
+
+
+def _holds_key(scope: Scope, api_key: str) -> bool:
+    """A browser cannot be made to send a bearer token, but it asks for a password."""
+    scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"basic":
+        try:
+            given = base64.b64decode(given).partition(b":")[2]
+        except binascii.Error:
+            return False
+    return hmac.compare_digest(given, api_key.encode())
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:

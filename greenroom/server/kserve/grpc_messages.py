@@ -1,8 +1,12 @@
-"""Inference requests and responses as protobuf messages."""
+"""The protocol's protobuf messages, and inference requests and responses as those."""
 
+from functools import cache
 from typing import Any
 
-from greenroom.server.kserve.calls import Call, Outputs, check_count, check_tensor, take_flag
+from google.protobuf.message import DecodeError
+
+from greenroom.server.frontend import LARGE_BYTES
+from greenroom.server.kserve.calls import InferCall, Outputs, check_count, check_tensor, take_flag
 from greenroom.server.kserve.tensors import (
     DATATYPES,
     datatype_of,
@@ -12,9 +16,38 @@ from greenroom.server.kserve.tensors import (
     to_raw,
 )
 from greenroom.server.limits import ServerLimits
+from greenroom_actors.config.pbtxt.schema import add_schema, config_descriptor, message_class
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_runtime.tensors.host import Array
+
+SERVICE = "inference.GRPCInferenceService"
+
+
+@cache
+def message(name: str) -> Any:
+    return message_class(_schema().message_types_by_name[name])
+
+
+def parse(name: str, data: bytes) -> Any:
+    try:
+        return message(name).FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"The {len(data):,} bytes that came are not a {name}.") from None
+
+
+@cache
+def _schema() -> Any:
+    """In a pool apart from the one that `tritonclient` fills."""
+    return add_schema(config_descriptor().file.pool, "service_pb2")
+
+
+def is_slow_to_read(request: Any, nbytes: int) -> bool:
+    """Whether many elements may have to go through Python. Raw numbers need only a copy."""
+    if nbytes <= LARGE_BYTES:
+        return False
+    check_count(request.inputs)
+    return not request.raw_input_contents or any(t.datatype == "BYTES" for t in request.inputs)
 
 
 def read_parameters(parameters: Any) -> dict[str, Any]:
@@ -22,7 +55,7 @@ def read_parameters(parameters: Any) -> dict[str, Any]:
     return {key: value for key in parameters for _, value in parameters[key].ListFields()}
 
 
-def read_call(request: Any, limits: ServerLimits) -> tuple[Call, bool]:
+def read_call(request: Any, limits: ServerLimits) -> tuple[InferCall, bool]:
     """The call, and whether a stream should mark its end with an empty response."""
     tensors, raws, requested = request.inputs, request.raw_input_contents, request.outputs
     check_count(tensors, requested)
@@ -50,7 +83,7 @@ def read_call(request: Any, limits: ServerLimits) -> tuple[Call, bool]:
     parameters = read_parameters(request.parameters) if request.parameters else {}
     # Triton's C++ client sends this one with every call, streamed or not.
     marks_end = take_flag(parameters, "triton_enable_empty_final_response")
-    return Call(request.id, inputs, outputs, parameters), marks_end
+    return InferCall(request.id, inputs, outputs, parameters), marks_end
 
 
 def write_reply(reply: Any, endpoint: Endpoint, request_id: str, outputs: Outputs) -> None:
@@ -73,4 +106,4 @@ def _from_contents(tensor: Any, limits: ServerLimits) -> Array:
             f"Input {name!r} has the shape {shape}, which takes {count:,} values, but its "
             f"{field} has {len(values):,}."
         )
-    return from_values(name, datatype, shape, values[: limits.max_values], limits)
+    return from_values(name, datatype, shape, values, limits)

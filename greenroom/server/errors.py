@@ -40,9 +40,10 @@ class UnknownEncoding(InvalidRequest):
     status_code = 415
 
 
-class Failure(Struct, frozen=True):
+class ErrorReply(Struct, frozen=True):
     status: int
     message: str
+    token_limit: int | None = None  # The model's, if the prompt was longer.
 
     @property
     def headers(self) -> dict[str, str]:
@@ -51,14 +52,15 @@ class Failure(Struct, frozen=True):
         return {"www-authenticate": "Bearer"} if self.status == 401 else {}
 
 
-def failure_of(error: Exception) -> Failure:
+def error_reply(error: Exception) -> ErrorReply:
     """The HTTP status and message for an error. A traceback goes to the log, and only there."""
     if not isinstance(error, Error):
         logger.error("A request failed unexpectedly", exc_info=error)
-        return Failure(500, "The server failed unexpectedly. Its log has the cause.")
+        return ErrorReply(500, "The server failed unexpectedly. Its log has the cause.")
     if error.status_code == 500:
         logger.error("A request failed in its model", exc_info=error)
-    return Failure(error.status_code, for_client(str(error)))
+    token_limit = error.token_limit if isinstance(error, InvalidRequest) else None
+    return ErrorReply(error.status_code, for_client(str(error)), token_limit)
 
 
 def for_client(message: str) -> str:

@@ -1,4 +1,4 @@
-"""Tries the quick protocol before use, since it builds on parts of uvicorn that may change."""
+"""Tries QuickProtocol before use, since it builds on parts of uvicorn that may change."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ async def http_protocol(shortcut_for: Callable[[Scope], Any]) -> Any:
         from greenroom.server.http.uvicorn_protocol import KnownHeads, QuickProtocol
 
         async with asyncio.timeout(_TIMEOUT_SECONDS):
-            await _rehearse(partial(QuickProtocol, KnownHeads(lambda scope: _shortcut)))
+            await _try_out(partial(QuickProtocol, KnownHeads(lambda scope: _shortcut)))
     except Exception as error:
         log.warning(
             "uvicorn %s does not fit greenroom's HTTP protocol (%r), so it runs its own. That is "
@@ -35,7 +35,7 @@ async def http_protocol(shortcut_for: Callable[[Scope], Any]) -> Any:
     return partial(QuickProtocol, KnownHeads(shortcut_for))
 
 
-async def _rehearse(make: Callable[..., Any]) -> None:
+async def _try_out(make: Callable[..., Any]) -> None:
     """A request each way, across uvicorn's idle timer, and then a shutdown."""
     from uvicorn.server import ServerState
 

@@ -1,6 +1,8 @@
-"""Server-sent events."""
+"""Responses: JSON, compression and server-sent events."""
 
-from collections.abc import AsyncGenerator, Callable
+import asyncio
+import zlib
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -8,14 +10,42 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from greenroom.server.failures import Failure, failure_of
+from greenroom.server.errors import ErrorReply, error_reply
 from greenroom.server.http.disconnect import CancelOnDisconnect
+from greenroom.server.http.requests import WINDOW_BITS
 
-_HEADERS = [
+_COMPRESS_ON_LOOP_BYTES = 2**15
+_EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
+
+
+def json_response(
+    document: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """Bytes are taken to be JSON already."""
+    return Response(_encoded(document), status, headers, "application/json")
+
+
+def chosen_encoding(accepted: bytes) -> bytes | None:
+    """The compression that an Accept-Encoding header prefers, if it prefers one that we have."""
+    weights = {}
+    for choice in accepted.lower().replace(b" ", b"").split(b",")[:16]:
+        name, _, weight = choice.partition(b";q=")
+        try:
+            weights[name] = float(weight or 1)
+        except ValueError:
+            pass
+    best = max(b"gzip", b"deflate", b"identity", key=lambda name: weights.get(name, 0))
+    return best if best in WINDOW_BITS and weights.get(best, 0) > 0 else None
+
+
+async def compress(body: bytes, encoding: bytes) -> bytes:
+    if len(body) < _COMPRESS_ON_LOOP_BYTES:
+        return zlib.compress(body, 1, WINDOW_BITS[encoding])
+    return await asyncio.to_thread(zlib.compress, body, 1, WINDOW_BITS[encoding])
 
 
 class EventStream(Response):
@@ -26,7 +56,7 @@ class EventStream(Response):
     """
 
     def __init__(
-        self, events: AsyncGenerator[object, None], error_body: Callable[[Failure], object]
+        self, events: AsyncGenerator[object, None], error_body: Callable[[ErrorReply], object]
     ) -> None:
         super().__init__()
         self._events = events
@@ -39,23 +69,27 @@ class EventStream(Response):
             last = None
             try:
                 with CancelOnDisconnect(receive):
-                    start = {"type": "http.response.start", "status": 200, "headers": [*_HEADERS]}
-                    await _send(send, start)
+                    start = {"type": "http.response.start", "status": 200}
+                    await _send(send, start | {"headers": [*_EVENT_HEADERS]})
                     await _send_event(send, first)
                     async for event in events:
                         await _send_event(send, event)
             except ClientDisconnect:
                 return
             except Exception as error:
-                last = self._error_body(failure_of(error))
+                last = self._error_body(error_reply(error))
         with suppress(ClientDisconnect):
             await _send_event(send, last, more=False)
+
+
+def _encoded(document: object) -> bytes:
+    return document if isinstance(document, bytes) else msgspec.json.encode(document)
 
 
 async def _send_event(send: Send, event: object, *, more: bool = True) -> None:
     body = b""
     if event is not None:
-        body = b"data: %b\n\n" % (event if isinstance(event, bytes) else msgspec.json.encode(event))
+        body = b"data: %b\n\n" % _encoded(event)
     await _send(send, {"type": "http.response.body", "body": body, "more_body": more})
 
 

@@ -1,36 +1,38 @@
-"""HTTP bodies: bounded reading, and compression in both directions."""
+"""Reads a request's body, within the limits."""
 
 import asyncio
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import TypeVar
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from greenroom.server.failures import BodyTimeout, TooLarge, UnknownEncoding
+from greenroom.server.errors import BodyTimeout, TooLarge, UnknownEncoding
+from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.http.disconnect import RoughTimeout
-from greenroom.server.http.json_text import parse_json
-from greenroom.server.limits import Claim, ServerLimits
+from greenroom.server.http.json_text import OBJECT, parse_json, read_fields
+from greenroom.server.limits import Permit, ServerLimits
 from greenroom_actors.core.errors import InvalidRequest
 
 Parsed = TypeVar("Parsed")
 
-CLAIM = "greenroom.claim"  # The key of a request's Claim in its ASGI scope.
+PERMIT = "greenroom.permit"  # The key of a request's Permit in its ASGI scope.
 
-_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _PIECE_BYTES = 2**18  # About a millisecond of inflating, between turns of the loop.
 
 
 async def read_json(
-    request: Request, decoder: msgspec.json.Decoder[Parsed], limits: ServerLimits
+    request: Request, frontend: Frontend, kind: type[Parsed], ignored: Collection[str] = ()
 ) -> Parsed:
-    """The body, checked against the limits and then against the decoder's type."""
-    scope = request.scope
+    """The body, checked against the limits and then against the fields of `kind`."""
+    scope, limits = request.scope, frontend.limits
     body = await read_body(dict(scope["headers"]), scope, request.receive, limits)
-    return parse_json(body, decoder, limits)
+    return await frontend.run(
+        len(body) > LARGE_BYTES,
+        lambda: read_fields(parse_json(body, OBJECT, limits), kind, ignored),
+    )
 
 
 async def read_body(
@@ -45,7 +47,7 @@ async def read_body(
         raise UnknownEncoding(
             f"Content-Encoding is {encoding.decode('latin-1')!r}. Use gzip, deflate or none."
         )
-    claim: Claim = scope[CLAIM]
+    permit: Permit = scope[PERMIT]
     pieces, size, more = [], 0, True
     try:
         with RoughTimeout(limits.body_timeout):
@@ -56,45 +58,22 @@ async def read_body(
                 piece, more = message.get("body", b""), message.get("more_body", False)
                 if (size := size + len(piece)) > limits.max_body_bytes:
                     raise _too_large(limits)
-                claim.add(len(piece))
+                permit.add(len(piece))
                 pieces.append(piece)
     except TimeoutError:
         raise BodyTimeout(
             f"Only {size:,} bytes of the body came within {limits.body_timeout:g} s, which is "
             "body_timeout. Send it faster, or raise the limit."
         ) from None
-    if encoding in _WINDOW_BITS:
-        pieces = await _inflate(b"".join(pieces), encoding, limits, claim)
+    if encoding in WINDOW_BITS:
+        pieces = await _inflate(b"".join(pieces), encoding, limits, permit)
     return b"".join(pieces)
 
 
-def json_response(
-    document: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(document), status, headers, "application/json")
-
-
-def chosen_encoding(accepted: bytes) -> bytes | None:
-    """The compression that an Accept-Encoding header prefers, if it prefers one that we have."""
-    weights = {}
-    for choice in accepted.lower().replace(b" ", b"").split(b",")[:16]:
-        name, _, weight = choice.partition(b";q=")
-        try:
-            weights[name] = float(weight or 1)
-        except ValueError:
-            pass
-    best = max(b"gzip", b"deflate", b"identity", key=lambda name: weights.get(name, 0))
-    return best if best in _WINDOW_BITS and weights.get(best, 0) > 0 else None
-
-
-async def compress(body: bytes, encoding: bytes) -> bytes:
-    if len(body) < _PIECE_BYTES // 8:
-        return zlib.compress(body, 1, _WINDOW_BITS[encoding])
-    return await asyncio.to_thread(zlib.compress, body, 1, _WINDOW_BITS[encoding])
-
-
-async def _inflate(body: bytes, encoding: bytes, limits: ServerLimits, claim: Claim) -> list[bytes]:
-    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+async def _inflate(
+    body: bytes, encoding: bytes, limits: ServerLimits, permit: Permit
+) -> list[bytes]:
+    inflater = zlib.decompressobj(WINDOW_BITS[encoding])
     pieces, size, offset, problem = [], 0, 0, "it ends early"
     try:
         while not inflater.eof:
@@ -106,7 +85,7 @@ async def _inflate(body: bytes, encoding: bytes, limits: ServerLimits, claim: Cl
                 break
             if (size := size + len(piece)) > limits.max_body_bytes:
                 raise _too_large(limits, "Decompressed, the body")
-            claim.add(len(piece))
+            permit.add(len(piece))
             pieces.append(piece)
             if not inflater.eof:
                 await asyncio.sleep(0)

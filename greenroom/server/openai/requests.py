@@ -1,0 +1,251 @@
+"""What OpenAI's clients send, and what it means to a language model here.
+
+A field that a client leaves out stays unset, so that the checkpoint's own setting applies.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from greenroom.server.errors import TooLarge
+from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.sampling import MAX_TOP_LOGPROBS, Sampling
+
+MAX_CHOICES = 128
+MAX_MESSAGES = 2**14  # Over all choices, since each is admitted with its own.
+
+# These label a request, or ask for storage or speed. None of them can change the answer.
+IGNORED_FIELDS = frozenset(
+    {
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default, on that route only.
+_ROLES = ["system", "developer", "user", "assistant"]
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "ignore_eos",
+    "logit_bias",
+)
+_TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_Positive = Annotated[int, Meta(ge=1)]
+
+
+class _Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A field that we do not know is refused, since it might have changed the answer."""
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # Padding for the chunks. There is none.
+
+
+class JsonSchema(_Strict):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class GenerationBody(_Strict, kw_only=True):
+    """The fields that chats and completions share."""
+
+    model: str
+    n: _Positive = 1
+    max_tokens: _Positive | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    # Not OpenAI's. They have the names that vLLM gives them.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str = ""
+    priority: int = 0
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def _settings(self, max_tokens: int | None, top_logprobs: int | None) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | {
+            "max_new_tokens": max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "stop": () if self.stop == "" else self.stop,
+            "logprobs": None if top_logprobs is None else top_logprobs or True,
+            "json_schema": self._schema(),
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def _check_choices(self, prompts: int) -> None:
+        if prompts * self.n > MAX_CHOICES:
+            raise InvalidRequest(
+                f"The request asks for {prompts * self.n} choices ({self.n} for each prompt), and "
+                f"the limit is {MAX_CHOICES}. Split it."
+            )
+
+    def _schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None:
+            return None
+        if (wanted.type == "json_schema") is (wanted.json_schema is None):
+            raise InvalidRequest(
+                'response_format needs both "type": "json_schema" and "json_schema": {"schema": '
+                "...}, or neither."
+            )
+        if wanted.json_schema is not None:
+            return wanted.json_schema.schema
+        return {"type": "object"} if wanted.type == "json_object" else None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    logprobs: _TopLogprobs | None = None
+    echo: bool = False
+    best_of: _Positive | None = None
+    suffix: str = ""
+
+    def prompts(self) -> list[Any]:
+        """Raises InvalidRequest for what the route cannot honour."""
+        if self.suffix:
+            raise InvalidRequest("suffix is not supported. Leave it out.")
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of is not supported. Ask for n choices, with logprobs.")
+        prompt = self.prompt
+        one = isinstance(prompt, str) or all(isinstance(part, int) for part in prompt)
+        prompts: list[Any] = [prompt] if one else list(prompt)
+        self._check_choices(len(prompts))
+        as_text = all(isinstance(each, str) for each in prompts)
+        if self.echo and (self.logprobs is not None or not as_text):
+            raise InvalidRequest("echo works only for a prompt given as text, without logprobs.")
+        return prompts
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Sampling` that the request sets, but for the seed."""
+        default = max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens or 0)
+        return self._settings(self.max_tokens or default, self.logprobs)
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class ChatMessage(Struct):
+    """Not strict: clients send back a reply as they got it, with its empty fields."""
+
+    role: str
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+
+    def for_template(self) -> dict[str, str]:
+        if self.tool_calls or self.role in ("tool", "function"):
+            raise InvalidRequest("Tool calls are not supported. Send only text messages.")
+        if self.role not in _ROLES:
+            raise InvalidRequest(f"A message's role is one of {_ROLES}, not {self.role!r:.80}.")
+        if (content := self.content) is None:
+            raise InvalidRequest(f'A message of the role {self.role} has no "content".')
+        if not isinstance(content, str):
+            if any(part.type != "text" or part.text is None for part in content):
+                raise InvalidRequest('Only content parts {"type": "text", "text": ...} work here.')
+            content = "\n".join(part.text or "" for part in content)
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_completion_tokens: _Positive | None = None
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
+    # Each of the rest is taken only with a value that asks for nothing.
+    tools: list[Any] = []
+    tool_choice: Any = "auto"
+    functions: list[Any] = []
+    function_call: Any = "auto"
+    modalities: list[Literal["text"]] = []
+    reasoning_effort: Literal["none"] = "none"
+    verbosity: Literal["medium"] = "medium"
+
+    def prompts(self) -> list[Any]:
+        for tools, choice in (self.tools, self.tool_choice), (self.functions, self.function_call):
+            if choice != "none" and (tools or choice != "auto"):
+                raise InvalidRequest(
+                    "Tool calls are not supported. For structured output, use response_format."
+                )
+        self._check_choices(1)
+        if (total := len(self.messages) * self.n) > MAX_MESSAGES:
+            raise TooLarge(
+                f"The request has {total:,} messages ({len(self.messages):,} for each of n="
+                f"{self.n} choices), and the limit is {MAX_MESSAGES:,}. Send fewer, or lower n."
+            )
+        return [[message.for_template() for message in self.messages]]
+
+    def settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.")
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return self._settings(self.max_completion_tokens or self.max_tokens, top_logprobs)
+
+
+def samplings(body: ChatBody | CompletionBody) -> list[Sampling]:
+    """One for each of a prompt's `n` choices. With a seed, each gets a different one."""
+    settings = body.settings()
+    if body.seed is None:
+        return [Sampling(**settings)] * body.n
+    seeds = [body.seed % 2**64 + (choice << 64) for choice in range(body.n)]
+    return [Sampling(**settings, seed=seed) for seed in seeds]
+
+
+def prompt_length(prompt: Any) -> int:
+    """In characters, or token ids."""
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        return sum(len(text) for message in prompt for text in message.values())
+    return len(prompt) if isinstance(prompt, str | list) else 1
+
+
+class EmbeddingBody(_Strict, kw_only=True):
+    model: str
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: _Positive | None = None
+    priority: int = 0
+
+    def texts(self) -> list[str]:
+        given = [self.input] if isinstance(self.input, str) else self.input
+        if not all(isinstance(text, str) for text in given):
+            raise InvalidRequest(
+                "input must be text, since the model has a tokenizer of its own. For LangChain's "
+                "OpenAIEmbeddings, pass check_embedding_ctx_length=False."
+            )
+        return given  # type: ignore[return-value]
