@@ -71,8 +71,16 @@ def greedy(count=None, **options):
 class Bytes:
     """A tokenizer with a token for each byte."""
 
+    special_tokens = {END: "\0"}  # noqa: RUF012
+
     def encode(self, text, *, special_tokens):
         return list(text.encode())
+
+    def encode_chat(self, chat):
+        return list("".join(message["content"] for message in chat.messages).encode())
+
+    def output_parser(self, chat):
+        return None
 
     def decode(self, tokens):
         return bytes(token for token in tokens if token != END).decode(errors="replace")

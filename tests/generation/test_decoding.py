@@ -22,7 +22,7 @@ from generation.scripted import (
 )
 from greenroom.backends.llm.sampler import sample
 from greenroom_actors.schedulers.generation.processor import GenerationInput
-from greenroom_actors.schedulers.generation.sampling import SampleRequest
+from greenroom_actors.schedulers.generation.sampling import NEUTRAL, SampleRequest, resolve
 
 pytestmark = pytest.mark.looptime
 
@@ -173,7 +173,7 @@ def test_each_row_is_drawn_from_its_own_distribution():
     logits, evenly = 2 * torch.randn(1, 600, generator=torch.manual_seed(0)), np.arange(0.5, 1000)
     draws = [
         SampleRequest(sampling, [], [], None, [], None, uniform / 1000, 0)
-        for sampling in [gr.Sampling(**case) for case in cases]
+        for sampling in [resolve(gr.Sampling(**case), NEUTRAL) for case in cases]
         for uniform in evenly
     ]
     tokens = np.array([row.tokens for row in sample(logits.repeat(len(draws), 1), draws)])
@@ -236,7 +236,7 @@ async def test_a_request_with_no_token_left_fails_alone():
         ([1.5], {}, "must be text"),
         ([1, 256], {}, "token id 256.* 0 to 255"),
         ([-1], {}, "token id -1"),
-        ("x" * 10**6, {}, "far more than the 512 tokens"),
+        ("x" * 10**6, {}, "more than the 512 tokens"),
         ([1] * 500, {"max_new_tokens": 13}, r"513 tokens \(500 prompt \+ 13 new\).* 512"),
         ([1], {"beam_width": [2, 9]}, "max_beam_width=8"),
         ([1], {"end_id": 999}, "end_id has the token id 999"),

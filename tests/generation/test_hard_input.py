@@ -9,10 +9,10 @@ import transformers as tf
 
 import greenroom as gr
 from generation.tiny import CONFIGS, LLAMA, build, generate, loaded, prompts
-from greenroom.backends.llm.grammar import _within_limits
+from greenroom.backends.hf.grammar import _within_limits
 from greenroom_actors.schedulers.generation.kv_cache.blocks import BlockPool
 from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, starts_one_of
-from greenroom_actors.schedulers.generation.prompts import byte_size
+from greenroom_actors.schedulers.generation.prompts import read_chat
 
 
 def chain(length):
@@ -32,9 +32,22 @@ async def test_a_schema_that_would_overflow_the_stack_fails_alone():
         assert result.text.startswith("{")
 
 
-def test_a_schema_has_a_size_limit():
-    with pytest.raises(gr.InvalidRequest, match="limit is 262144"):
-        _within_limits({"description": "x" * 2**18})
+def wide(count):
+    return {"type": "object", "properties": {f"p{n}": {"type": "null"} for n in range(count)}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"description": "x" * 2**18}, "limit is 262144"),
+        (wide(1025), "1025 of them in one object"),
+        ({"required": list(map(str, range(1025)))}, "1025 of them in one object"),
+        ({"allOf": [wide(1000)] * 6}, "6000 properties"),
+    ],
+)
+def test_a_schema_past_a_limit_is_refused_before_it_is_compiled(schema, message):
+    with pytest.raises(gr.InvalidRequest, match=message):
+        _within_limits(schema)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +59,9 @@ def test_a_schema_has_a_size_limit():
         {"temperature": 10**400},
         {"temperature": float("nan")},
         {"top_p": 10**400},
+        {"no_repeat_ngram_size": 65},
+        {"early_stopping": "yes"},
+        {"language": 5},
     ],
 )
 def test_an_extreme_setting_is_an_invalid_request(options):
@@ -54,7 +70,7 @@ def test_an_extreme_setting_is_an_invalid_request(options):
 
 
 def test_every_field_of_a_chat_message_counts_toward_its_size():
-    assert byte_size([{"role": "x" * 1000, "content": "y"}]) == 1001
+    assert read_chat([{"role": "x" * 1000, "content": "y"}]).nbytes == 1001 + 64
 
 
 def test_the_search_for_a_begun_word_equals_trying_each():

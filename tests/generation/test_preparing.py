@@ -76,7 +76,7 @@ async def test_a_large_prompt_holds_up_no_other(gate, monkeypatch):
         Bytes, "encode", lambda self, text, **o: slow(self, "x", **o) if len(text) > 9 else [7]
     )
     async with serving() as (_, llm, script):
-        large = await started(*(llm.generate("x" * 20_000, greedy(1)) for _ in range(6)))
+        large = await started(*(llm.generate("x" * 17_000, greedy(1)) for _ in range(6)))
         await llm.generate("small", greedy(1))
         assert script.steps == [[(7, 0, 1)]]
         gate.set()
@@ -89,3 +89,20 @@ async def test_a_bad_prompt_fails_none_that_was_read_with_it(gate):
         gate.set()
         results = await asyncio.gather(*calls, return_exceptions=True)
     assert [isinstance(result, gr.InvalidRequest) for result in results] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([{"role": "user", "content": ""}] * 20_000, "20000 messages, and the limit is 4096"),
+        ([{"role": "user", "content": "x" * 40_000}], "more than the 512 tokens"),
+        ("x" * 40_000, "40000 bytes"),
+        ([1] * 2000, "2000 tokens"),
+    ],
+    ids=["messages", "chat", "text", "tokens"],
+)
+async def test_a_prompt_past_a_limit_is_refused_unread(gate, prompt, message):
+    async with serving() as (_, llm, _):
+        (call,) = await started(llm.generate(prompt))
+        with pytest.raises(gr.InvalidRequest, match=message):
+            call.result()

@@ -103,13 +103,16 @@ async def test_encoder_models_start_their_decoders_as_transformers_does():
     model = tf.WhisperForConditionalGeneration.from_pretrained(WHISPER)
     extract = tf.AutoFeatureExtractor.from_pretrained(WHISPER)
     features = extract(sound(1), sampling_rate=16_000, return_tensors="pt").input_features
-    (expected,) = model.generate(features, language="en", max_new_tokens=8).tolist()
+    (expected,) = model.generate(features, max_new_tokens=8).tolist()
     async with loaded(WHISPER) as (_, llm):
         result = await llm.generate(features, greedy(8))
         assert [token for token in result.token_ids if token != 50257] == expected
         for audio in "text", np.zeros(16_000 * 31, np.float32), np.full(9, np.nan):
             with pytest.raises(gr.InvalidRequest, match="sound"):
                 await llm.generate(audio)
+        for start in "<|startoftranscript|><|xx|><|transcribe|>", "<|es|>":
+            with pytest.raises(gr.InvalidRequest, match=r"has <\|(xx|es)\|>, which"):
+                await llm.generate(features, decoder_prompt=start)
     async with loaded(T5) as (_, llm):
         sampling = greedy(20, beam_width=2)
         async with llm.stream("translate English to German: The house is big.", greedy()) as chunks:

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from greenroom_actors.config.checks import Fields
-from greenroom_actors.core.errors import ConfigError, InvalidRequest
+from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.schedulers.generation.sampling import RequestFields
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
 from greenroom_runtime.extras import require
@@ -32,7 +33,7 @@ class Draft(Speculation):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __post_init__(self) -> None:
-        fields = _RequestFields(self)
+        fields = RequestFields(self)
         fields.flag("adaptive")
         if hasattr(self.tokens, "tolist"):
             fields.store("tokens", self.tokens.tolist())
@@ -65,7 +66,8 @@ class Draft(Speculation):
         )
 
     @property
-    def _nbytes(self) -> int:
+    def nbytes(self) -> int:
+        """What it adds to its request, for `max_pending_bytes`."""
         return 8 * len(self.tokens) + (0 if self.logits is None else int(self.logits.nbytes))
 
 
@@ -119,8 +121,3 @@ class Lookahead(Speculation):
         from greenroom.backends.llm.speculation.lookahead import LookaheadProposer
 
         return LookaheadProposer()
-
-
-class _RequestFields(Fields):
-    def refuse(self, problem: str) -> NoReturn:
-        raise InvalidRequest(f"Draft: {problem}.")

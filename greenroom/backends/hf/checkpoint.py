@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,12 @@ import transformers
 from transformers.utils.hub import cached_file
 
 from greenroom.backends.hf.families import FAMILIES, Family
+from greenroom.backends.hf.generation_config import (
+    decoder_start,
+    generation_config,
+    read_settings,
+    token_ids,
+)
 from greenroom.backends.hf.lora import find_adapter
 from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
@@ -40,10 +47,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     adapter = find_adapter(source)
     base = adapter.base if adapter else source
     config, family = _read_config(base)
-    try:
-        defaults = transformers.GenerationConfig.from_pretrained(base)
-    except OSError:
-        defaults = transformers.GenerationConfig.from_model_config(config)
+    settings = read_settings(base)
     if dtype_name == "auto":
         dtype = torch.float32 if on_cpu else config.dtype or torch.float32
     else:
@@ -52,26 +56,32 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     kv_heads = None if config.is_encoder_decoder else _first(config, "num_key_value_heads")
     kv_heads = kv_heads or heads
     head_size = _first(config, "head_dim", "d_kv") or config.hidden_size // heads
-    end_ids = _ids(defaults.eos_token_id, config.vocab_size)
+    # An adapter may have been trained with a chat template of its own.
+    text = source if adapter and _has_file(source, "tokenizer_config.json") else base
+    folder = Path(text)
+    has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
+    auto: Any = transformers
+    vocabulary = auto.AutoTokenizer.from_pretrained(text) if has_tokenizer else None
+    ids = partial(token_ids, vocab_size=config.vocab_size)
+    # A fine-tuned model often names the token that ends its turn only in its tokenizer.
+    own_end = ids(getattr(vocabulary, "eos_token_id", None))
+    end_ids = tuple(dict.fromkeys(ids(settings.get("eos_token_id")) + own_end))
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         max_positions=_first(config, "max_target_positions", "max_position_embeddings"),
         windows=_windows(config, family),
         token_bytes=2 * kv_heads * head_size * dtype.itemsize,
         end_ids=end_ids,
-        suppressed=_ids(defaults.suppress_tokens, config.vocab_size),
-        suppressed_first=_ids(defaults.begin_suppress_tokens, config.vocab_size),
+        suppressed=ids(settings.get("suppress_tokens")),
+        suppressed_first=ids(settings.get("begin_suppress_tokens")),
+        forced_bos=min(ids(settings.get("forced_bos_token_id")), default=None),
+        generation_config=generation_config(settings, config, end_ids, audio=family.audio),
         largest_number=torch.finfo(dtype).max,
         glm_positions=family.glm_positions,
-        encoder=_encoder(config, defaults, family) if config.is_encoder_decoder else None,
+        encoder=_encoder(config, settings, family) if config.is_encoder_decoder else None,
     )
-    # An adapter may have been trained with a chat template of its own.
-    text = source if adapter and _has_file(source, "tokenizer_config.json") else base
-    folder = Path(text)
-    has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
-    auto: Any = transformers
     tokenizer = TransformersTokenizer(
-        auto.AutoTokenizer.from_pretrained(text) if has_tokenizer else None,
+        vocabulary,
         auto.AutoFeatureExtractor.from_pretrained(base) if family.audio else None,
         spec,
     )
@@ -200,15 +210,12 @@ def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _encoder(config: Any, defaults: Any, family: Family) -> EncoderSpec:
-    start = _first(defaults, "decoder_start_token_id", "bos_token_id", "pad_token_id")
-    prompt = [start, getattr(defaults, "forced_bos_token_id", None)]
-    if getattr(defaults, "is_multilingual", False):
-        prompt += [defaults.lang_to_id["<|en|>"], defaults.task_to_id["transcribe"]]
-    prompt.append(getattr(defaults, "no_timestamps_token_id", None))
+def _encoder(config: Any, settings: dict[str, Any], family: Family) -> EncoderSpec:
+    prompt, languages = decoder_start(settings, config, audio=family.audio)
     return EncoderSpec(
         max_length=getattr(config, family.encoder_positions) if family.encoder_positions else None,
-        decoder_prompt=tuple(token for token in prompt if token is not None),
+        decoder_prompt=prompt,
+        languages=languages,
         audio=family.audio,
         optional=family.skip_keyword is not None,
     )
@@ -217,8 +224,3 @@ def _encoder(config: Any, defaults: Any, family: Family) -> EncoderSpec:
 def _first(config: Any, *names: str) -> Any:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if value is not None), None)
-
-
-def _ids(value: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:
-    ids = [value] if isinstance(value, int) else value or []
-    return tuple(token for token in ids if 0 <= token < vocab_size)

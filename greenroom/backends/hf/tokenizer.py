@@ -1,14 +1,15 @@
 """A checkpoint's tokenizer, chat template and feature extractor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.llm.grammar import Grammars, JsonGrammar
+from greenroom.backends.hf.grammar import Grammars, JsonGrammar
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.schedulers.generation.spec import ModelSpec
+from greenroom_actors.schedulers.generation.output.results import OutputParser
+from greenroom_actors.schedulers.generation.spec import ChatRequest, ModelSpec
 
 
 class TransformersTokenizer:
@@ -20,7 +21,10 @@ class TransformersTokenizer:
         self.feature_shape = extractor and (extractor.feature_size, extractor.nb_max_frames)
         # Transformers' wrapper changes settings on every call, which threads would trip over.
         self._fast = None if tokenizer is None else tokenizer.backend_tokenizer
+        self.special_tokens: Mapping[int, str] = {}
         if self._fast is not None:
+            added = self._fast.get_added_tokens_decoder().items()
+            self.special_tokens = {n: token.content for n, token in added if token.special}
             self._fast.no_truncation()
             self._fast.no_padding()
             # Now, since making it holds the GIL long enough to stall every stream.
@@ -38,19 +42,21 @@ class TransformersTokenizer:
             ) from None
         return list(encoded.ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, chat: ChatRequest) -> list[int]:
         self._need_tokenizer()
         if not self._tokenizer.chat_template:
             raise InvalidRequest("The model has no chat template. Give the prompt as text.")
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InvalidRequest('Each chat message is a dict like {"role": ..., "content": ...}.')
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
+                list(chat.messages), tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # A template may raise anything.
             raise InvalidRequest(f"The chat template refused the messages: {error}") from None
         return self.encode(text, special_tokens=False)
+
+    def output_parser(self, chat: ChatRequest) -> OutputParser | None:
+        """No model's replies are parsed: they are plain text."""
+        return None
 
     def decode(self, tokens: list[int]) -> str:
         return "" if self._fast is None else str(self._fast.decode(tokens, True))

@@ -12,7 +12,7 @@ from greenroom_actors.schedulers.generation.sampling import (
     DraftToken,
     SampleRequest,
     SampleResult,
-    Sampling,
+    SamplingParams,
 )
 from greenroom_actors.schedulers.generation.speculation.verification import (
     Verification,
@@ -35,7 +35,7 @@ def sample_step(step: StepInput, logits: Tensor) -> list[Verification]:
 
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[SampleResult]:
-    """`logits` is [draws, vocabulary], in the model's dtype, and may be overwritten."""
+    """`logits` is [requests, vocabulary], in the model's dtype, and may be overwritten."""
     if not requests:
         return []
     scores = logits.float()
@@ -94,6 +94,10 @@ def draw_drafts(
 
 def _constrain(all_scores: Tensor, row: int, request: SampleRequest, dtype: torch.dtype) -> None:
     sampling, device = request.sampling, all_scores.device
+    if request.forced is not None:
+        all_scores[row] = -math.inf
+        all_scores[row, request.forced] = 0
+        return
     if request.bias is not None:
         bias = torch.from_numpy(request.bias.values).to(device, dtype).float()
         all_scores[row].index_add_(0, torch.from_numpy(request.bias.tokens).to(device), bias)
@@ -109,6 +113,8 @@ def _constrain(all_scores: Tensor, row: int, request: SampleRequest, dtype: torc
         all_scores[row, request.banned] = -math.inf
     if request.allowed is not None:
         all_scores[row].masked_fill_(torch.from_numpy(~request.allowed).to(device), -math.inf)
+    if request.candidates and sampling.config.renormalize_logits:
+        all_scores[row] -= all_scores[row].logsumexp(0).nan_to_num(neginf=0)
 
 
 def argmax(scores: Tensor) -> Tensor:
@@ -116,7 +122,7 @@ def argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
-def _weights(scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+def _weights(scores: Tensor, samplings: Sequence[SamplingParams]) -> Tensor:
     """Each token's chance up to a factor, after temperature, top-k, top-p and min-p in turn."""
     vocabulary = scores.shape[1]
     settings = [

@@ -40,6 +40,7 @@ _SAMPLING_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
     "ignore_eos",
+    "use_generation_config",
     "logit_bias",
 )
 _TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -89,6 +90,7 @@ class GenerationBody(_Strict, kw_only=True):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
+    use_generation_config: bool | None = None  # Our own.
     cache_salt: str = ""
     priority: int = 0
 

@@ -1,7 +1,12 @@
-"""Checks a call against the model and its limits, and sets up its decoder state."""
+"""From a caller's request to its `GenerationState`.
 
+`check` runs on the loop and takes no time. `make_state` tokenizes, so it runs in the tokenizer
+stage unless `is_quick` says that it has next to nothing to do.
+"""
+
+import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,23 +19,24 @@ from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.logits_rules import LogitsRules
 from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, TokenPhrases
 from greenroom_actors.schedulers.generation.output.hypothesis import (
     BeamSearch,
     Hypothesis,
     StopRules,
 )
-from greenroom_actors.schedulers.generation.sampling import Sampling, Word
-from greenroom_actors.schedulers.generation.spec import Drafters, ModelSpec, Tokenizer
-from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
-from greenroom_actors.schedulers.generation.state import GenerationState
+from greenroom_actors.schedulers.generation.sampling import Sampling, SamplingParams, Word, resolve
+from greenroom_actors.schedulers.generation.spec import ChatRequest, Drafters, ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
+from greenroom_actors.schedulers.generation.state import LANGUAGE_PLACE, GenerationState
 from greenroom_actors.schedulers.tokenizing import LARGE_BYTES
 
 # No tokenizer packs more into a token on average, so longer text is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 64
 
 _QUICK_TOKENS = 1024
-_QUICK_STOPS = 16
+_QUICK_STOPS = 4
 _CONTEXT_TOKENS = 4
 
 
@@ -42,10 +48,12 @@ class GenerationInput(Struct, frozen=True):
     speculative: Speculation | Literal[False] | None = None
     cache_salt: bytes = b""
     prefills: bool = False  # It ends at its first token, with a hand-over.
-    chat: bool = False  # Its token ids were made from chat messages.
+    chat: bool = False  # The prompt is chat messages, or was made from them.
 
 
 class GenerationValidator:
+    """Every method raises InvalidRequest for a request that is wrong."""
+
     pads = False
 
     def __init__(
@@ -59,136 +67,137 @@ class GenerationValidator:
         self._limits = limits
         self._drafters = drafters
         self.tokenizer = tokenizer
+        self._suppressed = TokenPhrases([token] for token in spec.suppressed)
+        self._checkpoint_bad_words = TokenPhrases(spec.generation_config.bad_words_ids)
 
     def check(
         self, inputs: GenerationInput, options: Options | None
     ) -> tuple[GenerationInput, InputSpec]:
-        """The checks that take no time. `make_state` does the rest."""
-        call, limits = inputs, self._limits
-        if not isinstance(call.sampling, Sampling):
-            raise InvalidRequest(f"sampling must be a gr.Sampling, not {call.sampling!r}.")
-        for name in "max_beam_width", "max_num_tokens":
-            if (width := max(call.sampling._widths)) > (limit := getattr(limits, name)):
-                raise InvalidRequest(
-                    f"beam_width is {width}, and the model was loaded with {name}={limit}. Use "
-                    "fewer beams, or raise the limit."
-                )
+        if not isinstance(sampling := inputs.sampling, Sampling):
+            raise InvalidRequest(f"sampling must be a gr.Sampling, not {sampling!r}.")
+        prompt = prompts.read_chat(inputs.prompt)
+        chat = inputs.chat or isinstance(prompt, ChatRequest)
+        salt = options.cache_salt if options else b""
+        call = replace(inputs, prompt=prompt, chat=chat, cache_salt=salt)
         extras = call.decoder_prompt, call.cross_attention_mask
-        if self._spec.encoder is None and any(extra is not None for extra in extras):
+        if (encoder := self._spec.encoder) is None and any(part is not None for part in extras):
             raise InvalidRequest(
                 "The model has no encoder, so it takes no decoder_prompt or cross_attention_mask."
             )
-        parts = call.prompt, call.sampling.logit_bias, call.sampling.json_schema, *extras
-        if options is not None and options.cache_salt:
-            call = replace(call, cache_salt=options.cache_salt)
-        return call, InputSpec(nbytes=sum(map(prompts.byte_size, parts)) + self._check_drafts(call))
+        if not (encoder and encoder.audio):
+            self._check_size("The prompt", prompt)
+        self._check_size("decoder_prompt", call.decoder_prompt)
+        if not isinstance(drafts := call.speculative, Speculation | None) and drafts is not False:
+            raise InvalidRequest(
+                f"speculative must be False or a kind of speculation, such as gr.Lookahead() or "
+                f"gr.Draft(tokens), not {drafts!r}."
+            )
+        parts = prompt, sampling.logit_bias, sampling.json_schema, drafts, *extras
+        return call, InputSpec(nbytes=sum(map(prompts.byte_size, parts)))
 
     def work_bytes(self, call: GenerationInput, spec: InputSpec) -> int:
         """Its size for the tokenizer stage. Even a short schema can be slow to compile."""
-        return spec.nbytes + (0 if call.sampling.json_schema is None else LARGE_BYTES)
+        sampling = call.sampling
+        words = len(sampling.stop or ()) + len(sampling.bad_words or ())
+        return spec.nbytes + 64 * words + (0 if sampling.json_schema is None else LARGE_BYTES)
 
     def is_quick(self, call: GenerationInput) -> bool:
-        """Whether `make_state` has so little to do that it may run on the event loop."""
         sampling = call.sampling
         heavy = sampling.json_schema, sampling.logit_bias, self._spec.encoder
         return (
             isinstance(call.prompt, list | tuple)
             and len(call.prompt) <= _QUICK_TOKENS
-            and not prompts.is_chat(call.prompt)
-            and not (call.speculative and call.speculative._nbytes > 8 * _QUICK_TOKENS)
-            and not (sampling.bad_words or len(sampling.stop) > _QUICK_STOPS)
+            and prompts.byte_size(call.speculative) <= 8 * _QUICK_TOKENS
+            and not (sampling.bad_words or len(sampling.stop or ()) > _QUICK_STOPS)
             and all(part is None for part in heavy)
         )
 
     def warmup_state(self) -> GenerationState:
-        """For a warm-up: about the smallest request there is. Raises ConfigError."""
+        """About the smallest request there is. Raises ConfigError."""
         audio = self._spec.encoder is not None and self._spec.encoder.audio
         prompt = np.zeros(1, np.float32) if audio else [0, 0]
+        sampling = Sampling(max_new_tokens=1, temperature=0, use_generation_config=False)
         try:
-            return self.make_state(
-                GenerationInput(prompt, Sampling(max_new_tokens=1, temperature=0))
-            )
+            return self.make_state(GenerationInput(prompt, sampling))
         except InvalidRequest as error:
             raise ConfigError(f"The limits leave no room for any request. {error}") from None
 
     def make_state(self, call: GenerationInput) -> GenerationState:
-        """Raises InvalidRequest."""
-        spec, limits, sampling = self._spec, self._limits, call.sampling
+        spec, limits = self._spec, self._limits
+        params = resolve(call.sampling, spec.generation_config)
+        self._check_beams(call, width := max(params.beam_widths))
         source, source_length = self._source(call.prompt)
-        prompt = self._decoder_prompt(call)
+        prompt, languages = self._decoder_prompt(call)
         mask = call.cross_attention_mask
         mask = None if mask is None else prompts.read_mask(mask, source_length)
-        width = max(sampling._widths)
-        new_tokens = self._new_tokens(len(prompt), sampling, width)
-        end_ids = () if sampling.ignore_eos else spec.end_ids
-        if sampling.end_id is not None:
-            end_ids = tuple(self._tokens("end_id", [sampling.end_id]))
-        shareable = len(prompt) + new_tokens
+        stops, rules = self._rules(call, params, prompt, source)
+        shareable = max_length = len(prompt) + stops.max_new_tokens
         if spec.glm_positions:  # From the prompt's last token on, they depend on its length.
             shareable = len(prompt) - 1
         elif width > 1:
             shareable = len(prompt)
-        keys = (
-            PrefixKeys(limits.block_tokens, call.cache_salt, source, mask)
-            if limits.reuse_prefixes
-            else None
-        )
-        random = width == 1 and sampling.temperature > 0
-        bias = sampling.logit_bias
         state = GenerationState(
             prompt=prompt,
-            sampling=sampling,
-            max_length=len(prompt) + new_tokens,
+            sampling=params,
+            max_length=max_length,
             max_width=width,
-            beams=[self._first_hypothesis(call, prompt, new_tokens, end_ids)],
-            search=BeamSearch(sampling._widths, len(end_ids)) if width > 1 else None,
-            random=np.random.default_rng(sampling.seed) if random else None,
-            bias=None if bias is None else prompts.read_bias(bias, spec),
-            bad_words=self._bad_words(sampling.bad_words),
-            end_ids=end_ids,
-            banned_first=spec.suppressed_first,
+            beams=[self._first_hypothesis(call, params, prompt, stops)],
+            search=None,
+            random=np.random.default_rng(params.seed) if params.temperature > 0 else None,
+            rules=rules,
             source=source,
             source_length=source_length,
             cross_mask=mask,
-            keys=keys,
+            keys=None,
             block_tokens=limits.block_tokens,
             shareable=shareable,
-            drafting=self._drafting(call),
+            languages=languages,
         )
-        if keys is not None:
-            state.keyed_columns(len(prompt))  # Hashed here, so that the loop need not.
+        if width > 1:
+            state.search = BeamSearch(params.beam_widths, len(stops.end_ids), params.early_stopping)
+        if isinstance(call.prompt, ChatRequest):
+            state.parser = self.tokenizer.output_parser(call.prompt)
+        if self._drafters is not None and call.speculative is not False:
+            state.drafting = self._drafters.drafting(call.speculative)
+        if limits.reuse_prefixes:
+            state.keys = PrefixKeys(limits.block_tokens, call.cache_salt, source, mask)
+            state.keyed_columns(state.num_tokens)  # Hashed here, so that the loop need not.
         return state
 
-    def _check_drafts(self, call: GenerationInput) -> int:
-        """Returns the bytes that they hold."""
-        if (asked := call.speculative) is False:
-            return 0
-        if asked is not None and not isinstance(asked, Speculation):
-            raise InvalidRequest(
-                f"speculative must be False or a kind of speculation, such as gr.Lookahead() or "
-                f"gr.Draft(tokens), not {asked!r}."
-            )
-        used = asked or (self._drafters and self._drafters.default)
-        if used and (width := max(call.sampling._widths)) > 1:
-            raise InvalidRequest(
-                f"beam_width is {width}, and speculation (gr.{type(used).__name__}) follows one "
-                "output, so it cannot search beams. Pass speculative=False, or beam_width=1."
-            )
-        return 0 if asked is None else asked._nbytes
+    def _check_size(self, what: str, prompt: Any) -> None:
+        most = max(self._limits.max_seq_len, self._limits.max_source_len)
+        if isinstance(prompt, list | tuple) and len(prompt) > max(most, _QUICK_TOKENS):
+            size = f"{len(prompt)} tokens"
+        elif (nbytes := prompts.byte_size(prompt)) > most * MAX_CHARACTERS_PER_TOKEN:
+            size = f"{nbytes} bytes"
+        else:
+            return
+        raise too_long(
+            f"{what} holds {size}, and so more than the {most} tokens that the model takes "
+            "(max_seq_len). Shorten it.",
+            token_limit=most,
+        )
 
-    def _drafting(self, call: GenerationInput) -> DraftState | None:
-        if self._drafters is None or call.speculative is False:
-            return None
-        return self._drafters.drafting(call.speculative)
+    def _check_beams(self, call: GenerationInput, width: int) -> None:
+        if width == 1:
+            return
+        said = f"beam_width is {width}"
+        if call.sampling.beam_width is None:
+            said += " (the checkpoint's num_beams)"
+        for name in "max_beam_width", "max_num_tokens":
+            if width > (limit := getattr(self._limits, name)):
+                raise InvalidRequest(
+                    f"{said}, and the model was loaded with {name}={limit}. Use fewer beams, or "
+                    "raise the limit."
+                )
+        default = self._drafters.default if self._drafters else None
+        if used := default if call.speculative is None else call.speculative:
+            raise InvalidRequest(
+                f"{said}, and speculation (gr.{type(used).__name__}) follows one output, so it "
+                "cannot search beams. Pass speculative=False, or beam_width=1."
+            )
 
     def _tokens(self, what: str, value: Any, *, special_tokens: bool = False) -> list[int]:
-        most = max(self._limits.max_seq_len, self._limits.max_source_len)
-        if (size := prompts.byte_size(value)) > most * MAX_CHARACTERS_PER_TOKEN:
-            raise too_long(
-                f"{what} holds {size} bytes, far more than the {most} tokens that the model takes "
-                "(max_seq_len). Shorten it.",
-                token_limit=most,
-            )
         return prompts.read_tokens(
             what, value, self._spec, self.tokenizer, special_tokens=special_tokens
         )
@@ -216,23 +225,122 @@ class GenerationValidator:
             )
         return source, length
 
-    def _decoder_prompt(self, call: GenerationInput) -> list[int]:
-        if (encoder := self._spec.encoder) is None:
+    def _decoder_prompt(self, call: GenerationInput) -> tuple[list[int], NDArray[np.bool_] | None]:
+        """With it, the tokens to choose among if its language is to be detected."""
+        given, spec = call.decoder_prompt, self._spec
+        start, languages = self._decoder_start(call.sampling)
+        if spec.encoder is None:
             prompt = self._tokens("The prompt", call.prompt, special_tokens=True)
-        elif call.decoder_prompt is None:
-            prompt = list(encoder.decoder_prompt)
         else:
-            prompt = self._tokens("decoder_prompt", call.decoder_prompt)
-            if isinstance(call.decoder_prompt, str) and prompt[:1] != [encoder.decoder_prompt[0]]:
-                prompt = [*encoder.decoder_prompt, *prompt]
-        if len(prompt) < (least := 2 if self._spec.glm_positions else 1):
+            prompt = [] if given is None else self._tokens("decoder_prompt", given)
+            continues = given is None or (isinstance(given, str) and prompt[:1] != start[:1])
+            if spec.encoder.audio and isinstance(given, str):
+                self._check_control_tokens(given, continues=continues)
+            if continues:
+                bos = [spec.forced_bos] if prompt and spec.forced_bos is not None else []
+                prompt = start + bos + prompt
+            elif call.sampling.language or call.sampling.task:
+                raise InvalidRequest(
+                    "This decoder_prompt is the decoder's whole start, so it must name the "
+                    "language and the task itself. Leave those two out."
+                )
+            else:
+                languages = None
+        if len(prompt) < (least := 2 if spec.glm_positions else 1):
             raise InvalidRequest(f"The prompt has {len(prompt)} tokens. Give {least} or more.")
-        return prompt
+        if call.sampling.json_schema is not None and len(prompt) == 1:
+            prompt += [] if spec.forced_bos is None else [spec.forced_bos]  # It is not JSON.
+        return prompt, languages
 
-    def _new_tokens(self, prompt: int, sampling: Sampling, width: int) -> int:
-        """As asked for, or by default as many as max_seq_len and the cache allow."""
-        limits = self._limits
-        least = sampling.max_new_tokens or max(sampling.min_new_tokens, 1)
+    def _decoder_start(self, sampling: Sampling) -> tuple[list[int], NDArray[np.bool_] | None]:
+        encoder = self._spec.encoder
+        start = list(encoder.decoder_prompt) if encoder else []
+        if encoder is None or (known := encoder.languages) is None:
+            if sampling.language or sampling.task:
+                raise InvalidRequest("Only a multilingual Whisper takes a language or a task.")
+            return start, None
+        named = [token for token in start if token in known.tasks.values()]
+        if sampling.task or (sampling.language and not named):
+            task = _look_up("task", sampling.task or "transcribe", known.tasks)
+            start[LANGUAGE_PLACE + 1 : LANGUAGE_PLACE + 1 + len(named)] = [task]
+        if sampling.language:
+            start[LANGUAGE_PLACE] = _look_up("language", sampling.language, known.ids)
+        if sampling.language or not known.detect:
+            return start, None
+        choices = np.zeros(self._spec.vocab_size, bool)
+        choices[list(known.ids.values())] = True
+        return start, choices
+
+    def _check_control_tokens(self, text: str, *, continues: bool) -> None:
+        """Whisper's tokenizer would spell a control token that it lacks as plain text."""
+        known = self._spec.encoder and self._spec.encoder.languages
+        for name in dict.fromkeys(re.findall(r"<\|[^|<>]{0,40}\|>", text)):
+            if len(ids := self._tokens("decoder_prompt", name)) != 1:
+                raise InvalidRequest(
+                    f"decoder_prompt has {name}, which is no language or other token of this "
+                    "model. A language is a code such as <|es|>."
+                )
+            if continues and known and ids[0] in (*known.ids.values(), *known.tasks.values()):
+                raise InvalidRequest(
+                    f"decoder_prompt has {name}, which counts only after <|startoftranscript|>. "
+                    "Start with that, or set language and task in gr.Sampling."
+                )
+
+    def _rules(
+        self,
+        call: GenerationInput,
+        params: SamplingParams,
+        prompt: list[int],
+        source: NDArray[Any] | None,
+    ) -> tuple[StopRules, LogitsRules]:
+        spec, asked, config = self._spec, call.sampling, params.config
+        least = asked.min_new_tokens
+        least = config.min_new_tokens if least is None else least
+        least = config.min_length - len(prompt) if least is None else least
+        most = self._max_new_tokens(call, params, len(prompt))
+        end_ids = () if asked.ignore_eos else spec.end_ids
+        if asked.end_id is not None:
+            end_ids = tuple(self._tokens("end_id", [asked.end_id]))
+        stop_words = self._stop_words(_stops(asked, params))
+        forced = {} if len(prompt) > 1 or spec.forced_bos is None else {0: spec.forced_bos}
+        begin_step = len(forced)
+        forces_end = config.forced_eos_token_id in end_ids and asked.json_schema is None
+        if forces_end and config.forced_eos_token_id is not None:
+            forced[most - 1] = config.forced_eos_token_id
+        bad_words = [self._suppressed]
+        if asked.bad_words is not None:
+            bad_words.append(self._bad_words(asked.bad_words))
+        elif config.bad_words_ids:
+            bad_words.append(self._checkpoint_bad_words)
+        text = prompt if source is None else source.tolist() if source.ndim == 1 else []
+        stops = StopRules(
+            min_new_tokens=least,
+            max_new_tokens=1 if call.prefills else most,
+            end_ids=end_ids,
+            forces_end=forces_end,
+            stop_words=TokenPhrases(stop_words),
+            length_penalty=params.length_penalty,
+        )
+        return stops, LogitsRules(
+            forced=forced,
+            bad_words=[phrases for phrases in bad_words if phrases.longest],
+            begin_step=begin_step,
+            banned_at_begin=spec.suppressed_first,
+            min_new_tokens=least,
+            stop_ids=(*end_ids, *(word[0] for word in stop_words if len(word) == 1)),
+            no_repeat_ngram_size=params.no_repeat_ngram_size,
+            source_ngram_size=config.encoder_no_repeat_ngram_size,
+            source=text,
+            logit_bias=prompts.read_bias(asked.logit_bias, spec),
+            sequence_bias=config.sequence_bias if asked.logit_bias is None else (),
+        )
+
+    def _max_new_tokens(self, call: GenerationInput, params: SamplingParams, prompt: int) -> int:
+        """As asked for. Otherwise the checkpoint's, within what max_seq_len and the cache allow."""
+        limits, asked, config = self._limits, call.sampling, params.config
+        width = max(params.beam_widths)
+        # A prefill needs room for its prompt alone.
+        least = 1 if call.prefills else asked.max_new_tokens or asked.min_new_tokens or 1
         if prompt + least > limits.max_seq_len:
             raise too_long(
                 f"The request needs {prompt + least} tokens ({prompt} prompt + {least} new), and "
@@ -257,27 +365,51 @@ class GenerationValidator:
                 f"{held}. Shorten the prompt, lower max_new_tokens, or raise KVCache.max_tokens.",
                 token_limit=held,
             )
-        if sampling.max_new_tokens is not None:
-            return least
-        return bisect_left(range(1, limits.max_seq_len - prompt + 1), 1, key=shortfall)
+        if asked.max_new_tokens is not None:
+            return asked.max_new_tokens
+        length = config.max_length or limits.max_seq_len
+        most = max(config.max_new_tokens or length - prompt, asked.min_new_tokens or 0)
+        if most < 1:
+            raise too_long(
+                f"The prompt has {prompt} tokens, and the checkpoint's generation config has "
+                f"max_length={length}. Shorten the prompt, or set max_new_tokens.",
+                token_limit=length,
+            )
+        if call.prefills:
+            return most
+        return bisect_left(range(1, min(most, limits.max_seq_len - prompt) + 1), 1, key=shortfall)
 
     def _first_hypothesis(
-        self, call: GenerationInput, prompt: list[int], new_tokens: int, end_ids: tuple[int, ...]
+        self, call: GenerationInput, params: SamplingParams, prompt: list[int], stops: StopRules
     ) -> Hypothesis:
-        sampling, tokenizer = call.sampling, self.tokenizer
-        strings = [word for word in sampling.stop if isinstance(word, str)]
-        if strings:
-            tokenizer.encode(strings[0], special_tokens=False)  # Refused if there is no tokenizer.
-        words = [self._tokens("stop", word) for word in sampling.stop if not isinstance(word, str)]
-        ending = StopRules(new_tokens, end_ids, TokenPhrases(words), sampling.length_penalty)
-        context = [] if call.chat or prompts.is_chat(call.prompt) else prompt[-_CONTEXT_TOKENS:]
-        grammar = None if sampling.json_schema is None else tokenizer.grammar(sampling.json_schema)
-        return Hypothesis(ending, Detokenizer(tokenizer.decode, strings, context), grammar)
+        tokenizer, schema = self.tokenizer, call.sampling.json_schema
+        strings = [word for word in _stops(call.sampling, params) if isinstance(word, str)]
+        context = [] if call.chat else prompt[-_CONTEXT_TOKENS:]
+        grammar = None if schema is None else tokenizer.grammar(schema)
+        return Hypothesis(stops, Detokenizer(tokenizer.decode, strings, context), grammar)
+
+    def _stop_words(self, words: Sequence[Word]) -> list[list[int]]:
+        """Those to match by their tokens. A special token is not in the text to be found."""
+        special, phrases = self.tokenizer.special_tokens, []
+        for word in words:
+            ids = self._tokens("stop", word)
+            if not isinstance(word, str) or any(special[n] in word for n in ids if n in special):
+                phrases.append(ids)
+        return phrases
 
     def _bad_words(self, words: Sequence[Word]) -> TokenPhrases:
         # After a space, a word has other tokens than at the start of a line.
         spaced = [f" {word}" for word in words if isinstance(word, str) and not word[0].isspace()]
         spellings = [self._tokens("bad_words", word) for word in [*words, *spaced]]
-        return TokenPhrases(
-            [*filter(None, spellings), *([token] for token in self._spec.suppressed)]
-        )
+        return TokenPhrases(filter(None, spellings))
+
+
+def _stops(asked: Sampling, params: SamplingParams) -> Sequence[Word]:
+    return params.config.stop_strings if asked.stop is None else asked.stop
+
+
+def _look_up(what: str, name: str, ids: Mapping[str, int]) -> int:
+    if (token := ids.get(name.lower().strip("<|>"))) is None:
+        some = ", ".join(map(repr, list(ids)[:5]))
+        raise InvalidRequest(f"The model has no {what} {name!r:.80}. It has some such as {some}.")
+    return token

@@ -8,31 +8,43 @@ from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.schedulers.generation.sampling import Bias
-from greenroom_actors.schedulers.generation.spec import ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.spec import ChatRequest, ModelSpec, Tokenizer
 from greenroom_runtime.tensors.host import as_tensor, on_host
 
+MAX_MESSAGES = 4096
 
-def is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+_ENTRY_BYTES = 64  # About what a dict spends on an entry, and a template on a message.
+
+
+def read_chat(prompt: Any) -> Any:
+    """A list of messages as a `ChatRequest`. Any other prompt stays as it is."""
+    if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
+        return prompt
+    if len(prompt) > MAX_MESSAGES:
+        raise InvalidRequest(
+            f"The chat has {len(prompt)} messages, and the limit is {MAX_MESSAGES}. Send fewer."
+        )
+    if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
+        raise InvalidRequest('Each chat message is a dict like {"role": ..., "content": ...}.')
+    text = sum(len(str(value)) for message in prompt for value in message.values())
+    return ChatRequest(prompt, text + _ENTRY_BYTES * len(prompt))
 
 
 def byte_size(value: object) -> int:
-    """About how much a prompt holds, found without reading it."""
+    """About how much a part of a request holds, found without reading it."""
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, list | tuple) and is_chat(value):
-        return sum(
-            len(str(v)) for part in value if isinstance(part, Mapping) for v in part.values()
-        )
+    if isinstance(value, Mapping):
+        return _ENTRY_BYTES * len(value)
     return 8 * len(value) if isinstance(value, Sequence) else int(getattr(value, "nbytes", 0))
 
 
 def read_tokens(
-    what: str, prompt: Any, spec: ModelSpec, tokenizer: Tokenizer, *, special_tokens: bool
+    what: str, prompt: Any, spec: ModelSpec, tokenizer: Tokenizer, *, special_tokens: bool = False
 ) -> list[int]:
     if isinstance(prompt, str):
         prompt = tokenizer.encode(prompt, special_tokens=special_tokens)
-    elif is_chat(prompt):
+    elif isinstance(prompt, ChatRequest):
         prompt = tokenizer.encode_chat(prompt)
     ids = _host_array(what, prompt)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -45,14 +57,16 @@ def read_tokens(
 
 
 def read_audio(audio: Any, tokenizer: Tokenizer) -> NDArray[np.float32]:
-    samples = None if isinstance(audio, str) else _host_array("The prompt", audio)
+    samples = None if isinstance(audio, str | ChatRequest) else _host_array("The prompt", audio)
     if samples is None or samples.dtype.kind != "f" or not np.isfinite(samples).all():
         raise InvalidRequest("This model's prompt is sound: an array of finite floats.")
     return tokenizer.features(samples.astype(np.float32))
 
 
-def read_bias(bias: Any, spec: ModelSpec) -> Bias:
+def read_bias(bias: Any, spec: ModelSpec) -> Bias | None:
     """From a mapping of token id to bias, or from one value for each token."""
+    if bias is None:
+        return None
     if isinstance(bias, Mapping):
         tokens = _host_array("logit_bias", list(bias) or np.empty(0, np.int64))
         values = _host_array("logit_bias", list(bias.values()))

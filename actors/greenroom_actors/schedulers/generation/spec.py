@@ -7,12 +7,23 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from greenroom_actors.schedulers.generation.output.results import OutputParser
+from greenroom_actors.schedulers.generation.sampling import NEUTRAL, GenerationConfig
 from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
+
+
+class Languages(Struct, frozen=True):
+    """Whisper's decoder prompt has a language in second place, and may have a task in third."""
+
+    ids: Mapping[str, int]  # By code and by name.
+    tasks: Mapping[str, int]
+    detect: bool  # The checkpoint names none, so its prompt holds only a stand-in.
 
 
 class EncoderSpec(Struct, frozen=True, kw_only=True):
     max_length: int | None  # In positions of its output. None where positions are relative.
     decoder_prompt: tuple[int, ...]
+    languages: Languages | None = None
     audio: bool = False  # It takes sound, and always gives `max_length` positions.
     optional: bool = False  # A request may come with no input for it.
 
@@ -25,9 +36,18 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     end_ids: tuple[int, ...] = ()
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
+    forced_bos: int | None = None  # What must follow a decoder prompt of one token.
+    generation_config: GenerationConfig = NEUTRAL
     largest_number: float = float(np.finfo(np.float32).max)
     glm_positions: bool = False
     encoder: EncoderSpec | None = None
+
+
+class ChatRequest(Struct, frozen=True):
+    """A prompt that is a conversation: everything that the chat template is given."""
+
+    messages: Sequence[Mapping[str, Any]]
+    nbytes: int = 0  # About how much it holds.
 
 
 class Grammar(Protocol):
@@ -56,9 +76,14 @@ class Drafters(Protocol):
 class Tokenizer(Protocol):
     """Between a model's tokens and people's text or sound. Bad input raises InvalidRequest."""
 
+    special_tokens: Mapping[int, str]  # Those that `decode` leaves out.
+
     def encode(self, text: str, *, special_tokens: bool) -> list[int]: ...
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]: ...
+    def encode_chat(self, chat: ChatRequest) -> list[int]: ...
+
+    def output_parser(self, chat: ChatRequest) -> OutputParser | None:
+        """For the reply to this chat. None leaves it plain text."""
 
     def decode(self, tokens: list[int]) -> str: ...
 

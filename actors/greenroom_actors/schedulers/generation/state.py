@@ -1,8 +1,7 @@
-"""A request's decoder state: its prompt, its rules, and its output so far.
+"""A request's state: its prompt, its rules, and its output so far.
 
-It is made for one request and dropped with it, so nothing carries over to the next. It knows
-nothing of blocks, and so outlives a pre-emption unchanged. The loop leaves it alone while its
-request is in a step.
+It knows nothing of blocks, so a pre-emption leaves it unchanged. While its request is in a step it
+belongs to the model's thread, and the loop leaves it alone.
 """
 
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from greenroom_actors.core.errors import InvalidRequest, ModelError
 from greenroom_actors.core.request import RequestId
 from greenroom_actors.schedulers.generation.handover.format import FirstToken, Header, Prefilled
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
-from greenroom_actors.schedulers.generation.output.detokenizer import TokenPhrases
+from greenroom_actors.schedulers.generation.logits_rules import LogitsRules
 from greenroom_actors.schedulers.generation.output.hypothesis import BeamSearch, Hypothesis
 from greenroom_actors.schedulers.generation.output.results import (
     Beam,
@@ -26,33 +25,38 @@ from greenroom_actors.schedulers.generation.output.results import (
     Usage,
 )
 from greenroom_actors.schedulers.generation.sampling import (
-    Bias,
+    NEUTRAL,
     SampleRequest,
     SampleResult,
     Sampling,
+    SamplingParams,
+    resolve,
 )
 from greenroom_actors.schedulers.generation.speculation.drafting import DraftState
+
+LANGUAGE_PLACE = 1
+"""Where the language stands in Whisper's decoder prompt."""
+
+_GREEDY = resolve(Sampling(temperature=0), NEUTRAL)
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
 class GenerationState:
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     max_length: int
     max_width: int
     beams: list[Hypothesis]  # Those that go on. They are all of one length.
     search: BeamSearch | None
     random: "np.random.Generator | None"  # Quoted, since numpy.random is slow to import.
-    bias: Bias | None
-    bad_words: TokenPhrases
-    end_ids: tuple[int, ...]
-    banned_first: tuple[int, ...]
+    rules: LogitsRules
     source: NDArray[Any] | None  # The encoder's input.
     source_length: int
     cross_mask: NDArray[np.bool_] | None
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
+    languages: NDArray[np.bool_] | None = None  # Until one is detected, the tokens to pick from.
     parser: OutputParser | None = None
     drafting: DraftState | None = None
     departure: Header | None = None  # It is only prefilled here.
@@ -75,6 +79,9 @@ class GenerationState:
 
     @property
     def num_tokens(self) -> int:
+        """How many are known. A language that is still to be detected hides the rest."""
+        if self.languages is not None:
+            return LANGUAGE_PLACE
         return len(self.prompt) + len((self.beams or self.outputs)[0].tokens)
 
     def tokens(self, beam: int, start: int, stop: int) -> list[int]:
@@ -92,18 +99,21 @@ class GenerationState:
 
     def sample_requests(self) -> list[SampleRequest]:
         """One for each beam. Called once for each new token, so a seed always gives one output."""
-        step = len(self.beams[0].tokens)
+        if self.languages is not None:
+            return [SampleRequest(_GREEDY, [], [], None, [], self.languages, None, 0)]
+        step, rules = len(self.beams[0].tokens), self.rules
         candidates = self.search.candidates(step) if self.search else 0
         return [
             SampleRequest(
                 self.sampling,
                 self.prompt,
                 beam.tokens,
-                self.bias,
-                self._banned(beam.tokens),
+                rules.bias(self.prompt, beam.tokens),
+                rules.banned(self.prompt, beam.tokens),
                 beam.grammar.allowed() if beam.grammar else None,
                 self.random.random() if self.random else None,
                 candidates,
+                rules.forced.get(step),
             )
             for beam in self.beams
         ]
@@ -115,6 +125,9 @@ class GenerationState:
                 "The model gave this request logits that are not numbers. If its dtype is float16, "
                 "try bfloat16 or float32."
             )
+        if self.languages is not None:
+            self.prompt[LANGUAGE_PLACE], self.languages = results[0].tokens[0], None
+            return None
         if self.departure is not None:
             first = FirstToken(results[0].tokens, results[0].logprobs, results[0].top)
             self.departure = replace(self.departure, first=first)
@@ -151,18 +164,8 @@ class GenerationState:
         self._sent_characters += len(delta.text)
         return delta if self.parser is None else self.parser.parse(delta)
 
-    def _banned(self, output: list[int]) -> list[int]:
-        banned = []
-        if reach := self.bad_words.longest:
-            banned += self.bad_words.endings(self.prompt[-reach:] + output[-reach:])
-        if len(output) < self.sampling.min_new_tokens:
-            banned += self.end_ids
-        if not output:
-            banned += self.banned_first
-        return banned
-
     def _dead_end(self) -> list[Hypothesis]:
         raise InvalidRequest(
-            "No token can come next: bad_words, logit_bias, min_new_tokens and json_schema "
-            "together rule out every one. Loosen one of them."
+            "No token can come next: bad_words, logit_bias, min_new_tokens, no_repeat_ngram_size "
+            "and json_schema together rule out every one. Loosen one of them."
         )

@@ -19,6 +19,7 @@ from greenroom.backends.llm.heads.proposer import target_shape
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
 from greenroom_actors.core.errors import Error, InvalidRequest
 from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_actors.schedulers.generation.spec import ChatRequest
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 _AT_ONCE = 48
@@ -126,12 +127,12 @@ class _Writer:
         self._llm, self._checkpoint, self._kind, self._writing = llm, checkpoint, kind, writing
         tokenizer = checkpoint.tokenizer
         self._reads_text = _works(lambda: tokenizer.encode("a", special_tokens=False))
-        self._chats = _works(lambda: tokenizer.encode_chat(_chat("a")))
+        self._chats = _works(lambda: tokenizer.encode_chat(ChatRequest(_chat("a"))))
 
     async def check_prompts(self) -> None:
         """Each is admitted and cancelled, so that a bad one is found before any work is done."""
         writing = self._writing
-        sampling = Sampling(max_new_tokens=writing.max_new_tokens)
+        sampling = Sampling(max_new_tokens=writing.max_new_tokens, use_generation_config=False)
         for number, prompt in enumerate(writing.prompts[: writing.samples], 1):
             try:
                 async with self._llm.stream(
@@ -150,6 +151,7 @@ class _Writer:
             max_new_tokens=writing.max_new_tokens,
             temperature=_TEMPERATURES[again or index % 2],
             seed=rng.getrandbits(31),
+            use_generation_config=False,
         )
         prompt = self._as_asked(await self._prompt(index, rng))
         result = await self._llm.generate(prompt, sampling, speculative=recording)
@@ -180,7 +182,9 @@ class _Writer:
         opener = rng.choice(_OPENERS)
         start: Any = opener
         if self._chats:
-            chat, other = (self._checkpoint.tokenizer.encode_chat(_chat(t)) for t in (opener, "0"))
+            chat, other = (
+                self._checkpoint.tokenizer.encode_chat(ChatRequest(_chat(t))) for t in (opener, "0")
+            )
             while other and chat[-1] == other.pop():  # What the template puts after the user.
                 chat.pop()
             start = chat
@@ -189,6 +193,7 @@ class _Writer:
             top_k=200,
             stop=["?", ".", "\n"],
             seed=rng.getrandbits(31),
+            use_generation_config=False,
         )
         result = await self._llm.generate(
             start, sampling, speculative=False, cache_salt=_UNRECORDED

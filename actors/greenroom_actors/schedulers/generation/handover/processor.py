@@ -4,14 +4,15 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import InputSpec, Options
-from greenroom_actors.schedulers.generation import prompts
 from greenroom_actors.schedulers.generation.handover.format import (
     Array,
     FirstToken,
@@ -42,6 +43,7 @@ class HandoverValidator(GenerationValidator):
     ) -> None:
         super().__init__(spec, limits, tokenizer, drafters)
         self._identity = identity
+        self._config_hash = sha256(msgspec.json.encode(spec.generation_config)).hexdigest()[:16]
 
     def check(
         self, inputs: GenerationInput, options: Options | None
@@ -76,17 +78,13 @@ class HandoverValidator(GenerationValidator):
 
     def _departing(self, call: GenerationInput) -> GenerationState:
         """An ordinary request for one token, so it needs room for its prompt alone."""
-        asked = call.sampling
-        first_only = dataclasses.replace(
-            asked, max_new_tokens=1, min_new_tokens=min(asked.min_new_tokens, 1)
-        )
-        state = super().make_state(replace(call, sampling=first_only))
-        bias = state.bias
+        state = super().make_state(call)
+        bias = state.rules.logit_bias
         state.departure = Header(
-            model=self._model(),
+            model=self._model(call.sampling),
             prompt=state.prompt,
-            chat=prompts.is_chat(call.prompt),
-            sampling=_plain(asked),
+            chat=call.chat,
+            sampling=_plain(call.sampling),
             bias=None if bias is None else (Array.of(bias.tokens), Array.of(bias.values)),
             source=None if state.source is None else Array.of(state.source),
             cross_mask=None if state.cross_mask is None else Array.of(state.cross_mask),
@@ -98,9 +96,9 @@ class HandoverValidator(GenerationValidator):
     def _arriving(
         self, call: GenerationInput, header: Header, cache: memoryview
     ) -> GenerationState:
-        """The request is checked as any other is, and then takes its first draw again."""
-        self._check_model(header.model)
+        """It is checked as any request is, and then takes the first token that it came with."""
         call = replace(call, prompt=header.prompt, sampling=_sampling(header), chat=header.chat)
+        self._check_model(header.model, call.sampling)
         if self._spec.encoder is not None:
             source: Any = [] if header.source is None else header.source.read()
             mask = header.cross_mask and header.cross_mask.read()
@@ -116,30 +114,32 @@ class HandoverValidator(GenerationValidator):
         state.arrival = Prefilled(np.frombuffer(cache, np.uint8), header.cached_tokens)
         if state.drafting is not None:  # A first tree would start where the first token is.
             state.drafting.tree = None
-        (request,) = (
-            state.sample_requests()
-        )  # This moves its generator on, as it did on the other side.
-        state.advance([self._drawn(header.first, request.candidates)])
+        # This moves its random generator on, as it did on the other side.
+        (request,) = state.sample_requests()
+        state.advance([self._first_token(header.first, request.candidates)])
         return state
 
-    def _model(self) -> dict[str, str]:
+    def _model(self, sampling: Sampling) -> dict[str, str]:
         limits = self._limits
         windows = {layer: pool.window for pool in limits.pools for layer in pool.layers}
-        return {
+        model = {
             **self._identity,
             "attention_windows": json.dumps([windows[layer] for layer in sorted(windows)]),
             "sink_tokens": str(limits.sink_tokens),
         }
+        if sampling.use_generation_config:
+            model["generation config"] = self._config_hash
+        return model
 
-    def _check_model(self, theirs: Mapping[str, str]) -> None:
-        for name, ours in self._model().items():
+    def _check_model(self, theirs: Mapping[str, str], sampling: Sampling) -> None:
+        for name, ours in self._model(sampling).items():
             if theirs.get(name) != ours:
                 raise InvalidRequest(
                     f"The hand-over is from a model that differs in its {name}: "
                     f"{theirs.get(name)} there, and {ours} here. Load both sides alike."
                 )
 
-    def _drawn(self, first: FirstToken, candidates: int) -> SampleResult:
+    def _first_token(self, first: FirstToken, candidates: int) -> SampleResult:
         tokens, logprobs = first.tokens, first.logprobs
         if not (
             0 < len(tokens) <= max(candidates, 1)
@@ -152,13 +152,16 @@ class HandoverValidator(GenerationValidator):
 
 
 def _plain(sampling: Sampling) -> dict[str, Any]:
+    """The language and the task are left out, since the prompt holds them."""
     values = {
         field.name: value
         for field in dataclasses.fields(Sampling)
-        if field.name != "logit_bias" and (value := getattr(sampling, field.name)) is not None
+        if field.name not in ("logit_bias", "language", "task")
+        and (value := getattr(sampling, field.name)) is not None
         # `logprobs=0` equals its default, False, and means something else.
         if repr(value) != repr(field.default)
     }
+    values["use_generation_config"] = sampling.use_generation_config
     if isinstance(sampling.json_schema, Mapping):
         values["json_schema"] = json.dumps(dict(sampling.json_schema))
     # Here, and not in a step that others share, is where something that is not JSON fails.
@@ -168,6 +171,8 @@ def _plain(sampling: Sampling) -> dict[str, Any]:
 def _sampling(header: Header) -> Sampling:
     try:
         bias = header.bias and dict(zip(*(array.read().tolist() for array in header.bias)))
-        return Sampling(**header.sampling, logit_bias=bias)
+        # A hand-over that does not mention the generation config was made without it.
+        fields: dict[str, Any] = {"use_generation_config": False, **header.sampling}
+        return Sampling(**fields, logit_bias=bias)
     except TypeError as error:
         damaged(f"its sampling cannot be read: {error}")

@@ -34,20 +34,20 @@ class Detokenizer:
     def fork(self) -> Self:
         return copy(self)
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, *, may_stop: bool = True) -> None:
         self._recent = [*self._recent, token]  # A new list, which no fork shares.
         decoded = self._decode(self._recent)
         whole = decoded.rstrip(_INCOMPLETE)
         if len(whole) > self._taken:
-            self._append(whole[self._taken :])
+            self._append(whole[self._taken :], may_stop)
             self._taken = len(whole)
             if len(whole) == len(decoded):
                 self._start_from(self._recent[self._context_length :])
 
-    def close(self) -> None:
+    def close(self, *, may_stop: bool = True) -> None:
         """No more is coming, so the bytes of an unfinished character are shown as they decode."""
         if len(self._recent) > self._context_length:
-            self._append(self._decode(self._recent)[self._taken :])
+            self._append(self._decode(self._recent)[self._taken :], may_stop)
 
     def settled_length(self) -> int:
         """How much of `text` cannot turn out to be the start of a stop string."""
@@ -62,12 +62,13 @@ class Detokenizer:
         self._context_length = len(context)
         self._taken = len(self._decode(context))
 
-    def _append(self, piece: str) -> None:
+    def _append(self, piece: str, may_stop: bool) -> None:
         if self.stopped:
             return
-        start = max(len(self.text) - self._longest_stop, 0)
+        end = len(self.text) + 1  # A stop string counts only if it ends in the new piece.
         self.text += piece
-        if found := [at for stop in self._stops if (at := self.text.find(stop, start)) >= 0]:
+        places = (self.text.find(stop, max(end - len(stop), 0)) for stop in self._stops)
+        if may_stop and (found := [at for at in places if at >= 0]):
             self.text, self.stopped = self.text[: min(found)], True
 
 

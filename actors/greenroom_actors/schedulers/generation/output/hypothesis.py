@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from operator import attrgetter, itemgetter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
@@ -13,17 +13,17 @@ from greenroom_actors.schedulers.generation.sampling import SampleResult
 from greenroom_actors.schedulers.generation.spec import Grammar
 
 
-class StopRules(Struct, frozen=True):
+class StopRules(Struct, frozen=True, kw_only=True):
+    min_new_tokens: int  # As in vLLM, no stop counts within so many tokens.
     max_new_tokens: int
     end_ids: tuple[int, ...]
+    forces_end: bool  # An end id at the limit was forced, so the output was still cut short.
     stop_words: TokenPhrases
     length_penalty: float
 
 
 class Hypothesis:
-    def __init__(
-        self, ending: StopRules, detokenizer: Detokenizer, grammar: Grammar | None
-    ) -> None:
+    def __init__(self, rules: StopRules, detokenizer: Detokenizer, grammar: Grammar | None) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
@@ -31,12 +31,12 @@ class Hypothesis:
         self.finish_reason: FinishReason | None = None
         self.detokenizer = detokenizer
         self.grammar = grammar
-        self._ending = ending
-        self._transcribed = 0
+        self.rules = rules
+        self._detokenized = 0
 
     @property
     def score(self) -> float:
-        return float(self.total / len(self.tokens) ** self._ending.length_penalty)
+        return float(self.total / len(self.tokens) ** self.rules.length_penalty)
 
     def fork(self) -> Self:
         child = copy(self)
@@ -47,23 +47,26 @@ class Hypothesis:
         return child
 
     def add(self, token: int, logprob: float | None, top: dict[int, float] | None) -> None:
-        tokens, ending = self.tokens, self._ending
+        tokens, rules = self.tokens, self.rules
         tokens.append(token)
         if logprob is not None:
             self.logprobs.append(logprob)
             self.total += logprob
         if top is not None:
             self.top_logprobs.append(top)
-        unspoken = max(ending.stop_words.completed(tokens), token in ending.end_ids)
-        if not unspoken and self.grammar is not None:
+        may_stop = len(tokens) > rules.min_new_tokens
+        # How many of the last tokens stay out of the text: a stop, or what may become one.
+        hidden = max(may_stop and rules.stop_words.completed(tokens), token in rules.end_ids)
+        if not hidden and self.grammar is not None:
             self.grammar.accept(token)
-        if unspoken or (self.grammar is not None and self.grammar.complete):
-            self.finish_reason = "stop"
-        elif len(tokens) == ending.max_new_tokens:
+        stops = hidden or (self.grammar is not None and self.grammar.complete)
+        if len(tokens) == rules.max_new_tokens and (rules.forces_end or not stops):
             self.finish_reason = "length"
+        elif stops:
+            self.finish_reason = "stop"
         else:
-            unspoken = ending.stop_words.begun(tokens)
-        self._transcribe(len(tokens) - unspoken)
+            hidden = rules.stop_words.begun(tokens)
+        self._detokenize(len(tokens) - hidden)
 
     def fields(self, first_token: int = 0, first_character: int = 0) -> dict[str, Any]:
         """Those of a `Beam`: all that is certain from these places on, shared with nothing."""
@@ -79,22 +82,29 @@ class Hypothesis:
             "score": self.score if self.logprobs else None,
         }
 
-    def _transcribe(self, count: int) -> None:
-        for token in self.tokens[self._transcribed : count]:
-            self.detokenizer.add(token)
-        self._transcribed = count
+    def _detokenize(self, count: int) -> None:
+        least = self.rules.min_new_tokens
+        for index in range(self._detokenized, count):
+            self.detokenizer.add(self.tokens[index], may_stop=index >= least)
+        self._detokenized = count
         if self.finish_reason:
-            self.detokenizer.close()
+            self.detokenizer.close(may_stop=count > least)
         if self.detokenizer.stopped:
             self.finish_reason = "stop"
 
 
 class BeamSearch:
-    """`widths` has one width for each step. The last repeats, and is how many outputs are kept."""
+    """Follows the rules of transformers' `generate`.
 
-    def __init__(self, widths: Sequence[int], end_ids: int) -> None:
+    `widths` has one width for each step. The last repeats, and is how many outputs are kept.
+    """
+
+    def __init__(
+        self, widths: Sequence[int], end_ids: int, early_stopping: bool | Literal["never"]
+    ) -> None:
         self.finished: list[Hypothesis] = []  # Best first.
         self._widths = widths
+        self._early_stopping = early_stopping
         # Enough that a full width goes on even if every beam's best tokens are end ids.
         self._candidates_per_beam = max(2, 1 + end_ids)
 
@@ -128,9 +138,18 @@ class BeamSearch:
         self.finished.sort(key=attrgetter("score"), reverse=True)
         del self.finished[self._widths[-1] :]
         full = len(self.finished) == self._widths[-1]
-        if full and children and children[0].score <= self.finished[-1].score:
+        if full and children and not self._may_improve(children[0]):
             return [], []
         return children, parents
+
+    def _may_improve(self, best: Hypothesis) -> bool:
+        """Whether the best running beam is still expected to beat a finished one."""
+        if self._early_stopping is True:
+            return False
+        score, rules = best.score, best.rules
+        if self._early_stopping == "never" and rules.length_penalty > 0:
+            score = best.total / rules.max_new_tokens**rules.length_penalty
+        return score > self.finished[-1].score
 
     def _width(self, step: int) -> int:
         return self._widths[min(step, len(self._widths) - 1)]

@@ -22,11 +22,6 @@ class Speculation:
         """The `Proposer` for a target's `Checkpoint`. It may read files, and raise ConfigError."""
         raise NotImplementedError
 
-    @property
-    def _nbytes(self) -> int:
-        """What it adds to the size of a request."""
-        return 0
-
 
 @dataclass(eq=False, slots=True)
 class DraftState:

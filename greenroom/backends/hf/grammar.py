@@ -15,6 +15,9 @@ from greenroom_actors.schedulers.generation.spec import ModelSpec
 MAX_SCHEMA_BYTES = 256 * 2**10
 # llguidance follows references by recursion, and past some 3,000 levels it ends the process.
 MAX_SCHEMA_LEVELS = 1500
+# The time to compile an object grows with the square of its properties.
+MAX_OBJECT_PROPERTIES = 1024
+MAX_SCHEMA_PROPERTIES = 5000
 
 
 class JsonGrammar:
@@ -79,7 +82,9 @@ class Grammars:
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"json_schema is not JSON: {error}") from None
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
-        return JsonGrammar(matcher, self._vocab_size)
+        started = JsonGrammar(matcher, self._vocab_size)
+        started.allowed()  # The first mask is the slowest, and shows a schema that is too wide.
+        return started
 
 
 def _within_limits(schema: Mapping[str, Any] | str) -> str:
@@ -90,13 +95,25 @@ def _within_limits(schema: Mapping[str, Any] | str) -> str:
         )
     level, depth = [json.loads(text)], 0
     targets: set[str] = set()
+    widths = [0]
     while level := [node for node in level if isinstance(node, dict | list)]:
         depth += 1
         targets.update(str(n["$ref"]) for n in level if isinstance(n, dict) and "$ref" in n)
+        widths += [_properties(node) for node in level if isinstance(node, dict)]
         level = [child for n in level for child in (n.values() if isinstance(n, dict) else n)]
     if (levels := depth * (len(targets) + 1)) > MAX_SCHEMA_LEVELS:
         raise InvalidRequest(
             f"json_schema is {depth} deep with {len(targets)} different $refs, so it could nest "
             f"{levels} levels, and the limit is {MAX_SCHEMA_LEVELS}. Use fewer definitions."
         )
+    if max(widths) > MAX_OBJECT_PROPERTIES or sum(widths) > MAX_SCHEMA_PROPERTIES:
+        raise InvalidRequest(
+            f"json_schema has {sum(widths)} properties, {max(widths)} of them in one object. The "
+            f"limits are {MAX_SCHEMA_PROPERTIES} and {MAX_OBJECT_PROPERTIES}. Use fewer."
+        )
     return text
+
+
+def _properties(node: dict[str, Any]) -> int:
+    named = node.get("properties"), node.get("required")
+    return max(len(names) if isinstance(names, dict | list) else 0 for names in named)
