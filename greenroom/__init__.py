@@ -3,12 +3,14 @@
 The names in `__all__` are the public API. Every other module and package is private.
 """
 
-from greenroom.api.batched import batched
-from greenroom.api.engine import Engine
+from greenroom.api.batched import Batched, FunctionHandle, SyncFunction, SyncFunctionHandle, batched
+from greenroom.api.engine import Engine, SyncEngine
 from greenroom.api.llm.drafts import Draft, DraftModel, Lookahead
+from greenroom.api.llm.handle import LLMHandle, SyncLLMHandle
 from greenroom.api.llm.heads import Eagle, Medusa, ReDrafter
 from greenroom.api.llm.model import LLM
-from greenroom.api.tensor import ModelHandle
+from greenroom.api.sequence import SequenceHandle, SyncSequenceHandle
+from greenroom.api.tensor import ModelHandle, SyncModelHandle
 from greenroom.backends.onnx.model import OnnxModel
 from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app
@@ -62,6 +64,7 @@ __all__ = [
     "BatchHooks",
     "BatchInput",
     "BatchOutput",
+    "Batched",
     "Buffers",
     "ConfigError",
     "Control",
@@ -73,6 +76,7 @@ __all__ = [
     "Engine",
     "EnsembleStep",
     "Error",
+    "FunctionHandle",
     "Handover",
     "InitialState",
     "Input",
@@ -80,6 +84,7 @@ __all__ = [
     "InstanceInfo",
     "InvalidRequest",
     "KVCache",
+    "LLMHandle",
     "Lookahead",
     "Medusa",
     "Model",
@@ -99,8 +104,15 @@ __all__ = [
     "ResponseCache",
     "Sampling",
     "SequenceBatching",
+    "SequenceHandle",
     "ServerLimits",
     "State",
+    "SyncEngine",
+    "SyncFunction",
+    "SyncFunctionHandle",
+    "SyncLLMHandle",
+    "SyncModelHandle",
+    "SyncSequenceHandle",
     "TorchModel",
     "Unavailable",
     "VersionPolicy",

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import (
+    AsyncGenerator,
     AsyncIterable,
-    AsyncIterator,
     Awaitable,
     Callable,
     Iterable,
     Mapping,
     Sequence,
 )
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Generic, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
 from greenroom.api.function_queue import FunctionQueue, Settings
-from greenroom.api.handle import Handle, Loadable
-from greenroom.api.map import ordered_map
+from greenroom.api.handle import Handle, HandleOwner, Loadable
+from greenroom.api.loops import LoopStopped, would_block
+from greenroom.api.map import Submitted, TaskRequest, Window, map_through, ordered_map
+from greenroom.api.sync import BlockingMap, Sync, blocking_map
+from greenroom_actors.collector.items import ItemWarmup
 from greenroom_actors.config import (
     BatchHooks,
     DynamicBatching,
@@ -27,7 +32,7 @@ from greenroom_actors.config import (
     ModelConfig,
     QueuePolicy,
 )
-from greenroom_actors.core.errors import ConfigError, Unavailable
+from greenroom_actors.core.errors import ConfigError, Error, WrongLoop
 from greenroom_actors.core.model import is_async, is_generator
 from greenroom_actors.core.request import Options, RequestId, make_options
 from greenroom_actors.endpoint.actor import Endpoint
@@ -35,12 +40,61 @@ from greenroom_actors.schedulers.definition import ModelDefinition
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Items = Iterable[Item] | AsyncIterable[Item]
 
 
-class FunctionHandle(Handle, Generic[Item, Result]):
-    """What `engine.load` returns for a `@batched` function. Await it with one item."""
+class _Function(ABC, Generic[Item, Result]):
+    """What a `@batched` function and its handle have in common."""
 
-    _options: Options | None = None
+    @abstractmethod
+    async def __call__(self, item: Item, /) -> Result: ...
+
+    @property
+    @abstractmethod
+    def sync(self) -> SyncFunction[Item, Result]:
+        """The same calls, blocking, for any thread but the loop's own."""
+
+    @overload
+    def map(
+        self, items: Items[Item], *, return_exceptions: Literal[False] = False
+    ) -> AsyncGenerator[Result, None]: ...
+    @overload
+    def map(
+        self, items: Items[Item], *, return_exceptions: bool
+    ) -> AsyncGenerator[Result | Error, None]: ...
+    def map(
+        self, items: Items[Item], *, return_exceptions: bool = False
+    ) -> AsyncGenerator[Result | Error, None]:
+        """Results in order, with a few batches in flight.
+
+        An item's error is raised in its place, or with `return_exceptions` given in its place.
+        """
+        return self._map(items, return_exceptions)
+
+    @abstractmethod
+    def with_options(
+        self,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+    ) -> _Function[Item, Result]: ...
+
+    @abstractmethod
+    def _map(self, items: Items[Item], return_exceptions: bool) -> AsyncGenerator[Any, None]: ...
+
+
+class FunctionHandle(Handle, _Function[Item, Result]):
+    """What `engine.load` returns for a `@batched` function. Await it with one item.
+
+    It calls whichever function is loaded under its name.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, engine: HandleOwner, options: Options | None = None
+    ) -> None:
+        super().__init__(endpoint, engine)
+        self._options = options
 
     async def __call__(self, item: Item, /) -> Result:
         endpoint = self._endpoint
@@ -51,9 +105,9 @@ class FunctionHandle(Handle, Generic[Item, Result]):
             endpoint.cancel(request)
             raise
 
-    def map(self, items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Result]:
-        """Results in order, with a few batches in flight. An error is raised in its place."""
-        return ordered_map(lambda: self._endpoint, items, self._options)
+    @property
+    def sync(self) -> SyncFunctionHandle[Item, Result]:
+        return SyncFunctionHandle(self, self.find_loop)
 
     def with_options(
         self,
@@ -63,15 +117,17 @@ class FunctionHandle(Handle, Generic[Item, Result]):
         request_id: RequestId | None = None,
     ) -> FunctionHandle[Item, Result]:
         """The same model, with these options for its calls."""
-        handle = FunctionHandle[Item, Result](self._endpoint, self._registry)
-        handle._options = make_options(request_id, priority, queue_timeout)
-        return handle
+        options = make_options(request_id, priority, queue_timeout)
+        return FunctionHandle(self._endpoint, self._engine, options)
+
+    def _map(self, items: Items[Item], return_exceptions: bool) -> AsyncGenerator[Any, None]:
+        return ordered_map(self._endpoint, items, self._options, return_exceptions)
 
 
-class Batched(Loadable[FunctionHandle[Item, Result]], Generic[Item, Result]):
-    """A decorated function, or a method of one object. Await it with one item."""
+class Batched(Loadable[FunctionHandle[Item, Result]], _Function[Item, Result]):
+    """A decorated function, or a method of one object. Await it with one item, on any loop."""
 
-    handle_type: type[FunctionHandle[Any, Any]] = FunctionHandle
+    handle_type: type[FunctionHandle[Item, Result]] = cast(Any, FunctionHandle)
 
     def __init__(self, queue: FunctionQueue, options: Options | None, owner: object) -> None:
         self._queue = queue
@@ -79,21 +135,26 @@ class Batched(Loadable[FunctionHandle[Item, Result]], Generic[Item, Result]):
         self._owner = owner  # The queue holds a method's object weakly, so calls hold it here.
 
     async def __call__(self, item: Item, /) -> Result:
-        endpoint = self._queue.endpoint
-        try:
-            request = endpoint.scheduler.submit(item, self._options)
-        except Unavailable:
-            endpoint = self._queue.endpoint_for_this_loop()
-            request = endpoint.scheduler.submit(item, self._options)
+        # This is `FunctionQueue.call` for the usual case, a queue that is open on this loop.
+        scheduler, request = self._queue.scheduler(), None
+        if scheduler is not None:
+            endpoint = scheduler.endpoint
+            if endpoint.scheduler is scheduler and not endpoint.closed:
+                try:
+                    request = scheduler.submit(item, self._options)
+                except WrongLoop:  # The endpoint checks the loop anyway, so no check is made here.
+                    pass
+        if request is None:
+            return await self._queue.call(item, self._options)  # type: ignore[no-any-return]
         try:
             return await request.reply  # type: ignore[misc, no-any-return]
         except BaseException:
             endpoint.cancel(request)
             raise
 
-    def map(self, items: Iterable[Item] | AsyncIterable[Item]) -> AsyncIterator[Result]:
-        """Results in order, with a few batches in flight. An error is raised in its place."""
-        return ordered_map(self._endpoint, items, self._options)
+    @property
+    def sync(self) -> SyncFunction[Item, Result]:
+        return SyncFunction(self, self._find_loop, reruns=self._queue.config.isolate_failures)
 
     def with_options(
         self,
@@ -105,19 +166,84 @@ class Batched(Loadable[FunctionHandle[Item, Result]], Generic[Item, Result]):
         """The same function and queue, with these options for its calls."""
         return Batched(self._queue, make_options(request_id, priority, queue_timeout), self._owner)
 
-    def __repr__(self) -> str:
-        return f"<batched {self._queue.name}>"
-
-    def _endpoint(self) -> Endpoint:
-        return self._queue.endpoint_for_this_loop()
-
     async def define(self, name: str, config: ModelConfig | None) -> ModelDefinition:
         if config is not None:
             raise ConfigError("A @batched function takes its options in the decorator, not here.")
-        return self._queue.definition()
+        if self._options is not None:
+            raise ConfigError("Load the function itself, then call with_options on its handle.")
+        return self._queue.definition(self._owner)
 
-    def on_load(self, endpoint: Endpoint, definition: ModelDefinition) -> None:
+    def on_load(self, endpoint: Endpoint) -> None:
         self._queue.adopt(endpoint)
+
+    def __repr__(self) -> str:
+        return f"<batched {self._queue.name}>"
+
+    def _find_loop(self) -> asyncio.AbstractEventLoop:
+        # Whether this loop has the queue depends on who called first, so it is always refused.
+        if asyncio._get_running_loop() is not None and not self._queue.is_loaded:
+            raise would_block()
+        return self._queue.find_loop(None)
+
+    def _map(self, items: Items[Item], return_exceptions: bool) -> AsyncGenerator[Any, None]:
+        config = self._queue.config
+        sizes = config, config.instance_group[0].count
+        return map_through(
+            partial(Window, self._submit, *sizes, self._options, return_exceptions), items
+        )
+
+    def _submit(self, item: Item) -> Submitted:
+        if (endpoint := self._queue.endpoint_here()) is None:
+            return TaskRequest(self._queue.call(item, self._options)), TaskRequest.cancel
+        return endpoint.scheduler.submit(item, self._options), endpoint.cancel
+
+
+class SyncFunction(Sync[_Function[Item, Result]]):
+    """A `@batched` function's `.sync`. Call it with one item."""
+
+    map: BlockingMap[Result] = blocking_map(_Function.map)
+
+    def __init__(
+        self,
+        function: _Function[Item, Result],
+        find_loop: Callable[[], asyncio.AbstractEventLoop],
+        *,
+        reruns: bool = False,
+    ) -> None:
+        super().__init__(function, find_loop)
+        self._reruns = reruns  # If the loop that has the queue ends, the next one takes the call.
+
+    def __call__(self, item: Item, /) -> Result:
+        while True:
+            try:
+                return self.run(lambda function: function(item))  # type: ignore[no-any-return]
+            except LoopStopped:
+                if not self._reruns:
+                    raise
+
+    def with_options(
+        self,
+        *,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        request_id: RequestId | None = None,
+    ) -> SyncFunction[Item, Result]:
+        """The same function and queue, with these options for its calls."""
+        return self._target.with_options(
+            priority=priority, queue_timeout=queue_timeout, request_id=request_id
+        ).sync
+
+
+class SyncFunctionHandle(SyncFunction[Item, Result]):
+    _target: FunctionHandle[Item, Result]
+
+    @property
+    def name(self) -> str:
+        return self._target.name
+
+    @property
+    def version(self) -> int:
+        return self._target.version
 
 
 class _Decorated(Batched[Item, Result]):
@@ -148,6 +274,10 @@ class _Decorated(Batched[Item, Result]):
 
     def __reduce__(self) -> str:
         return self.__qualname__  # Pickled by name, like the function that it replaces.
+
+    def reduce_by_value(self) -> tuple[Any, ...]:
+        """For a worker that could not import it."""
+        return _Decorated, (self._function, self._settings)
 
     def _queue_for(self, owner: object) -> FunctionQueue:
         try:
@@ -236,6 +366,7 @@ def batched(
     isolate_failures: bool = ...,
     execution_timeout: float | None = ...,
     max_pending_requests: int = ...,
+    warmup: Sequence[Any] = ...,
     **batching: Unpack[_Batching],
 ) -> _Decorator: ...
 
@@ -250,6 +381,7 @@ def batched(
     isolate_failures: bool = True,
     execution_timeout: float | None = None,
     max_pending_requests: int = ModelConfig.max_pending_requests,
+    warmup: Sequence[Any] = (),
     **batching: Unpack[_Batching],
 ) -> Any:
     """Turn a function of a list of items into a coroutine function of one item.
@@ -257,13 +389,15 @@ def batched(
     A plain function runs on a thread, and an `async def` on the event loop; `instances` batches
     run at a time, and an `InstanceGroup` can place them in worker processes. It returns one result
     for each item, and an exception in an item's place fails only that item. `cost` gives an item's
-    length, by which items are grouped. The other options are those of `ModelConfig` and
-    `DynamicBatching`.
+    length, by which items are grouped. `engine.load` runs each `warmup` item on every instance, and
+    fails if one does. The other options are those of `ModelConfig` and `DynamicBatching`.
     """
     if max_batch_size == 0:
         raise ConfigError("@batched: max_batch_size must be 1 or more.")
     if cost is not None and not callable(cost):
         raise ConfigError(f"@batched: cost must be a function of one item, not {cost!r}.")
+    if not isinstance(warmup, list | tuple):
+        raise ConfigError(f"@batched: warmup must be a list of items, not {warmup!r}.")
     group = instances if isinstance(instances, InstanceGroup) else InstanceGroup(instances)
     if group.device != "cpu":
         raise ConfigError(
@@ -277,6 +411,7 @@ def batched(
         isolate_failures=isolate_failures,
         execution_timeout=execution_timeout,
         max_pending_requests=max_pending_requests,
+        model_warmup=[ItemWarmup(item) for item in warmup],
     )
 
     def decorate(function: Any) -> Any:

@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Protocol, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from greenroom.api.handle import Handle, Loadable
-from greenroom.api.tensor import ModelHandle, TensorModel
+from greenroom.api.loops import LoopThread, call_blocking, keep_inherited
+from greenroom.api.sync import Sync, blocking, blocking_plain
+from greenroom.api.tensor import ModelHandle, SyncModelHandle, TensorModel
 from greenroom.observe.explain import Explanation, explain
 from greenroom.observe.stats import EngineStats, engine_stats
+from greenroom.triton.repository.repository import Repository, open_repository
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_seconds, is_whole
 from greenroom_actors.core.batch import Batch
-from greenroom_actors.core.errors import ConfigError, Unavailable
+from greenroom_actors.core.errors import ConfigError, Error, Unavailable, WrongLoop
 from greenroom_actors.core.model import Model
 from greenroom_actors.core.request import RequestId
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import TRACE_CAPACITY, Registry
 from greenroom_actors.schedulers.definition import ModelDefinition
 
-if TYPE_CHECKING:
-    from greenroom.triton.repository.repository import Repository
-
 H = TypeVar("H", bound=Handle)
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
+
+_JOIN_SECONDS = 1.0  # For a loop's thread, once its engine has closed.
 
 
 class Engine:
@@ -46,19 +54,31 @@ class Engine:
                 raise ConfigError(f"{name} must be a whole number, {least} or more, not {count!r}.")
         self._trace_capacity = trace_capacity
         self._registry: Registry | None = None
-        self._handles: dict[Endpoint, Handle] = {}
+        self._process = os.getpid()  # The one in which it started.
         self._handle_types: dict[str, type[Handle]] = {}
+        self._handles: dict[Endpoint, Handle] = {}
+        self._sources: dict[Endpoint, Loadable[Handle]] = {}
+        self._successors: dict[Endpoint, Endpoint] = {}  # A parent process's, and their reloads.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._sync = SyncEngine(self)
         self.repositories: list[Repository] = []
+
+    @property
+    def sync(self) -> SyncEngine:
+        """The same calls, blocking, for any thread but the loop's own.
+
+        `with engine.sync` starts the engine on a thread and a loop of its own.
+        """
+        return self._sync
 
     async def start(self) -> None:
         """Start on the running loop. A closed engine may start again, with no models."""
-        if self._registry is not None and not self._registry.supervisor.stopped:
+        if self.active:
             self.running()
             return
+        self._forget_models()
         self._registry = Registry(self._resources, self._trace_capacity)
-        self._handles.clear()
-        self.repositories.clear()
+        self._process = os.getpid()
 
     async def aclose(self, grace: float = 30) -> None:
         """Refuse new work and finish the rest. After `grace` seconds it fails with Unavailable.
@@ -66,9 +86,12 @@ class Engine:
         Cancelling this call stops the engine at once.
         """
         _check_grace(grace)
-        if (registry := self._registry) is not None and not registry.supervisor.stopped:
-            registry.check_loop()
-            await registry.close(grace)
+        if self.active:
+            self.registry.check_loop()
+            try:
+                await self.registry.close(grace)
+            finally:
+                self._forget_models()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -127,9 +150,7 @@ class Engine:
         source = model if isinstance(model, Loadable) else TensorModel(model)
         self._check_same_kind(name, source.handle_type)
         definition = await source.define(name, config)
-        handle = await self.install(name, version, definition, source.handle_type)
-        source.on_load(self.registry.find(name, handle.version), definition)
-        return handle
+        return await self.install(name, version, definition, source)
 
     async def load_repository(
         self, path: str | os.PathLike[str], *, models: Iterable[str] | None = None
@@ -139,8 +160,6 @@ class Engine:
         A model that fails is logged and put in the result's `errors`, and the others still load.
         Raises ConfigError for a path that is not a repository, or `models` that are not in it.
         """
-        from greenroom.triton.repository.repository import open_repository
-
         return await open_repository(self, path, models)
 
     async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None:
@@ -153,14 +172,17 @@ class Engine:
         ]
         for endpoint in endpoints:
             self._handles.pop(endpoint, None)
+            self._sources.pop(endpoint, None)
         await registry.unload(endpoints, grace)
+        if name not in self and name not in self._locks:
+            self._handle_types.pop(name, None)
 
     def __getitem__(self, key: str | tuple[str, int]) -> Any:
         """The handle that `load` returned. `engine[name]` is the highest version."""
         return self.handle(*key) if isinstance(key, tuple) else self.handle(key)
 
     def __contains__(self, name: object) -> bool:
-        return self._registry is not None and any(name == n for n, _ in self._registry.endpoints)
+        return self.started and isinstance(name, str) and bool(self.registry.versions(name))
 
     def stats(self) -> EngineStats:
         """A snapshot of every model and actor."""
@@ -189,12 +211,22 @@ class Engine:
         return self._registry is not None
 
     @property
+    def active(self) -> bool:
+        """Whether it has started, and has not finished closing."""
+        return self._registry is not None and not self._registry.supervisor.stopped
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it started in a process from which this one was forked."""
+        return self._process != os.getpid()
+
+    @property
     def registry(self) -> Registry:
         """That of the latest start, even if the engine has closed since."""
         if self._registry is None:
             raise Unavailable(
-                "The engine has not started. Use `async with gr.Engine() as engine`, or "
-                "`await engine.start()`."
+                "The engine has not started. Use `async with gr.Engine() as engine` or "
+                "`await engine.start()`; in blocking code, `with gr.Engine().sync as engine`."
             )
         return self._registry
 
@@ -209,7 +241,7 @@ class Engine:
         """A loaded model's handle, of whatever kind."""
         endpoint = self.registry.find(name, version)
         if (handle := self._handles.get(endpoint)) is None:
-            handle = self._handles[endpoint] = self._handle_types[name](endpoint, self.registry)
+            handle = self._handles[endpoint] = self._handle_types[name](endpoint, self)
         return handle
 
     async def install(
@@ -217,15 +249,64 @@ class Engine:
         name: str,
         version: int | None,
         definition: ModelDefinition,
-        handle_type: type[Handle] = ModelHandle,
+        source: Loadable[Handle] | None = None,
     ) -> Handle:
-        """Serve a definition that is ready made."""
+        """Serve a definition. With no `source`, it is a tensor model's."""
         registry = self.running()
+        handle_type = ModelHandle if source is None else source.handle_type
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._check_same_kind(name, handle_type)
             self._handle_types[name] = handle_type
-            endpoint = await registry.load(name, version, definition)
+            try:
+                endpoint = await registry.load(name, version, definition)
+            except BaseException:
+                if name not in self:
+                    self._handle_types.pop(name, None)
+                raise
+            if endpoint.closed:  # It was unloaded while the model that it replaced retired.
+                return handle_type(endpoint, self)
+            self._sources.pop(endpoint, None)
+            if source is not None:
+                self._sources[endpoint] = source
+                source.on_load(endpoint)
         return self.handle(name, endpoint.version)
+
+    def find_loop(self) -> asyncio.AbstractEventLoop:
+        """The loop for a blocking call."""
+        if self.inherited:
+            self.sync.restart_after_fork()
+            if self.inherited:
+                self.registry.check_loop()
+        return self.registry.supervisor.loop
+
+    def successor(self, endpoint: Endpoint) -> Endpoint:
+        """The endpoint that has taken this one's place after a fork, or else itself."""
+        while endpoint in self._successors:
+            endpoint = self._successors[endpoint]
+        return endpoint
+
+    async def reload_inherited(self) -> None:
+        """Start on this loop, with the parent process's models. On an error nothing changes."""
+        parents, successors = self.registry, {}
+        keep_inherited(parents)
+        self._registry = registry = Registry(self._resources, self._trace_capacity)
+        try:
+            for old in _steps_first(list(parents.endpoints.values())):
+                definition = replace(old.scheduler.definition, config=old.scheduler.config)
+                successors[old] = await registry.load(old.model_name, old.version, definition)
+        except BaseException:
+            self._registry = parents
+            raise
+        self._successors |= successors
+        self._handles = {successors.get(old, old): h for old, h in self._handles.items()}
+        self._sources = {successors.get(old, old): s for old, s in self._sources.items()}
+        for endpoint, source in self._sources.items():
+            source.on_load(endpoint)
+        self._process = os.getpid()
+
+    def _forget_models(self) -> None:
+        for table in self._handle_types, self._handles, self._sources, self.repositories:
+            table.clear()
 
     def _check_same_kind(self, name: str, handle_type: type[Handle]) -> None:
         serving = self._handle_types.get(name, handle_type)
@@ -235,6 +316,169 @@ class Engine:
                 f"{serving.__name__}, and this one needs a {handle_type.__name__}. Unload it "
                 "first, or choose another name."
             )
+
+
+class _HasSync(Protocol[S_co]):
+    @property
+    def sync(self) -> S_co: ...
+
+
+class _LoadsAs(Protocol[S_co]):
+    """A Loadable, seen by the type of its handle's `.sync`."""
+
+    @property
+    def handle_type(self) -> type[_HasSync[S_co]]: ...
+
+
+class SyncEngine(Sync[Engine]):
+    """An engine's `.sync`. Its handles block too.
+
+    An engine that this starts has a thread and a loop of its own. In a forked process, the first
+    call starts those again and reloads its models.
+    """
+
+    unload = blocking(Engine.unload)
+    stats = blocking_plain(Engine.stats)
+    explain = blocking_plain(Engine.explain)
+    save_trace = blocking_plain(Engine.save_trace)
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, engine.find_loop)
+        self._thread: LoopThread | None = None
+        self._locks: dict[int, threading.Lock] = {}  # By process, since a fork may copy one held.
+
+    def start(self) -> None:
+        """Start on a thread of its own, unless the engine runs already."""
+        with self._lock():
+            if not self._target.active:
+                self._start_thread(self._target.start)
+
+    def close(self, grace: float = 30) -> None:
+        """As `Engine.aclose`. Ctrl-C stops the engine at once."""
+        _check_grace(grace)
+        engine = self._target
+        if self._thread is not None and engine.inherited:  # Nothing runs in this process.
+            self._thread = None
+            return
+        thread = self._thread
+        try:
+            if engine.active:
+                self.run(lambda engine: engine.aclose(grace))
+        except WrongLoop:
+            thread = None
+            raise
+        finally:
+            if thread is not None:
+                self._thread = None
+                thread.stop()
+                thread.join(_JOIN_SECONDS)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.close(grace=0)
+        else:
+            self.close()
+
+    @overload
+    def load(
+        self,
+        name: str,
+        model: _LoadsAs[S],
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> S: ...
+
+    @overload
+    def load(
+        self,
+        name: str,
+        model: Model | Callable[[Batch], Any] | ModelConfig,
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> SyncModelHandle: ...
+
+    def load(
+        self,
+        name: str,
+        model: Any,
+        config: ModelConfig | None = None,
+        *,
+        version: int | None = None,
+    ) -> Any:
+        """As `Engine.load`. Returns the handle's `.sync`."""
+        return self.run(lambda engine: engine.load(name, model, config, version=version)).sync
+
+    def load_repository(
+        self, path: str | os.PathLike[str], *, models: Iterable[str] | None = None
+    ) -> SyncRepository:
+        """As `Engine.load_repository`."""
+        repository = self.run(lambda engine: engine.load_repository(path, models=models))
+        return SyncRepository(repository, self._find_loop)
+
+    def __getitem__(self, key: str | tuple[str, int]) -> Any:
+        return self.run(lambda engine: engine[key].sync)
+
+    def __contains__(self, name: object) -> bool:
+        return self._target.active and bool(self.run(lambda engine: name in engine))
+
+    def restart_after_fork(self) -> None:
+        """An engine on its service's loop has no thread to restart, and stays the parent's."""
+        with self._lock():
+            if self._thread is not None and self._target.inherited:
+                self._start_thread(self._target.reload_inherited)
+
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _start_thread(self, start: Callable[[], Any]) -> None:
+        thread = LoopThread("greenroom engine")
+        try:
+            call_blocking(thread.loop, start)
+        except BaseException:
+            thread.stop()
+            raise
+        self._thread = thread
+
+
+class SyncRepository(Sync[Repository]):
+    index = blocking(Repository.index)
+    load = blocking(Repository.load)
+    unload = blocking(Repository.unload)
+
+    @property
+    def path(self) -> Path:
+        return self._target.path
+
+    @property
+    def errors(self) -> dict[str, Error]:
+        return self._target.errors
+
+
+def _steps_first(endpoints: list[Endpoint]) -> list[Endpoint]:
+    """Each ensemble after the models that it runs. One that has lost a step is left out."""
+    ordered: list[Endpoint] = []
+    while True:
+        loaded = {e.model_name for e in ordered} - {e.model_name for e in endpoints}
+        ready = [
+            endpoint
+            for endpoint in endpoints
+            if all(s.model_name in loaded for s in endpoint.scheduler.config.ensemble_scheduling)
+        ]
+        if not ready:
+            return ordered
+        ordered += ready
+        endpoints = [endpoint for endpoint in endpoints if endpoint not in ready]
 
 
 def _check_grace(grace: float) -> None:

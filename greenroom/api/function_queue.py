@@ -1,26 +1,37 @@
-"""Where a `@batched` function's calls go: an engine that adopted it, or a private one."""
+"""A `@batched` function's one queue in the process, and the event loop that it is on.
+
+An engine that has loaded the function holds the queue. Otherwise a private registry does, on the
+loop of the first caller, where a call costs least. Once another thread calls too, the queue moves
+to a loop that the process shares, since a caller's loop may end or block at any time.
+"""
 
 import asyncio
 import os
 import threading
 import weakref
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
+from greenroom.api.instance_limit import InstanceLimit, LimitedCollector
+from greenroom.api.loops import LoopStopped, LoopThread, call_on_loop, keep_inherited
 from greenroom_actors.collector.items import ANY_ITEM, ItemCollector, ItemValidator
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.core.errors import Unavailable
-from greenroom_actors.core.model import FunctionModel
+from greenroom_actors.core.model import FunctionModel, is_async
+from greenroom_actors.core.request import Options
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import TRACE_CAPACITY, Registry
+from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 
-# Each loop's private engine, which ends when the loop cancels its tasks.
-_private: dict[asyncio.AbstractEventLoop, Registry] = {}
-_inherited: list[Registry] = []
 _lock = threading.Lock()
+_queues: "weakref.WeakSet[FunctionQueue]" = weakref.WeakSet()
+_private: dict[AbstractEventLoop, Registry] = {}  # Each ends when its loop cancels its tasks.
+_shared: LoopThread | None = None
 
 
 class Settings(Struct, frozen=True):
@@ -28,52 +39,148 @@ class Settings(Struct, frozen=True):
     cost: Callable[[Any], float] | None
 
 
-class _NotStarted:
-    """Stands in for an endpoint, so that calls need no test of their own for the first use."""
+class _OwnedFunction(FunctionModel):
+    """A method's object lives for as long as an engine serves it."""
 
-    @property
-    def scheduler(self) -> NoReturn:
-        raise Unavailable("The function has not started.")
+    def __init__(self, function: Callable[[Any], Any], owner: object) -> None:
+        super().__init__(function)
+        self._owner = owner
 
 
 class FunctionQueue:
     def __init__(self, name: str, function: Callable[[Any], Any], settings: Settings) -> None:
         self.name = name
-        self.endpoint = cast(Endpoint, _NotStarted())  # The one that was used last.
+        self.config = settings.config
+        # Where the latest call went. Engines' schedulers are held weakly, here and in `_loads`,
+        # or a decorator would keep alive each object whose method was ever loaded.
+        self.scheduler: Callable[[], Scheduler | None] = _nowhere
         self._function = function
-        self._settings = settings
-        self._endpoints: dict[asyncio.AbstractEventLoop, Endpoint] = {}
-        weakref.finalize(self, _discard_all, self._endpoints).atexit = False
+        self._is_async = is_async(function)
+        self._cost = settings.cost
+        self._limit = InstanceLimit(
+            self.config.instance_group[0].count, self.config.execution_timeout
+        )
+        self._loads: list[weakref.ref[Scheduler]] = []
+        self._loop: AbstractEventLoop | None = None  # The queue's, while no engine holds it.
+        self._on_main_thread = False
+        self._endpoints: list[Endpoint] = []  # The private one, if it has started.
+        weakref.finalize(self, _discard, self._endpoints).atexit = False
+        _queues.add(self)
 
-    def definition(self) -> ModelDefinition:
-        name, (config, cost) = self.name, (self._settings.config, self._settings.cost)
-        model = FunctionModel(self._function)
+    def definition(self, owner: object = None) -> ModelDefinition:
+        name, function, limit = self.name, self._function, self._limit
+        validator = ItemValidator(self._cost) if self._cost else ANY_ITEM
+        if self.config.instance_group[0].placement is not None:  # Each worker has its own copy.
+            model = _OwnedFunction(function, owner)
+            return ModelDefinition(model, self.config, validator, lambda *_: ItemCollector(name))
+        model = _OwnedFunction(limit.around(function) if self._is_async else function, owner)
         return ModelDefinition(
-            model, config, ItemValidator(cost) if cost else ANY_ITEM, lambda *_: ItemCollector(name)
+            model, self.config, validator, lambda *_: LimitedCollector(name, limit)
         )
 
-    def endpoint_for_this_loop(self) -> Endpoint:
-        loop = asyncio.get_running_loop()
-        with _lock:
-            endpoint = self._endpoints.get(loop)
-            if endpoint is None or endpoint.stopped:
-                for old in [old for old in self._endpoints if old.is_closed()]:
-                    del self._endpoints[old]
-                endpoint = _private_engine(loop).load_now(self.name, self.definition())
-                self._endpoints[loop] = endpoint
-        self.endpoint = endpoint
-        return endpoint
-
     def adopt(self, endpoint: Endpoint) -> None:
-        loop = endpoint.supervisor.loop
+        """Send calls to an engine's endpoint, for as long as it serves this function."""
         with _lock:
-            before, self._endpoints[loop] = self._endpoints.get(loop), endpoint
-        self.endpoint = endpoint
-        if before is not None:
-            _discard(before)
+            self._loads = [load for load in self._loads if load() is not None]
+            self._loads.append(weakref.ref(endpoint.scheduler))
+            self._move(None)
+
+    async def call(self, item: Any, options: Options | None) -> Any:
+        """One call, from any loop."""
+        while (endpoint := self.endpoint_here()) is None:
+            loop = self.find_loop(asyncio.get_running_loop())
+            try:
+                return await call_on_loop(loop, partial(self.call, item, options))
+            except LoopStopped:
+                if not self.config.isolate_failures:  # Which says that no item may run twice.
+                    raise
+        request = endpoint.scheduler.submit(item, options)
+        try:
+            return await request.reply  # type: ignore[misc]
+        except BaseException:
+            endpoint.cancel(request)
+            raise
+
+    def endpoint_here(self) -> Endpoint | None:
+        """The endpoint on the running loop, started if need be. None if the queue is elsewhere."""
+        loop, scheduler = asyncio.get_running_loop(), self.scheduler()
+        if scheduler is not None and scheduler.supervisor.loop is loop:
+            endpoint = scheduler.endpoint
+            if endpoint.scheduler is scheduler and not endpoint.closed:
+                return endpoint
+        with _lock:
+            if (found := self._engine_endpoint(loop)) is not None:
+                self._move(None)
+            elif self._private_loop(loop) is loop:
+                if not self._endpoints or self._endpoints[0].stopped:
+                    started = _private_registry(loop).load_now(self.name, self.definition())
+                    self._endpoints[:] = [started]
+                found = self._endpoints[0]
+            if found is None or found.supervisor.loop is not loop:
+                return None
+            if _shared is None or loop is not _shared.loop:  # No caller is on that loop itself.
+                self.scheduler = weakref.ref(found.scheduler)
+            return found
+
+    def find_loop(self, caller: AbstractEventLoop | None) -> AbstractEventLoop:
+        """The loop that takes a call from this one, or from a thread that has none."""
+        with _lock:
+            if (endpoint := self._engine_endpoint(caller)) is not None:
+                return endpoint.supervisor.loop
+            return self._private_loop(caller)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._engine_endpoint(None) is not None
+
+    def reset_after_fork(self) -> None:
+        self.scheduler, self._loads, self._loop = _nowhere, [], None
+        self._endpoints.clear()
+        self._limit.reset()
+
+    def _engine_endpoint(self, caller: AbstractEventLoop | None) -> Endpoint | None:
+        """One that is draining still counts, and refuses the call, if there is no other."""
+        serving = [
+            scheduler.endpoint
+            for load in self._loads
+            if (scheduler := load()) is not None
+            and scheduler.endpoint.scheduler is scheduler
+            and not scheduler.endpoint.stopped
+            and scheduler.supervisor.loop.is_running()
+        ]
+        return min(
+            serving, key=lambda e: (bool(e.closed), e.supervisor.loop is not caller), default=None
+        )
+
+    def _private_loop(self, caller: AbstractEventLoop | None) -> AbstractEventLoop:
+        loop = self._loop
+        if loop is None or not loop.is_running():
+            loop = caller or _shared_loop()
+        # An `async def` may use objects of its service's loop, so it stays with that loop.
+        elif loop is not caller and not (self._is_async and (self._on_main_thread or not caller)):
+            loop = _shared_loop()
+        if loop is not self._loop:
+            self._move(loop)
+            self._on_main_thread = threading.current_thread() is threading.main_thread()
+        return loop
+
+    def _move(self, loop: AbstractEventLoop | None) -> None:
+        self.scheduler, self._loop = _nowhere, loop
+        _discard(self._endpoints)
 
 
-def _private_engine(loop: asyncio.AbstractEventLoop) -> Registry:
+def _nowhere() -> None:
+    return None
+
+
+def _shared_loop() -> AbstractEventLoop:
+    global _shared
+    if _shared is None or not _shared.loop.is_running():
+        _shared = LoopThread("greenroom shared loop")
+    return _shared.loop
+
+
+def _private_registry(loop: AbstractEventLoop) -> Registry:
     for old in [old for old in _private if old.is_closed()]:
         _private.pop(old).supervisor.stop()
     if (registry := _private.get(loop)) is None or registry.closing:
@@ -81,26 +188,22 @@ def _private_engine(loop: asyncio.AbstractEventLoop) -> Registry:
     return registry
 
 
-def _discard(endpoint: Endpoint) -> None:
-    registry = _private.get(endpoint.supervisor.loop)
-    if registry is not None and registry.supervisor is endpoint.supervisor:
-        try:
-            endpoint.supervisor.loop.call_soon_threadsafe(registry.discard, endpoint)
-        except RuntimeError:  # The loop is closed.
-            pass
-
-
-def _discard_all(endpoints: dict[asyncio.AbstractEventLoop, Endpoint]) -> None:
-    for endpoint in list(endpoints.values()):
-        _discard(endpoint)
+def _discard(endpoints: list[Endpoint]) -> None:
+    """Unload private endpoints, once they have answered the calls that they hold."""
+    while endpoints:
+        supervisor = (endpoint := endpoints.pop()).supervisor
+        if (registry := _private.get(supervisor.loop)) and registry.supervisor is supervisor:
+            with suppress(RuntimeError):  # The loop is closed.
+                supervisor.loop.call_soon_threadsafe(registry.discard, endpoint)
 
 
 def _after_fork() -> None:
-    # The child shares the parent's timers and selectors, so it must neither use nor close them.
-    global _lock
-    _lock = threading.Lock()
-    _inherited.extend(_private.values())
+    global _lock, _shared
+    _lock, _shared = threading.Lock(), None
+    keep_inherited(*_private.values())
     _private.clear()
+    for queue in _queues:
+        queue.reset_after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,12 +1,14 @@
 """The handle of one stateful sequence."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from asyncio import AbstractEventLoop
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from greenroom.api.streaming import streaming
+from greenroom.api.sync import Sync, blocking, blocking_stream
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import (
     InputSpec,
@@ -33,13 +35,18 @@ class SequenceHandle:
     """
 
     def __init__(
-        self, endpoint: Endpoint, sequence_id: SequenceId | None, resume: bytes | None
+        self,
+        endpoint: Endpoint,
+        sequence_id: SequenceId | None,
+        resume: bytes | None,
+        find_loop: Callable[[], AbstractEventLoop],
     ) -> None:
         scheduler = _scheduler(endpoint, None)
         if sequence_id is not None and not checked_id("sequence_id", sequence_id):
             raise InvalidRequest("A sequence_id cannot be zero or empty.")
         self._id = scheduler.new_id() if sequence_id is None else checked_id("id", sequence_id)
         self._endpoint = endpoint
+        self._find_loop = find_loop
         self._resume = None if resume is None else decode(resume)
         if self._resume is not None:
             self._resume.check(scheduler.settings.state)
@@ -50,6 +57,11 @@ class SequenceHandle:
     @property
     def id(self) -> SequenceId:
         return self._id
+
+    @property
+    def sync(self) -> "SyncSequenceHandle":
+        """The same calls, blocking, for any thread but the loop's own."""
+        return SyncSequenceHandle(self, self._find_loop)
 
     async def __aenter__(self) -> Self:
         self._endpoint.check_caller()
@@ -141,6 +153,17 @@ class SequenceHandle:
         assert request.step is not None
         self._sequence, self._resume = request.step.sequence, None
         return request
+
+
+class SyncSequenceHandle(Sync[SequenceHandle]):
+    infer = blocking(SequenceHandle.infer)
+    end = blocking(SequenceHandle.end)
+    stream = blocking_stream(SequenceHandle.stream)
+    snapshot = blocking(SequenceHandle.snapshot)
+
+    @property
+    def id(self) -> SequenceId:
+        return self._target.id
 
 
 def cancel_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> None:

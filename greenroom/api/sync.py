@@ -9,58 +9,64 @@ any number of threads meet in the same queues. A handle gets its blocking form b
 """
 
 import asyncio
-import threading
 import time
+from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
-from inspect import isawaitable
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
-from greenroom_actors.core.errors import Unavailable, WrongLoop
+from greenroom.api.loops import call_blocking
+from greenroom_actors.core.errors import Error, Unavailable
 
 P = ParamSpec("P")
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+Target_co = TypeVar("Target_co", covariant=True)
 
-_POLL_SECONDS = 0.25  # How soon a waiting thread notices that the loop has stopped.
 _FEED_ITEMS = 64
 _FEED_SECONDS = 0.002  # A slow source's items are sent as they come.
-
-
-class OnLoop(Protocol):
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop: ...
-
-
-Target_co = TypeVar("Target_co", bound=OnLoop, covariant=True)
 
 
 class Sync(Generic[Target_co]):
     """The blocking form of an object that lives on an event loop."""
 
-    def __init__(self, target: Target_co) -> None:
+    def __init__(self, target: Target_co, find_loop: Callable[[], AbstractEventLoop]) -> None:
         self._target = target
+        self._find_loop = find_loop
 
     def run(self, call: Callable[[Target_co], Any]) -> Any:
         """Call `call(target)` on the loop, and wait for its result."""
-        return wait_for(self._target.loop, partial(call, self._target))
+        return call_blocking(self._find_loop(), partial(call, self._target))
 
     def __repr__(self) -> str:
         return f"{self._target!r}.sync"
 
 
-@overload
+class BlockingMap(Protocol[T_co]):
+    @overload
+    def __call__(
+        self, items: Iterable[Any], /, *, return_exceptions: Literal[False] = False, **options: Any
+    ) -> Generator[T_co, None, None]: ...
+    @overload
+    def __call__(
+        self, items: Iterable[Any], /, *, return_exceptions: bool, **options: Any
+    ) -> Generator[T_co | Error, None, None]: ...
+
+
 def blocking(
     method: Callable[Concatenate[Any, P], Awaitable[T]],
-) -> Callable[Concatenate[Any, P], T]: ...
-@overload
-def blocking(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]: ...
-def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The blocking form of a method, `async def` or plain, that must run on the loop."""
+) -> Callable[Concatenate[Any, P], T]:
+    """The blocking form of an `async def` method."""
+    return cast("Callable[Concatenate[Any, P], T]", blocking_plain(method))
+
+
+def blocking_plain(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """The same for a plain method that must run on the loop."""
 
     @wraps(method)
-    def call(self: Sync[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Sync[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         return self.run(lambda target: method(target, *args, **kwargs))
 
     return call
@@ -80,79 +86,27 @@ def blocking_stream(
     return call
 
 
-def blocking_map(
-    method: Callable[Concatenate[Any, Any, P], AsyncIterator[T]],
-) -> Callable[Concatenate[Any, Iterable[Any], P], Generator[T, None, None]]:
+def blocking_map(method: Callable[..., AsyncIterator[T]]) -> BlockingMap[T]:
     """The blocking form of a `map`. Its items are read on the caller's thread."""
 
     @wraps(method)
-    def call(
-        self: Sync[Any], items: Iterable[Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Generator[T, None, None]:
+    def call(self: Sync[Any], items: Iterable[Any], /, **options: Any) -> Generator[T, None, None]:
+        def start(target: Any) -> _Pump:
+            return _Pump(lambda fed: method(target, fed, **options))
+
         source = iter(items)
-        with entered(self, lambda target: _Pump(partial(method, target), args, kwargs)) as (
-            loop,
-            pump,
-        ):
+        with entered(self, start) as (loop, pump):
             while not pump.finished:
                 fed = _take(source) if pump.hungry else []
-                yield from wait_for(loop, partial(pump.exchange, fed))
+                yield from call_blocking(loop, partial(pump.exchange, fed))
 
-    return call
-
-
-def wait_for(loop: asyncio.AbstractEventLoop, call: Callable[[], Any]) -> Any:
-    """Run `call` on a loop of another thread, await what it returns, and give the result.
-
-    An exception in this thread while it waits, such as Ctrl-C, cancels the call.
-    """
-    if asyncio._get_running_loop() is loop:
-        raise WrongLoop(
-            "A .sync call would block the event loop that has to answer it. Here, await the call "
-            "without .sync."
-        )
-    done = threading.Lock()  # Costs a fraction of a concurrent.futures.Future.
-    done.acquire()
-    tasks: list[asyncio.Task[Any]] = []
-
-    async def run() -> Any:
-        result = call()
-        return await result if isawaitable(result) else result
-
-    def start() -> None:
-        tasks.append(task := loop.create_task(run()))
-        task.add_done_callback(lambda _: done.release())
-
-    def cancel() -> None:
-        for task in tasks:
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # Keeps asyncio from logging an error that no one wanted.
-
-    try:
-        post(loop, start)
-        while not done.acquire(timeout=_POLL_SECONDS):
-            if not loop.is_running() and done.locked():
-                raise Unavailable("The engine's event loop is not running.")
-    except BaseException:
-        with suppress(Unavailable):
-            post(loop, cancel)
-        raise
-    if tasks[0].cancelled():
-        raise Unavailable("The engine's event loop has shut down.")
-    return tasks.pop().result()
-
-
-def post(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    try:
-        loop.call_soon_threadsafe(callback)
-    except RuntimeError:
-        raise Unavailable("The engine has stopped, and its event loop is closed.") from None
+    return cast(BlockingMap[T], call)
 
 
 @contextmanager
 def entered(
     sync: Sync[Any], make: Callable[[Any], AbstractAsyncContextManager[T]]
-) -> Iterator[tuple[asyncio.AbstractEventLoop, T]]:
+) -> Iterator[tuple[AbstractEventLoop, T]]:
     """Hold an `async with` block open on the loop. Gives that loop, and the block's value."""
 
     async def enter(target: Any) -> Any:
@@ -160,12 +114,12 @@ def entered(
         return asyncio.get_running_loop(), block, await block.__aenter__()
 
     def leave(error: BaseException | None) -> None:
-        exc_info = error and type(error), error, error and error.__traceback__
+        exc_info = None if error is None else type(error), error, None
         if asyncio._get_running_loop() is loop:  # The garbage collector may run on any thread.
             asyncio.ensure_future(block.__aexit__(*exc_info))  # noqa: RUF006 - it ends at once
             return
         with suppress(Unavailable):  # With the loop gone, nothing is left to release.
-            wait_for(loop, partial(block.__aexit__, *exc_info))
+            call_blocking(loop, partial(block.__aexit__, *exc_info))
 
     loop, block, value = sync.run(enter)
     try:
@@ -176,9 +130,9 @@ def entered(
     leave(None)
 
 
-def _read(loop: asyncio.AbstractEventLoop, stream: AsyncIterator[T]) -> Iterator[T]:
+def _read(loop: AbstractEventLoop, stream: AsyncIterator[T]) -> Iterator[T]:
     end = object()
-    while (value := wait_for(loop, lambda: anext(stream, end))) is not end:
+    while (value := call_blocking(loop, lambda: anext(stream, end))) is not end:
         yield value
 
 
@@ -203,13 +157,13 @@ class _End:
 class _Pump:
     """Runs a `map` on the loop for a thread, which trades items for results many at a time."""
 
-    def __init__(self, start: Callable[..., AsyncIterator[Any]], args: Any, kwargs: Any) -> None:
+    def __init__(self, start: Callable[[AsyncIterator[Any]], AsyncIterator[Any]]) -> None:
         self.hungry = True  # The map is waiting for an item.
         self.finished = False
         self._items: deque[Any] = deque()
         self._results: list[Any] = []
         self._fed, self._changed = asyncio.Event(), asyncio.Event()
-        self._map = start(self._source(), *args, **kwargs)
+        self._map = start(self._source())
 
     async def __aenter__(self) -> "_Pump":
         self._task = asyncio.create_task(self._collect())

@@ -1,17 +1,38 @@
 """Tensor models and ensembles: how they are loaded, and their handle."""
 
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-from greenroom.api.handle import Handle, Loadable
+from greenroom.api.handle import Handle, Loadable, SyncHandle
 from greenroom.api.map import ordered_map
-from greenroom.api.sequence import SequenceHandle, cancel_sequence, snapshot_sequence
+from greenroom.api.sequence import (
+    SequenceHandle,
+    SyncSequenceHandle,
+    cancel_sequence,
+    snapshot_sequence,
+)
 from greenroom.api.streaming import streaming
+from greenroom.api.sync import (
+    BlockingMap,
+    blocking,
+    blocking_map,
+    blocking_plain,
+    blocking_stream,
+    entered,
+)
 from greenroom_actors.config import InstanceGroup, ModelConfig
-from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.errors import ConfigError, Error
 from greenroom_actors.core.model import FunctionModel, Model, overrides
 from greenroom_actors.core.request import Options, Request, RequestId, SequenceId, make_options
 from greenroom_actors.core.response import Response
@@ -40,6 +61,11 @@ class ModelHandle(Handle):
     @property
     def config(self) -> ModelConfig:
         return self._endpoint.scheduler.config
+
+    @property
+    def sync(self) -> "SyncModelHandle":
+        """The same calls, blocking, for any thread but the loop's own."""
+        return SyncModelHandle(self)
 
     async def infer(self, inputs: Inputs, **options: Unpack[InferOptions]) -> Response:
         """Run one request, and return its outputs in the library and on the device of its inputs.
@@ -89,7 +115,7 @@ class ModelHandle(Handle):
         self, sequence_id: SequenceId | None = None, *, resume: bytes | None = None
     ) -> SequenceHandle:
         """`async with` this to hold a stateful sequence, new or resumed from a snapshot."""
-        return SequenceHandle(self._endpoint, sequence_id, resume)
+        return SequenceHandle(self._endpoint, sequence_id, resume, self.find_loop)
 
     def cancel_sequence(self, sequence_id: SequenceId) -> None:
         """End a sequence now. Its unanswered steps fail with InvalidRequest."""
@@ -99,6 +125,7 @@ class ModelHandle(Handle):
         """A sequence's state between two steps, for `model.sequence(resume=...)`."""
         return await snapshot_sequence(self._endpoint, sequence_id)
 
+    @overload
     def map(
         self,
         inputs: Iterable[Inputs] | AsyncIterable[Inputs],
@@ -106,23 +133,68 @@ class ModelHandle(Handle):
         outputs: Iterable[str] | None = None,
         priority: int = 0,
         queue_timeout: float | None = None,
-    ) -> AsyncIterator[Response]:
-        """Responses in order, with a few batches in flight. An error is raised in its place."""
+        return_exceptions: Literal[False] = False,
+    ) -> AsyncGenerator[Response, None]: ...
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Inputs] | AsyncIterable[Inputs],
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        return_exceptions: bool,
+    ) -> AsyncGenerator[Response | Error, None]: ...
+    def map(
+        self,
+        inputs: Iterable[Inputs] | AsyncIterable[Inputs],
+        *,
+        outputs: Iterable[str] | None = None,
+        priority: int = 0,
+        queue_timeout: float | None = None,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Response | Error, None]:
+        """Responses in order, with a few batches in flight.
+
+        An input's error is raised in its place, or with `return_exceptions` given in its place.
+        """
         options = None
         if outputs is not None or priority or queue_timeout is not None:
             options = make_options(None, priority, queue_timeout, outputs)
-        return ordered_map(lambda: self._endpoint, inputs, options)
+        return ordered_map(self._endpoint, inputs, options, return_exceptions)
 
     async def update(self, *, instance_group: Sequence[InstanceGroup]) -> None:
         """Change the instances under load. Those that go first finish what they hold."""
         self._endpoint.check_caller()
-        async with self._registry.lock(self.name):
+        async with self._engine.registry.lock(self.name):
             self._endpoint.check_caller()
             await self._endpoint.scheduler.place(instance_group)
 
     def submit(self, inputs: Inputs, options: Options) -> Request:
+        """For greenroom's servers, which make options of their own."""
         owner = None if options.start else options.sequence_id  # A START is for the newest load.
         return self._endpoint.scheduler_for(owner).submit(inputs, options)
+
+
+class SyncModelHandle(SyncHandle[ModelHandle]):
+    infer = blocking(ModelHandle.infer)
+    stream = blocking_stream(ModelHandle.stream)
+    map: BlockingMap[Response] = blocking_map(ModelHandle.map)
+    cancel_sequence = blocking_plain(ModelHandle.cancel_sequence)
+    snapshot = blocking(ModelHandle.snapshot)
+    update = blocking(ModelHandle.update)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._target.config
+
+    @contextmanager
+    def sequence(
+        self, sequence_id: SequenceId | None = None, *, resume: bytes | None = None
+    ) -> Iterator[SyncSequenceHandle]:
+        """`with` this to hold a stateful sequence, new or resumed from a snapshot."""
+        with entered(self, lambda model: model.sequence(sequence_id, resume=resume)) as (_, held):
+            yield held.sync
 
 
 class TensorModel(Loadable[ModelHandle]):
@@ -150,6 +222,8 @@ def _as_model(model: object) -> Model:
         if not overrides(model, "execute"):
             raise ConfigError(f"{type(model).__name__} must define execute(self, batch).")
         return model
+    if isinstance(model, Handle | SyncHandle):
+        raise ConfigError(f"{model!r} is a handle. Load the model or the function itself.")
     if inspect.isclass(model):
         raise ConfigError(f"Load an object, not a class: write {model.__name__}().")
     if any(cls.__module__ == "torch.nn.modules.module" for cls in type(model).__mro__):

@@ -15,7 +15,6 @@ from typing import Any
 import cloudpickle
 from numpy import ndarray
 
-from greenroom.api.batched import _Decorated
 from greenroom.workers.link import Packed
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_runtime.tensors.host import Array
@@ -82,8 +81,8 @@ class ModelPickler(Pickler):
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, file := io.BytesIO())
             return _load_script, (file.getvalue(),)
-        if kind is _Decorated and not _importable_wrapper(value.__wrapped__):
-            return kind, (value.__wrapped__, value._settings)
+        if hasattr(kind, "reduce_by_value") and not _importable_wrapper(value.__wrapped__):
+            return value.reduce_by_value()  # A @batched function.
         return super().reducer_override(value)
 
 

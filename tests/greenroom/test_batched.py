@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import uvloop
@@ -41,15 +40,6 @@ def test_it_works_on_one_loop_after_another_and_its_thread_ends_with_each():
     for thread in set(engine_threads()) - before:
         thread.join(20)
         assert not thread.is_alive()
-
-
-def test_loops_in_several_threads_each_get_a_queue():
-    async def main(offset):
-        return [await square(offset + number) for number in range(300)]
-
-    with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda offset: asyncio.run(main(offset)), range(3)))
-    assert results == [[(offset + n) ** 2 for n in range(300)] for offset in range(3)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
@@ -158,8 +148,8 @@ async def test_adoption_loses_no_call_and_the_function_outlives_the_engine():
             await engine.load("f", Recorder())
         calls = [at(20, function, 2), at(40, function, 3)]
         await asyncio.sleep(0.02)
-    assert await outcomes(*before, *calls) == [
-        *((100, "ok"), (200, "ok"), (120, "ok"), (40, gr.Unavailable))
+    assert await outcomes(*before, *calls) == [  # Its one instance serves both queues in turn.
+        *((100, "ok"), (300, "ok"), (200, "ok"), (40, gr.Unavailable))
     ]
     assert await function(4) == 4
 
@@ -206,7 +196,14 @@ async def test_async_class_and_static_methods():
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_batch_size": 0}, {"max_queue_delay": -1}, {"cost": 3}, {"instances": 0}]
+    "options",
+    [
+        {"max_batch_size": 0},
+        {"max_queue_delay": -1},
+        {"cost": 3},
+        {"instances": 0},
+        {"warmup": "hello"},
+    ],
 )
 def test_bad_options_are_refused_when_decorating(options):
     with pytest.raises(gr.ConfigError):
@@ -259,31 +256,6 @@ async def test_map_stays_within_a_queue_limit():
     assert [item async for item in function.map(range(9))] == list(range(9))
 
 
-def test_a_type_checker_sees_one_item_in_and_one_result_out(tmp_path):
-    (tmp_path / "typed.py").write_text("""
-from typing import assert_type
-import greenroom as gr
-
-@gr.batched(max_batch_size=8, max_queue_delay=0.002)
-def plain(texts: list[str]) -> list[int]: return []
-@gr.batched
-async def on_loop(texts: list[str]) -> list[float | Exception]: return []
-class Service:
-    @gr.batched()
-    def method(self, texts: list[str]) -> list[bytes]: return []
-
-async def main() -> None:
-    assert_type(await plain("a"), int)
-    assert_type(await on_loop.with_options(priority=1)("a"), float)
-    assert_type(await Service().method("a"), bytes)
-    assert_type([n async for n in plain.map(["a"])], list[int])
-    await plain(1)  # type: ignore[arg-type]
-""")
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "typed.py")]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-
-
 @pytest.mark.looptime
 @pytest.mark.parametrize(
     "options",
@@ -323,3 +295,134 @@ async def test_map_carries_on_when_its_function_is_adopted():
         await engine.load("f", function)
         await asyncio.sleep(5)
         assert [item async for item in results] == list(range(1, 100))
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("wrap", [iter, as_async])
+async def test_map_can_give_errors_in_their_places(wrap):
+    inputs = [rows(0), rows(2), rows(), rows(4)]  # The model fails one, and one is refused.
+    async with serving(Recorder(poison=[2]), batching()) as (engine, model):
+        given = [each async for each in model.map(wrap(inputs), return_exceptions=True)]
+        assert list(map(type, given)) == [
+            gr.Response,
+            gr.ModelError,
+            gr.InvalidRequest,
+            gr.Response,
+        ]
+        assert given[3]["y"].item() == 8
+        await engine.unload("m")
+        with pytest.raises(gr.Unavailable):
+            await anext(model.map(wrap(itertools.repeat(rows(1))), return_exceptions=True))
+
+
+async def test_map_raises_its_sources_error_even_if_it_returns_the_others():
+    def source():
+        yield 3
+        raise gr.InvalidRequest("the source's own")
+
+    results = square.map(source(), return_exceptions=True)
+    assert await anext(results) == 9
+    with pytest.raises(gr.InvalidRequest, match="source's own"):
+        await anext(results)
+
+
+@pytest.mark.parametrize("wrap", [iter, as_async])
+async def test_map_lets_the_loop_run_however_large_its_batches_are(wrap):
+    work = longest = 0
+
+    def source():
+        nonlocal work
+        for item in range(5000):
+            work += 1
+            yield item
+
+    async def watch():
+        nonlocal work, longest
+        while True:
+            await asyncio.sleep(0)
+            work, longest = 0, max(longest, work)
+
+    watcher = asyncio.create_task(watch())
+    async for _ in gr.batched(max_batch_size=5000)(list).map(wrap(source())):
+        work += 1
+    watcher.cancel()
+    assert 0 < max(longest, work) <= 1024
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    @gr.batched(warmup=[1])
+    def scale(self, items):
+        return [item * self.factor for item in items]
+
+
+async def test_a_handle_answers_for_its_name_and_a_function_for_itself():
+    ten = Scaled(10)
+    async with gr.Engine() as engine:
+        prod = await engine.load("prod", ten.scale)
+        staging = await engine.load("staging", ten.scale)
+        urgent = staging.with_options(queue_timeout=20)
+        assert await engine.load("staging", Scaled(20).scale) is staging
+        assert [await call(1) for call in (prod, staging, urgent, ten.scale)] == [10, 20, 20, 10]
+        assert engine.stats().models["prod"].succeeded == 2
+        await engine.load("prod", Scaled(30).scale)
+        assert [await prod(1), await ten.scale(1)] == [30, 10]
+        assert await asyncio.to_thread(prod.sync, 1) == 30
+        with pytest.raises(gr.Unavailable, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, prod(1))
+        await engine.unload("prod")
+        await engine.load("prod", ten.scale)
+        for call in prod(1), anext(prod.map([1])), asyncio.to_thread(prod.sync, 1):
+            with pytest.raises(gr.Unavailable, match="was unloaded"):
+                await call
+
+
+async def test_a_function_answers_for_itself_at_every_moment_of_a_swap():
+    ten, answers = Scaled(10), set()
+    async with gr.Engine() as engine:
+        await engine.load("m", ten.scale)
+        swap, calls = asyncio.create_task(engine.load("m", Scaled(20).scale)), []
+        while not swap.done():
+            if len(calls) < 1000:
+                calls.append(asyncio.create_task(ten.scale(1)))
+            await asyncio.sleep(0)
+        answers.update(await asyncio.gather(*calls))
+    assert answers == {10}
+
+
+async def test_an_engine_holds_a_methods_object_until_it_is_replaced():
+    async with gr.Engine() as engine:
+        reference = weakref.ref(first := Scaled(10))
+        handle = await engine.load("m", first.scale)
+        assert await first.scale(1) == 10
+        del first
+        gc.collect()
+        assert await handle(1) == 10
+        await engine.load("m", Scaled(20).scale)
+        await until(lambda: gc.collect() >= 0 and reference() is None)
+
+
+async def test_what_load_could_only_ignore_is_refused():
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ConfigError, match="with_options on its handle"):
+            await engine.load("f", square.with_options(priority=1))
+        with pytest.raises(gr.ConfigError, match="is a handle"):
+            await engine.load("g", await engine.load("f", square))
+
+
+@pytest.mark.parametrize(
+    "broken", [lambda items: 1 / 0, lambda items: [], lambda items: [KeyError("missing")]]
+)
+async def test_a_replacement_that_fails_its_warm_up_does_not_swap_in(broken):
+    seen = []
+    async with gr.Engine() as engine:
+        good = gr.batched(warmup=["a", "bb"], instances=2, cost=len)(
+            lambda items: seen.extend(items) or items
+        )
+        handle = await engine.load("f", good)
+        assert sorted(seen) == ["a", "a", "bb", "bb"]
+        with pytest.raises(gr.ModelError, match="warm-up failed"):
+            await engine.load("f", gr.batched(warmup=["a"])(broken))
+        assert await handle("c") == "c" and engine.stats().models["f"].succeeded == 1

@@ -11,26 +11,19 @@ import re
 from pathlib import Path
 
 import greenroom as gr
-from greenroom.api.batched import Batched
-from greenroom.api.llm.handle import LLMHandle
-from greenroom.api.sequence import SequenceHandle
+from greenroom.api.engine import SyncRepository
+from greenroom.api.handle import Handle
+from greenroom.api.sync import Sync
 from greenroom.cli import commands as _commands
 from greenroom.triton.repository.repository import Repository
 from greenroom_actors.core.batch import BatchRequest
 
-RETURNED = Batched, BatchRequest, LLMHandle, Repository, SequenceHandle
+RETURNED = BatchRequest, Repository, SyncRepository
+NOT_MADE_BY_USERS = gr.Batched, gr.SequenceHandle, Handle, Sync
 # For greenroom's own parts, which reach no private attribute. The manual shows none of them.
 INTERNAL = {
-    "define",
-    "handle",
-    "install",
-    "loop",
-    "on_load",
-    "registry",
-    "run",
-    "running",
-    "started",
-    "submit",
+    *("active", "define", "find_loop", "handle", "inherited", "install", "on_load", "registry"),
+    *("reload_inherited", "restart_after_fork", "run", "running", "started", "submit", "successor"),
 }
 
 
@@ -60,7 +53,9 @@ def surface():
         if not inspect.isclass(thing):
             yield name + arguments(thing)
             continue
-        made_by_users = inspect.isfunction(thing.__init__) and thing is not gr.ModelHandle
+        made_by_users = inspect.isfunction(thing.__init__) and not issubclass(
+            thing, NOT_MADE_BY_USERS
+        )
         yield name + (arguments(thing.__init__) if made_by_users else "")
         yield from members(thing)
     for cls in RETURNED:
