@@ -26,7 +26,7 @@ Gather = Callable[[], object]
 
 
 def driver_gathers(
-    stream: gk.Stream, pools: GpuPools, sources: list[DeviceTensor], batch: DeviceTensor
+    stream: gk.CudaStream, pools: GpuPools, sources: list[DeviceTensor], batch: DeviceTensor
 ) -> dict[str, Gather]:
     """Each way to fill `batch` that needs no PyTorch. Each returns when the device is done."""
     api, size, count = driver(), sources[0].nbytes, len(sources)
@@ -71,7 +71,7 @@ def median_microseconds(gather: Gather) -> float:
 
 
 def measure(
-    torch: Any, stream: gk.Stream, pools: GpuPools, count: int, size: int
+    torch: Any, stream: gk.CudaStream, pools: GpuPools, count: int, size: int
 ) -> dict[str, float]:
     data = torch.from_numpy(
         np.random.default_rng(0).integers(0, 256, (count, size + 512), np.uint8)
@@ -101,7 +101,7 @@ def main() -> None:
         raise SystemExit(str(error)) from None
     import torch
 
-    stream = gk.Stream(device)
+    stream = gk.CudaStream(device)
     pools = GpuPools(device, pinned_bytes=2**24, device_bytes=2**24)
     print(f"{device.name}, PyTorch {torch.__version__}: median microseconds for one batch")
     for case, (count, size) in enumerate(CASES):

@@ -10,7 +10,7 @@ import numpy as np
 import uvloop
 
 import greenroom as gr
-from greenroom.tools.tune.workload import Arrival, Workload
+from greenroom.tools.tune.simulator import RecordedRequest, Workload
 
 BATCH = 32
 CONFIG = gr.ModelConfig(
@@ -65,4 +65,4 @@ def poisson(rate, count, seed=0):
     """Requests of one row, at random times."""
     gap = random.Random(seed).expovariate
     times = accumulate(gap(rate) for _ in range(count))
-    return Workload([Arrival(round(at * 1e6) * 1000) for at in times])
+    return Workload([RecordedRequest(round(at * 1e6) * 1000) for at in times])

@@ -10,14 +10,14 @@ from functools import partial
 from msgspec.structs import replace
 
 import greenroom as gr
-from greenroom.tools.tune.service import Curve, Noise, Service
 from greenroom.tools.tune.simulator import simulate
+from greenroom.tools.tune.timing import Curve, Noise, ServiceTimes
 from harness import interleave, machine, print_table, report
 from load import poisson
 
 BATCH = 32
 # An assumed model, 5 ms for one row and 20 ms for 32, at the far end of a 2 ms round trip.
-SERVICE = Service(
+SERVICE = ServiceTimes(
     Curve({1: 5e6, BATCH: 20e6}),
     from_idle_ns=[10**6],
     from_answer_ns=[10**6],

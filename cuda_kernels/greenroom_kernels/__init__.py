@@ -2,6 +2,9 @@
 
 Importing this package needs neither a GPU nor cuda-python; using it raises `CudaUnavailable` when
 one is missing.
+
+`bindings` calls the driver and turns its codes into `errors`. A `Device` makes calls in its own
+context, for `streams`, `allocations` and `kernel`. `copies` launches the two copy kernels.
 """
 
 from greenroom_kernels.allocations import (
@@ -12,34 +15,33 @@ from greenroom_kernels.allocations import (
     is_pinned,
     within_one_allocation,
 )
-from greenroom_kernels.compiler import compile_cubin
 from greenroom_kernels.copies import CopyKernels, Launch, compile_copy_kernel
 from greenroom_kernels.device import Device, device_count, get_device
 from greenroom_kernels.errors import (
     CompileError,
+    ContextLost,
     CudaError,
     CudaUnavailable,
-    DeviceLost,
     OutOfMemory,
 )
-from greenroom_kernels.kernel import Kernel
-from greenroom_kernels.streams import DEFAULT_STREAM, Event, Stream
+from greenroom_kernels.kernel import Kernel, compile_cubin
+from greenroom_kernels.streams import DEFAULT_STREAM, CudaStream, Event
 
 __all__ = [
     "DEFAULT_STREAM",
     "Allocation",
     "CompileError",
+    "ContextLost",
     "CopyKernels",
     "CudaError",
+    "CudaStream",
     "CudaUnavailable",
     "Device",
-    "DeviceLost",
     "Event",
     "Kernel",
     "Launch",
     "OrderedAllocator",
     "OutOfMemory",
-    "Stream",
     "allocate_device",
     "allocate_pinned",
     "compile_copy_kernel",

@@ -6,7 +6,7 @@ from typing import Any
 from greenroom_kernels.bindings import driver
 from greenroom_kernels.device import Device
 from greenroom_kernels.errors import OutOfMemory
-from greenroom_kernels.streams import DEFAULT_STREAM, Stream
+from greenroom_kernels.streams import DEFAULT_STREAM, CudaStream
 
 
 class Allocation:
@@ -80,7 +80,7 @@ class OrderedAllocator:
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         device.call("cuMemPoolSetAttribute", self._pool, threshold, api.cuuint64_t(keep_bytes))
 
-    def allocate(self, nbytes: int, stream: Stream) -> Allocation:
+    def allocate(self, nbytes: int, stream: CudaStream) -> Allocation:
         """Memory that work queued on `stream` from now on can use.
 
         Keep the allocation until that work is done.

@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from greenroom_kernels.errors import CudaError, CudaUnavailable, DeviceLost, OutOfMemory
+from greenroom_kernels.errors import ContextLost, CudaError, CudaUnavailable, OutOfMemory
 
 # Those after which, says cuda.h, the context cannot be used, and the two for faulty hardware.
 _STICKY = frozenset(
@@ -78,7 +78,7 @@ def call(function: str, *args: object) -> Any:
 def _error(function: str, status: str) -> CudaError:
     message = f"{function} failed with {status}."
     if status in _STICKY:
-        return DeviceLost(f"{message} CUDA cannot recover from this: restart the process.")
+        return ContextLost(f"{message} CUDA cannot recover from this: restart the process.")
     if status == "CUDA_ERROR_OUT_OF_MEMORY":
         return OutOfMemory(message)
     return CudaError(message)

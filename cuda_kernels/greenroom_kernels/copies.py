@@ -6,10 +6,9 @@ from importlib import resources
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom_kernels.compiler import compile_cubin
 from greenroom_kernels.device import Device
-from greenroom_kernels.kernel import Kernel
-from greenroom_kernels.streams import Stream
+from greenroom_kernels.kernel import Kernel, compile_cubin
+from greenroom_kernels.streams import CudaStream
 
 _CHUNK_BYTES = 16
 _THREADS = 256
@@ -40,7 +39,7 @@ class Launch:
     work_bytes: int
     arguments: tuple[int, ...]
 
-    def run(self, stream: Stream, table_address: int) -> None:
+    def run(self, stream: CudaStream, table_address: int) -> None:
         """Queues the kernel, which reads its copy of `table` at `table_address`."""
         blocks = -(-self.work_bytes // _BLOCK_BYTES)
         self.kernel.launch(stream, blocks, _THREADS, table_address, *self.arguments)

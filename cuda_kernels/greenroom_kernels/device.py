@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from greenroom_kernels.bindings import call, driver
-from greenroom_kernels.errors import CudaError, CudaUnavailable, DeviceLost
+from greenroom_kernels.errors import ContextLost, CudaError, CudaUnavailable
 
 
 class Device:
@@ -49,7 +49,7 @@ class Device:
 
     def release(self, function: str, *args: object) -> None:
         """Calls a function that frees something. A lost device has nothing left to free."""
-        with suppress(DeviceLost):
+        with suppress(ContextLost):
             self.call(function, *args)
 
     def synchronize(self) -> None:
@@ -61,7 +61,7 @@ class Device:
             return call(function, *args)
         except CudaError as error:
             error.args = (f"On {self}, {error}",)
-            if isinstance(error, DeviceLost) and self.fault is None:
+            if isinstance(error, ContextLost) and self.fault is None:
                 self.fault = str(error)
             raise
 

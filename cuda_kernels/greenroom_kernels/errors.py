@@ -17,5 +17,5 @@ class OutOfMemory(CudaError, MemoryError):
     """An allocation failed. A smaller one, or a later one, may succeed."""
 
 
-class DeviceLost(CudaError):
+class ContextLost(CudaError):
     """A sticky error: every later call on the device fails, until the process restarts."""

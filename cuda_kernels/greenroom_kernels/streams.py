@@ -32,7 +32,7 @@ class Event:
         self.device.call("cuEventSynchronize", self.handle)
 
 
-class Stream:
+class CudaStream:
     """An ordered queue of work that does not wait for the default stream.
 
     Its methods only queue work. Whatever memory they name must stay alive, and a source must stay

@@ -24,7 +24,7 @@ from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.sequence.record import Sequence
 from greenroom_actors.schedulers.sequence.scheduler import NO_ROWS, SequenceScheduler
 from greenroom_actors.schedulers.sequence.snapshot import Snapshot, decode, encode
-from greenroom_runtime.tensors.host import Remote, on_host
+from greenroom_runtime.tensors.host import IndirectTensor, on_host
 from greenroom_runtime.threads import run_off_loop
 
 
@@ -207,6 +207,6 @@ async def _snapshot(sequence: Sequence) -> bytes:
         arrays = {name: array[0, ...] if batched else array for name, array in arrays.items()}
         return encode(Snapshot(arrays, state, spec.signature, spec.shape_values))
 
-    if any(isinstance(tensor, Remote) for tensor in tensors.values()):
+    if any(isinstance(tensor, IndirectTensor) for tensor in tensors.values()):
         return await run_off_loop("greenroom snapshot", save)
     return save()

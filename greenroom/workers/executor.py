@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from greenroom.workers.link import Facts, Gone, Link, Packed, StepFacts, Verb
 from greenroom.workers.packing import ModelPickler, pack, seal, unpack
+from greenroom.workers.transport import BatchInfo, Packed, StepInfo, Transport, Verb, WorkerGone
 from greenroom_actors.core.errors import ConfigError, DeviceLost, InstanceLost, InvalidRequest
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import FunctionModel, Model, overrides
@@ -26,14 +26,14 @@ class RemoteExecutor(ThreadExecutor):
     A staged batch is sent from the second thread, so the worker has it before it is free.
     """
 
-    def __init__(self, terms: WorkerTerms, link: Link, depth: int) -> None:
+    def __init__(self, terms: WorkerTerms, transport: Transport, depth: int) -> None:
         super().__init__(terms.name, terms.loop, terms.deliver)
         self.depth = depth
         self.stand_in: Model = FunctionModel(self._execute)
         for hook in "load", "release", "unload":
             setattr(self.stand_in, hook, partial(self._hook, hook))
         self._terms = terms
-        self._link = link
+        self._transport = transport
         self._killed = self._launched = self._keeps_state = False
         self._last_sent = threading.Lock()  # Held until the latest job has been sent.
         self._ended_requests: list[int] = []
@@ -64,10 +64,10 @@ class RemoteExecutor(ThreadExecutor):
 
     def interrupt(self) -> None:
         self._killed = True
-        self._link.kill()
+        self._transport.kill()
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
-        self._thread.submit(self._link.close)
+        self._thread.submit(self._transport.close)
         super().stop(last)
 
     def _forget_model(self) -> None:
@@ -84,8 +84,8 @@ class RemoteExecutor(ThreadExecutor):
                 "Open files, sessions and connections in the `load` of a gr.Model."
             ) from error
         try:
-            self._link.open(self._on_end)
-        except Gone as gone:
+            self._transport.open(self._on_end)
+        except WorkerGone as gone:
             raise self._lost(gone) from None
         except OSError as error:
             raise InstanceLost(f"{terms.culprit} could not start a worker: {error}.") from error
@@ -112,7 +112,9 @@ class RemoteExecutor(ThreadExecutor):
                 if not self.runner.collect(job):
                     return False
                 inputs, states = _packed_inputs(job)
-                self._send("run", inputs, _facts(job), states, _ended(job), self.runner.streams)
+                self._send(
+                    "run", inputs, _batch_info(job), states, _ended(job), self.runner.streams
+                )
                 job.collected.batch = job
                 return True
         finally:
@@ -140,7 +142,7 @@ class RemoteExecutor(ThreadExecutor):
             self._ask("close", job.record.number)
 
     def _result(self, job: Job) -> Packed:
-        """Wait for a reply, and repeat on the job what the model did to its likeness."""
+        """Wait for a reply, and repeat on the job what the model did to its copy."""
         returned, closing, states, self._keeps_state = self._receive()
         if closing and job.closing is not None:
             job.closing.update(closing)
@@ -159,14 +161,14 @@ class RemoteExecutor(ThreadExecutor):
 
     def _send(self, verb: Verb, *args: Any) -> None:
         try:
-            self._link.send((verb, args))
-        except Gone as gone:
+            self._transport.send((verb, args))
+        except WorkerGone as gone:
             raise self._lost(gone) from None
 
     def _receive(self) -> Any:
         try:
-            succeeded, value = self._link.receive()
-        except Gone as gone:
+            succeeded, value = self._transport.receive()
+        except WorkerGone as gone:
             raise self._lost(gone) from None
         if succeeded:
             return value
@@ -180,9 +182,9 @@ class RemoteExecutor(ThreadExecutor):
 
     def _notify(self) -> None:
         ended, self._ended_requests = self._ended_requests, []
-        self._link.notify(ended)
+        self._transport.notify(ended)
 
-    def _on_end(self, gone: Gone) -> None:
+    def _on_end(self, gone: WorkerGone) -> None:
         # Through the thread, so that it comes after the replies that the worker gave.
         self._thread.submit(lambda: post(self._loop, self._terms.on_death, self, self._lost(gone)))
 
@@ -196,7 +198,7 @@ def _packed_inputs(job: Job) -> tuple[Packed, Packed]:
     return inputs, seal(states) if any(states) else None
 
 
-def _facts(job: Job) -> Facts:
+def _batch_info(job: Job) -> BatchInfo:
     requests = job.requests
     return (
         job.record.number,
@@ -204,11 +206,11 @@ def _facts(job: Job) -> Facts:
         [request.number for request in requests],
         [request.spec.rows for request in requests],
         [request.options for request in requests],
-        None if job.steps is None else [*map(_step_facts, job.steps)],
+        None if job.steps is None else [*map(_step_info, job.steps)],
     )
 
 
-def _step_facts(step: Step | None) -> StepFacts:
+def _step_info(step: Step | None) -> StepInfo:
     return None if step is None else (step.sequence_id, step.start, step.end, step.rowless)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 from numpy import ndarray
 
-from greenroom.workers.link import Packed
+from greenroom.workers.transport import Packed
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_runtime.tensors.host import Array
 
@@ -26,7 +26,7 @@ _LOCKS: dict[type, Callable[[], object]] = {
 
 
 def pack(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
-    """Named arrays stay as they are, for the link to move by its fastest way."""
+    """Named arrays stay as they are, for the transport to move by its fastest way."""
     if type(value) is dict and all(
         type(name) is str and type(array) is ndarray for name, array in value.items()
     ):
@@ -35,7 +35,7 @@ def pack(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
 
 
 def seal(value: object, pickler: "type[Pickler] | None" = None) -> Packed:
-    """What is unpacked from this shares no memory with the link."""
+    """What is unpacked from this shares no memory with the transport."""
     (pickler or Pickler)(file := io.BytesIO(), protocol=5).dump(value)
     return pickle.PickleBuffer(file.getvalue())
 
@@ -91,7 +91,7 @@ class ReplyPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, BaseException):
-            return _revive, _remains(value)
+            return _rebuild_error, _portable_error(value)
         of_main = isinstance(value, type) and value.__module__ == "__main__"
         if of_main and "<locals>" not in value.__qualname__:
             # By value, it would overwrite the methods of the class that it was copied from.
@@ -109,7 +109,7 @@ class _ErrorPickler(ReplyPickler):
         return _new_error, (type(value), value.args), value.__dict__
 
 
-def _remains(error: BaseException) -> tuple[bytes | None, str, str, bool, str]:
+def _portable_error(error: BaseException) -> tuple[bytes | None, str, str, bool, str]:
     """Pickling and printing an exception both run user code, which may raise anything."""
     try:
         pickled = bytes(seal(error, _ErrorPickler))
@@ -123,7 +123,7 @@ def _remains(error: BaseException) -> tuple[bytes | None, str, str, bool, str]:
     return pickled, type(error).__name__, text, invalid, trace
 
 
-def _revive(pickled: bytes | None, name: str, text: str, invalid: bool, trace: str) -> Any:
+def _rebuild_error(pickled: bytes | None, name: str, text: str, invalid: bool, trace: str) -> Any:
     try:
         error = pickle.loads(pickled or b"")
         if str(error) != text:

@@ -29,9 +29,9 @@ class WorkerProcess(Worker):
             raise ConfigError("gr.WorkerProcess needs Linux or macOS. Use gr.RayActor, or threads.")
         require("cloudpickle", extra="process", needed_for="gr.WorkerProcess")
         from greenroom.workers.executor import RemoteExecutor
-        from greenroom.workers.process_link import ProcessLink
+        from greenroom.workers.process import ProcessTransport
 
-        return RemoteExecutor(terms, ProcessLink(), depth=2)
+        return RemoteExecutor(terms, ProcessTransport(), depth=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +82,10 @@ class RayActor(Worker):
     def make_executor(self, terms: WorkerTerms) -> WorkerExecutor:
         require("cloudpickle", extra="ray", needed_for="gr.RayActor")
         from greenroom.workers.executor import RemoteExecutor
-        from greenroom.workers.ray_link import RayLink
+        from greenroom.workers.ray_actor import RayTransport
 
         gpus = int(terms.info.device != "cpu") if self.num_gpus is None else self.num_gpus
         needs = {"CPU": self.num_cpus, "GPU": gpus, **self.resources}
-        return RemoteExecutor(terms, RayLink(needs, self.start_timeout), self.batches_in_flight)
+        return RemoteExecutor(
+            terms, RayTransport(needs, self.start_timeout), self.batches_in_flight
+        )

@@ -10,9 +10,8 @@ from typing import Any
 from msgspec import Struct
 from numpy import ndarray
 
-from greenroom.workers.link import Call, Facts, Packed, Reply
 from greenroom.workers.packing import ReplyPickler, pack, seal, unpack
-from greenroom.workers.states import States
+from greenroom.workers.transport import BatchInfo, Packed, WorkerCall, WorkerReply
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.items import MAX_RESULTS
 from greenroom_actors.collector.layout import BatchLayout
@@ -22,8 +21,9 @@ from greenroom_actors.core.errors import DeviceLost, WrongReturn, blame
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import InstanceInfo, Model, is_async
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import InputSpec, Request, Step
+from greenroom_actors.core.request import InputSpec, Request, SequenceId, Step
 from greenroom_actors.instance.runner import misuse
+from greenroom_actors.schedulers.sequence.record import UnpicklableValue
 from greenroom_runtime.tensors.host import as_tensor, on_host
 from greenroom_runtime.threads import LoopThread, run_on_loop
 
@@ -37,13 +37,55 @@ _GENERATORS = GeneratorType, AsyncGeneratorType
 Result = tuple[Packed, tuple[int, ...], Packed, bool]
 
 
-class _Run(Struct):
-    job: Job  # A likeness of the engine's, from which `Batch` reads.
+class _SequenceStates:
+    """The state dicts of sequences, which travel with each step and come back with it.
+
+    A value that cannot be pickled stays here until its sequence ends, and a token travels.
+    """
+
+    def __init__(self) -> None:
+        self.kept: dict[SequenceId, dict[int, object]] = {}
+
+    def restore(self, steps: list[Step | None], packed: Packed) -> None:
+        states = [{} for _ in steps] if packed is None else unpack(packed)
+        for step, state in zip(steps, states):
+            if step is None:
+                continue
+            step.state = state
+            if before := self.kept.pop(step.sequence_id, None):
+                # Older values can go. These may be needed again, if this step is rolled back.
+                self.kept[step.sequence_id] = used = {}
+                for key, value in state.items():
+                    if type(value) is UnpicklableValue:
+                        state[key] = used[value.token] = before[value.token]
+
+    def save(self, steps: list[Step | None]) -> Packed:
+        """Each step's state and `again`, or None if they are all as new."""
+        if not any(step and (step.state or step.again) for step in steps):
+            return None
+        try:
+            return seal([step and (step.state, step.again) for step in steps], ReplyPickler)
+        except Exception:
+            return seal([step and (self._tokens(step), step.again) for step in steps], ReplyPickler)
+
+    def _tokens(self, step: Step) -> dict[Any, Any]:
+        state: dict[Any, Any] = step.state.copy()
+        for key, value in state.items():
+            try:
+                seal(value, ReplyPickler)
+            except Exception:
+                self.kept.setdefault(step.sequence_id, {})[id(value)] = value
+                state[key] = UnpicklableValue(id(value))
+        return state
+
+
+class _RunningBatch(Struct):
+    job: Job  # A copy of the engine's, from which `Batch` reads.
     collected: Collected
     of_items: bool
 
 
-class Service:
+class WorkerService:
     """One thread calls `answer`, and any may call `notice`."""
 
     _model: Model
@@ -53,11 +95,13 @@ class Service:
     def __init__(self) -> None:
         self._gpu: Collector | None = None
         self._loop_thread: LoopThread | None = None
-        self._states = States()
-        self._runs: dict[int, _Run] = {}  # The batch that is running, and streams set aside.
+        self._states = _SequenceStates()
+        self._runs: dict[
+            int, _RunningBatch
+        ] = {}  # The batch that is running, and streams set aside.
         self._ended: dict[int, None] = {}  # A notice may overtake its batch.
 
-    def answer(self, call: Call) -> Reply:
+    def answer(self, call: WorkerCall) -> WorkerReply:
         verb, args = call
         try:
             return True, getattr(self, verb)(*args)
@@ -92,15 +136,17 @@ class Service:
             self._await(result)
 
     def run(
-        self, inputs: Packed, facts: Facts, states: Packed, ended: list[int], streams: bool
+        self, inputs: Packed, info: BatchInfo, states: Packed, ended: list[int], streams: bool
     ) -> Result:
-        job = self._likeness(facts, states)
+        job = self._rebuild_job(info, states)
         job.closing = set() if streams else None
         number, given = job.record.number, unpack(inputs)
-        self._runs[number] = run = _Run(job, self._collect(job, given), type(given) is list)
+        self._runs[number] = run = _RunningBatch(
+            job, self._collect(job, given), type(given) is list
+        )
         try:
             if ended or self._ended:
-                _mark_ended(job, {*ended, *filter(self._ended.__contains__, facts[2])})
+                _mark_ended(job, {*ended, *filter(self._ended.__contains__, info[2])})
             return self._step(run, self._start)
         finally:
             if job.responses is None:
@@ -123,7 +169,7 @@ class Service:
             if self._gpu is not None:
                 self._gpu.release(run.collected)
 
-    def _start(self, run: _Run) -> Packed:
+    def _start(self, run: _RunningBatch) -> Packed:
         returned = self._model.execute(run.collected.batch)
         if self._async and inspect.isawaitable(returned):
             returned = self._await(returned)
@@ -132,14 +178,14 @@ class Service:
             return None
         return _packed(returned, run.of_items)
 
-    def _next(self, run: _Run) -> Packed:
+    def _next(self, run: _RunningBatch) -> Packed:
         if inspect.isasyncgen(responses := run.job.responses):
             yielded = self._await(anext(responses, _END))
         else:
             yielded = next(responses, _END)
         return None if yielded is _END else _packed(yielded, False)
 
-    def _step(self, run: _Run, step: Any) -> Result:
+    def _step(self, run: _RunningBatch, step: Any) -> Result:
         if self._gpu is None or self._async:
             packed = step(run)
         else:
@@ -150,12 +196,12 @@ class Service:
         return (
             packed,
             closing,
-            job.steps and self._states.depart(job.steps),
+            job.steps and self._states.save(job.steps),
             bool(self._states.kept),
         )
 
-    def _likeness(self, facts: Facts, states: Packed) -> Job:
-        number, reason, numbers, rows, options, steps = facts
+    def _rebuild_job(self, info: BatchInfo, states: Packed) -> Job:
+        number, reason, numbers, rows, options, steps = info
         record = BatchRecord(number, "", reason, len(rows), sum(rows), 0, 0, self._info.index)  # type: ignore[arg-type]
         requests = [
             Request(own, None, _spec(count), _WAITING, "", 0, 0, chosen)
@@ -164,7 +210,7 @@ class Service:
         job = Job(requests, [], record)
         if steps is not None:
             job.steps = [step and Step(None, *step[:3], None, step[3]) for step in steps]
-            self._states.arrive(job.steps, states)
+            self._states.restore(job.steps, states)
         return job
 
     def _collect(self, job: Job, given: Any) -> Collected:

@@ -27,7 +27,7 @@ from cluster.worker_models import (
     pid_of,
     running,
 )
-from greenroom.workers.channel import MAX_SEGMENTS, SHARED_BYTES, Channel
+from greenroom.workers.process import MAX_SEGMENTS, SHARED_BYTES, SocketChannel
 from support import rows, serving
 
 PROCESS = gr.WorkerProcess()
@@ -286,7 +286,7 @@ async def test_large_batches_are_the_models_to_keep_and_responses_the_callers():
 def test_large_arrays_cross_in_one_segment_that_is_used_again():
     near, far = socket.socketpair()
     near.setblocking(False)  # The socket could not take the arrays themselves.
-    ours, theirs, addresses = Channel(near), Channel(far), set()
+    ours, theirs, addresses = SocketChannel(near), SocketChannel(far), set()
     for value in range(3 * MAX_SEGMENTS):
         ours.send([np.full(2**20 + 1, value, np.uint8), np.full(2**20, -value)])
         odd, wide = theirs.receive()

@@ -13,7 +13,7 @@ import torch
 from google.protobuf import json_format, text_format
 
 import greenroom as gr
-from greenroom.triton.repository.control import load_model, model_index, unload_model
+from greenroom.triton.repository.repository import load_model, model_index, unload_model
 from greenroom_actors.config.export import triton_config
 from greenroom_actors.config.pbtxt import read_config_and_ignored
 from greenroom_actors.config.pbtxt.schema import config_descriptor, message_class

@@ -12,7 +12,7 @@ from greenroom_runtime.actor import MESSAGES_PER_SLICE, Actor
 from greenroom_runtime.clock import Alarm, Clock
 from greenroom_runtime.extras import require
 from greenroom_runtime.supervisor import MAX_RESTARTS, Supervisor
-from greenroom_runtime.tensors.memory import Pool
+from greenroom_runtime.tensors.memory import BufferPool
 
 
 class Logger(Actor):
@@ -111,7 +111,7 @@ def test_a_pool_keeps_its_limit_and_conserves_its_blocks(max_bytes):
         allocated[block := object()] = nbytes
         return block
 
-    pool = Pool(allocate, allocated.pop, max_bytes)
+    pool = BufferPool(allocate, allocated.pop, max_bytes)
     for _ in range(2000):
         if leases and chooser.random() < 0.5:
             pool.give_back(leases.pop(chooser.randrange(len(leases))))

@@ -7,12 +7,17 @@ from msgspec.structs import replace
 
 import greenroom as gr
 from greenroom.observe import tracefile
-from greenroom.tools.tune.fitting import Measured, fit_curve, fit_service
 from greenroom.tools.tune.recording import read_recording
-from greenroom.tools.tune.service import Curve, Noise, Service
-from greenroom.tools.tune.simulator import simulate
-from greenroom.tools.tune.virtual_time import VirtualLoop
-from greenroom.tools.tune.workload import Arrival, Workload
+from greenroom.tools.tune.simulated_model import VirtualLoop
+from greenroom.tools.tune.simulator import RecordedRequest, Workload, simulate
+from greenroom.tools.tune.timing import (
+    Curve,
+    MeasuredBatch,
+    Noise,
+    ServiceTimes,
+    fit_curve,
+    fit_service,
+)
 from support import batching, rows
 from tuning.traffic import at_random, from_callers, linear, timed, traced
 
@@ -122,8 +127,8 @@ def test_a_caller_that_held_the_loop_between_calls_is_seen_to_have():
 
 
 def test_calls_that_held_the_loop_still_share_a_batch():
-    arrivals = [Arrival(n * 10_000, same_turn=n > 0) for n in range(8)]
-    service = Service(Curve({1: MS}))
+    arrivals = [RecordedRequest(n * 10_000, same_turn=n > 0) for n in range(8)]
+    service = ServiceTimes(Curve({1: MS}))
     assert simulate(batching(8), Workload(arrivals), service).mean_rows == 8
     apart = [replace(arrival, same_turn=False) for arrival in arrivals]
     assert simulate(batching(8), Workload(apart), service).mean_rows == 4
@@ -134,8 +139,8 @@ def test_calls_that_held_the_loop_still_share_a_batch():
 )
 def test_a_staged_batch_does_not_wait_for_the_way_there_and_back(stages, last_ms):
     hops = {"from_idle_ns": [MS], "from_answer_ns": [3 * MS], "way_back_ns": [2 * MS]}
-    service = Service(Curve({2: 10 * MS}), stages=stages, **hops)
-    workload = Workload([Arrival(0, same_turn=n > 0) for n in range(6)])
+    service = ServiceTimes(Curve({2: 10 * MS}), stages=stages, **hops)
+    workload = Workload([RecordedRequest(0, same_turn=n > 0) for n in range(6)])
     assert simulate(batching(2), workload, service).p99 == last_ms / 1000
 
 
@@ -181,9 +186,9 @@ def test_a_stall_of_the_loop_counts_once_and_a_staged_batch_runs_through_it():
             started_ns,
             started_ns + 10 * MS,
         )
-        measured.append(Measured(batch, 1, 0, answered_ns))
+        measured.append(MeasuredBatch(batch, 1, 0, answered_ns))
     service, _ = fit_service(measured, stages=True)
-    workload = Workload([Arrival(0, same_turn=n > 0) for n in range(8)])
+    workload = Workload([RecordedRequest(0, same_turn=n > 0) for n in range(8)])
     result = simulate(batching(1), workload, service)
     assert (result.p50, result.p99) == pytest.approx((0.07, 0.11), abs=0.001)
 

@@ -8,17 +8,23 @@ from typing import Any
 import numpy as np
 
 from greenroom_actors.collector.base import Collected, Collector
-from greenroom_actors.collector.batch_inputs import make_batch_input
-from greenroom_actors.collector.gather import POOLED_BYTES, Copier, coalesced, join_small, pad_into
-from greenroom_actors.collector.layout import BatchLayout, Shape, Wanted
-from greenroom_actors.collector.splitting import Piece, as_output, split_returned
-from greenroom_actors.core.batch import Batch
+from greenroom_actors.collector.gather import (
+    POOLED_BYTES,
+    Copier,
+    coalesced,
+    join_small,
+    make_batch_input,
+    pad_into,
+)
+from greenroom_actors.collector.layout import BatchLayout, OutputKey, Shape
+from greenroom_actors.collector.splitting import OutputPart, as_output, split_returned
+from greenroom_actors.core.batch import make_batch
 from greenroom_actors.core.errors import Error, ModelError
 from greenroom_actors.core.job import Job, Results
 from greenroom_actors.core.request import Request
 from greenroom_actors.core.response import Response
 from greenroom_runtime.tensors.host import Array, Buffers, Tensor, filled, on_host, send_home
-from greenroom_runtime.tensors.memory import Lease, Pool
+from greenroom_runtime.tensors.memory import BufferPool, PooledBuffer
 
 HOST_POOL_BYTES = 256 * 2**20
 _LOOP_COPY_BYTES = 16 * 2**20  # A larger copy would stall the loop for milliseconds.
@@ -33,9 +39,9 @@ class HostCollector(Collector):
     def __init__(self, layout: BatchLayout) -> None:
         self._layout = layout
         self._copier = Copier()
-        self.pool: Pool[Array] = Pool(_allocate, _free, HOST_POOL_BYTES)
-        self._wanted: tuple[object, list[Wanted]] = None, []  # For the names last returned.
-        self._returned: list[Lease[Array]] = []
+        self.pool: BufferPool[Array] = BufferPool(_allocate, _free, HOST_POOL_BYTES)
+        self._wanted: tuple[object, list[OutputKey]] = None, []  # For the names last returned.
+        self._returned: list[PooledBuffer[Array]] = []
 
     def blocks(self, job: Job) -> bool:
         specs = [request.spec for request in job.requests]
@@ -46,8 +52,7 @@ class HostCollector(Collector):
 
     def collect(self, job: Job) -> Collected:
         layout, payloads = self._layout, job.payloads
-        batch = Batch()
-        batch._job = job
+        batch = make_batch(job, {})
         collected = Collected(batch)
         plain = True
         for spec in job.specs():
@@ -175,7 +180,7 @@ def _respond_by_row(requests: list[Request], outputs: dict[str, Array]) -> list[
     return responses
 
 
-def cut_on_host(output: Tensor, view: Shape, pieces: list[Piece], /) -> list[Any]:
+def cut_on_host(output: Tensor, view: Shape, pieces: list[OutputPart], /) -> list[Any]:
     array = on_host(output).reshape(view)
     made: list[Any] = []
     for piece in pieces:
@@ -219,7 +224,7 @@ def _free(block: Array) -> None:
 
 
 def _count_unshared() -> int:
-    lease = Lease(_allocate(1), 1, False)
+    lease = PooledBuffer(_allocate(1), 1, False)
     return sys.getrefcount(lease.block)
 
 

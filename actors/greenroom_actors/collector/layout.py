@@ -16,10 +16,10 @@ from greenroom_actors.core.job import Job
 from greenroom_runtime.tensors.dtypes import describe, numpy_type
 
 Shape = tuple[int, ...]
-Wanted = tuple[str, str]
+OutputKey = tuple[str, str]  # An output's name, and its key in the response.
 
 
-class Cut(Struct, frozen=True):
+class OutputSlice(Struct, frozen=True):
     """One request's part of an output: index the output with `window`, and reshape to `shape`."""
 
     window: tuple[slice, ...]
@@ -90,7 +90,9 @@ class BatchLayout:
         spec = self.inputs[name]
         return _reshape(gathered, spec.dims, spec.reshape or ())
 
-    def wanted(self, names: Any, requested: tuple[str, ...] | None, partial: bool) -> list[Wanted]:
+    def wanted(
+        self, names: Any, requested: tuple[str, ...] | None, partial: bool
+    ) -> list[OutputKey]:
         """Which of the returned `names` a request gets, each with its key in the response.
 
         Raises WrongReturn for a missing one.
@@ -121,7 +123,7 @@ class BatchLayout:
 
     def cuts(
         self, job: Job, name: str, dtype: np.dtype[Any], shape: Shape
-    ) -> tuple[Shape, list[Cut]]:
+    ) -> tuple[Shape, list[OutputSlice]]:
         """The shape to view a batch's output in, and each request's part. Raises WrongReturn."""
         if name in self.scattered:
             self._check_type(name, dtype)
@@ -129,13 +131,13 @@ class BatchLayout:
         shape = self.check_output(name, dtype, shape)
         spec = self._specs.get(name)
         if not self.max_rows or (spec and spec.is_shape_tensor):
-            return shape, [Cut((), shape)] * len(job.requests)
+            return shape, [OutputSlice((), shape)] * len(job.requests)
         cuts, row = [], 0
         trims = self._trims(job, spec, shape) if spec and self.padded else None
         for position, rows in enumerate(self.output_rows(job, name, shape)):
             sizes = trims[position] if trims else shape[1:]
             window = (slice(row, row + rows), *(map(slice, sizes) if trims else ()))
-            cuts.append(Cut(window, (rows, *sizes)))
+            cuts.append(OutputSlice(window, (rows, *sizes)))
             row += rows
         return shape, cuts
 
@@ -149,7 +151,7 @@ class BatchLayout:
             f"{job.record.rows} rows. Its first dimension must be {job.record.rows}."
         )
 
-    def _with_kept(self, visible: list[str], names: Any) -> list[Wanted]:
+    def _with_kept(self, visible: list[str], names: Any) -> list[OutputKey]:
         kept = [(name, kept_key(name)) for name in self.kept if name in names]
         return [(name, name) for name in visible] + kept
 
@@ -180,7 +182,7 @@ class BatchLayout:
             for extent in extents
         ]
 
-    def _scatter(self, job: Job, name: str, shape: Shape) -> list[Cut]:
+    def _scatter(self, job: Job, name: str, shape: Shape) -> list[OutputSlice]:
         source = self.scattered[name]
         dims = [-1] * bool(self.max_rows) + list(self.outputs[name].dims)
         cuts, offset = [], 0
@@ -189,7 +191,7 @@ class BatchLayout:
             own = given
             if len(given) == len(dims):
                 own = tuple(got if want == -1 else want for got, want in zip(given, dims))
-            cuts.append(Cut((slice(offset, offset + prod(own)),), own))
+            cuts.append(OutputSlice((slice(offset, offset + prod(own)),), own))
             offset += prod(own)
         if offset != prod(shape):
             raise WrongReturn(

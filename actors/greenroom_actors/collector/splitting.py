@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from greenroom_actors.collector.layout import BatchLayout, Cut, Shape, Wanted
+from greenroom_actors.collector.layout import BatchLayout, OutputKey, OutputSlice, Shape
 from greenroom_actors.core.errors import Error, WrongReturn, blame
 from greenroom_actors.core.job import NOTHING, Job
 from greenroom_actors.core.request import Request, Step
@@ -14,21 +14,21 @@ from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import Home, Tensor, as_tensor
 
 
-class Piece(Struct, frozen=True):
+class OutputPart(Struct, frozen=True):
     """One tensor to make for a response. A `kept` one is state, and stays with the instance."""
 
-    cut: Cut
+    cut: OutputSlice
     home: Home | None
     kept: bool
 
 
-class Cutter(Protocol):
-    def __call__(self, output: Tensor, view: Shape, pieces: list[Piece], /) -> list[Any]:
+class OutputCopier(Protocol):
+    def __call__(self, output: Tensor, view: Shape, pieces: list[OutputPart], /) -> list[Any]:
         """Copy each piece out of `output`, seen in the shape `view`. An Error fails one piece."""
 
 
 def split_returned(
-    layout: BatchLayout, job: Job, returned: Any, partial: bool, cutter: Cutter
+    layout: BatchLayout, job: Job, returned: Any, partial: bool, cutter: OutputCopier
 ) -> tuple[list[Any], bool]:
     """The body of `Collector.split`."""
     if isinstance(returned, Mapping):
@@ -59,11 +59,11 @@ def as_output(name: object, value: object) -> Tensor:
 
 
 def _split_batch(
-    layout: BatchLayout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: Cutter
+    layout: BatchLayout, job: Job, returned: Mapping[str, Any], partial: bool, cutter: OutputCopier
 ) -> list[Any]:
     results: list[Any] = []
-    takers: dict[Wanted, list[int]] = {}
-    wanted: dict[tuple[str, ...] | None, list[Wanted]] = {}
+    takers: dict[OutputKey, list[int]] = {}
+    wanted: dict[tuple[str, ...] | None, list[OutputKey]] = {}
     for position, request in enumerate(job.requests):
         if (requested := request.spec.outputs) not in wanted:
             try:
@@ -80,7 +80,7 @@ def _split_batch(
     for (name, key), positions in takers.items():
         output = as_output(name, returned[name])
         view, cuts = layout.cuts(job, name, output.dtype, output.shape)
-        pieces = [Piece(cuts[p], job.requests[p].spec.home, key != name) for p in positions]
+        pieces = [OutputPart(cuts[p], job.requests[p].spec.home, key != name) for p in positions]
         for position, tensor in zip(positions, cutter(output, view, pieces)):
             if isinstance(tensor, Error):
                 results[position] = tensor
@@ -96,7 +96,7 @@ def _own_result(
     entry: Any,
     partial: bool,
     lenient: bool,
-    cutter: Cutter,
+    cutter: OutputCopier,
 ) -> Any:
     """A result that the model made for one request. It is checked and copied, but not cut."""
     keeps_state = step is not None and not step.rowless
@@ -113,7 +113,7 @@ def _own_result(
             shape = layout.check_output(name, output.dtype, output.shape)
             if key != name and layout.max_rows and keeps_state and shape[0] != 1:
                 raise WrongReturn(f"returned {shape[0]} rows of state {name!r} for one step.")
-            piece = Piece(Cut((), shape), request.spec.home, key != name)
+            piece = OutputPart(OutputSlice((), shape), request.spec.home, key != name)
             (tensor,) = cutter(output, shape, [piece])
             if isinstance(tensor, Error):
                 return tensor

@@ -22,7 +22,9 @@ class TensorValidator:
         self.pads = bool(layout.padded)
         self._layout = layout
         self._specs: dict[Hashable, InputSpec] = {}
+        # Two shortcuts for requests of plain arrays: the latest shapes, and any seen before.
         self._last: tuple[int, Signature, InputSpec] = (-1, (), InputSpec())
+        self._plain: dict[Signature, tuple[int, Signature, InputSpec]] = {}
 
     def check(self, inputs: Any, options: Options | None) -> tuple[dict[str, Tensor], InputSpec]:
         count, signature, spec = self._last
@@ -39,7 +41,13 @@ class TensorValidator:
                         return inputs.copy(), spec
             except KeyError:
                 pass
-        return self._check_anew(inputs, options.outputs if options else None)
+        outputs = options.outputs if options else None
+        if type(inputs) is dict and outputs is None:
+            arrays = [(n, a.dtype, a.shape) for n, a in inputs.items() if type(a) is ndarray]
+            if len(arrays) == len(inputs) and (known := self._plain.get(tuple(arrays))):
+                self._last = known
+                return inputs.copy(), known[2]
+        return self._check_anew(inputs, outputs)
 
     def _check_anew(
         self, inputs: Any, outputs: tuple[str, ...] | None
@@ -63,9 +71,10 @@ class TensorValidator:
         if (spec := self._specs.get(key)) is None:
             if len(self._specs) >= _MAX_SPECS:
                 self._specs.clear()
+                self._plain.clear()
             spec = self._specs[key] = self._make_spec(payload, signature, outputs, home, plain)
         if plain and outputs is None and home is None and not contents:
-            self._last = len(signature), signature, spec
+            self._last = self._plain[signature] = len(signature), signature, spec
         return payload, spec
 
     def _make_spec(

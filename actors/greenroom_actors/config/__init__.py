@@ -1,9 +1,14 @@
-"""What users say about a model. Every class checks itself when it is made."""
+"""What users say about a model. The names follow Triton's model configuration.
+
+`ModelConfig` holds the rest. Every class is frozen, and checks itself when it is made, with the
+helpers in `checks`. `pbtxt` reads a config from Triton's file, and `export` gives it back as
+Triton's JSON.
+"""
 
 from greenroom_actors.config.batching import BatchHooks, DynamicBatching, QueuePolicy
 from greenroom_actors.config.ensembles import EnsembleStep
 from greenroom_actors.config.instances import InstanceGroup, RateLimiter
-from greenroom_actors.config.model import ModelConfig, ResponseCache, Warmup
+from greenroom_actors.config.model import ModelConfig, ResponseCache, VersionPolicy, Warmup
 from greenroom_actors.config.sequences import (
     Control,
     Direct,
@@ -13,7 +18,6 @@ from greenroom_actors.config.sequences import (
     State,
 )
 from greenroom_actors.config.tensors import BatchInput, BatchOutput, Input, Output
-from greenroom_actors.config.versions import VersionPolicy
 
 __all__ = [
     "BatchHooks",

@@ -4,10 +4,9 @@ from typing import Any
 
 from greenroom_actors.config.batching import DynamicBatching, QueuePolicy
 from greenroom_actors.config.instances import InstanceGroup
-from greenroom_actors.config.model import PLATFORMS, ModelConfig
+from greenroom_actors.config.model import PLATFORMS, ModelConfig, VersionPolicy
 from greenroom_actors.config.sequences import Control, Direct, Oldest, SequenceBatching
 from greenroom_actors.config.tensors import Input, Output
-from greenroom_actors.config.versions import VersionPolicy
 
 Json = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from greenroom_actors.config.ensembles import EnsembleStep, in_running_order
 from greenroom_actors.config.instances import InstanceGroup
 from greenroom_actors.config.sequences import SequenceBatching
 from greenroom_actors.config.tensors import BatchInput, BatchOutput, Input, Output
-from greenroom_actors.config.versions import VersionPolicy
 
 # Triton's older name for each backend that has one.
 PLATFORMS = {
@@ -57,6 +56,28 @@ class Warmup:
         fields = Fields(self)
         fields.mapping("inputs")
         fields.whole("count", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VersionPolicy:
+    """The `specific` versions if any are listed, or else the `latest` so many (None for all)."""
+
+    latest: int | None = 1
+    specific: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        fields = Fields(self)
+        fields.wholes("specific", 1)
+        if self.latest is not None:
+            fields.whole("latest", 1)
+        if self.specific and self.latest != 1:
+            fields.refuse("give latest or specific, not both")
+
+
+def chosen_versions(policy: VersionPolicy, present: Iterable[int]) -> list[int]:
+    if policy.specific:
+        return sorted(set(policy.specific))
+    return sorted(present)[-(policy.latest or 0) :]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from greenroom_actors.core.errors import DeviceLost
 from greenroom_actors.schedulers.generation.buffers import Buffer, SparseRows
-from greenroom_kernels import DEFAULT_STREAM, CudaError, Event, Stream, get_device
+from greenroom_kernels import DEFAULT_STREAM, CudaError, CudaStream, Event, get_device
 from greenroom_runtime.tensors.gpu import DeviceTensor, GpuPools, Transfer
 from greenroom_runtime.tensors.gpu.transfer import copy_kernels
 
@@ -24,7 +24,7 @@ class Uploader:
         self._device = get_device(gpu)
         copy_kernels(self._device)  # Compile now, not in the first step.
         self._pools = GpuPools(self._device, pinned_bytes=POOL_BYTES, device_bytes=POOL_BYTES)
-        self._stream = Stream(self._device)
+        self._stream = CudaStream(self._device)
         self._last: Transfer | None = None
 
     def upload(self, buffers: Mapping[str, Buffer]) -> dict[str, DeviceTensor]:

@@ -24,7 +24,7 @@ _C_TYPES = {"float": "FP32", "double": "FP64"}
 _UNTRACED = re.compile(r"unk__\d+|.*_dim_\d+")
 
 
-class Port(Struct, frozen=True):
+class GraphTensor(Struct, frozen=True):
     """A graph's input or output. ONNX Runtime reports an unknown rank as a scalar's shape."""
 
     name: str
@@ -54,15 +54,17 @@ class Port(Struct, frozen=True):
         return [dim for dim in self.shape[1:] if isinstance(dim, str)]
 
 
-class Graph(Struct, frozen=True):
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
-    defaults: dict[str, Port]  # Inputs with an initializer, which a request may override.
+class GraphSignature(Struct, frozen=True):
+    inputs: dict[str, GraphTensor]
+    outputs: dict[str, GraphTensor]
+    defaults: dict[str, GraphTensor]  # Inputs with an initializer, which a request may override.
 
     @classmethod
     def of(cls, session: Any) -> Self:
-        def ports(nodes: Iterable[Any]) -> dict[str, Port]:
-            return {node.name: Port(node.name, node.type, tuple(node.shape)) for node in nodes}
+        def ports(nodes: Iterable[Any]) -> dict[str, GraphTensor]:
+            return {
+                node.name: GraphTensor(node.name, node.type, tuple(node.shape)) for node in nodes
+            }
 
         return cls(
             ports(session.get_inputs()),
@@ -80,7 +82,7 @@ class Graph(Struct, frozen=True):
         }
 
 
-def complete(config: ModelConfig, graph: Graph) -> ModelConfig:
+def complete(config: ModelConfig, graph: GraphSignature) -> ModelConfig:
     """Add the inputs that are not listed, and the outputs if none is. Raises ConfigError."""
     _check_names("input", [*(s.name for s in config.inputs), *supplied_inputs(config)], graph)
     _check_names("output", [*(s.name for s in config.outputs), *state_outputs(config)], graph)
@@ -97,7 +99,7 @@ def complete(config: ModelConfig, graph: Graph) -> ModelConfig:
     return config
 
 
-def first_axis_looks_like_batch(graph: Graph) -> bool:
+def first_axis_looks_like_batch(graph: GraphSignature) -> bool:
     """Whether every tensor starts with the same variable dimension, used for nothing else."""
     inputs = [port for port in graph.inputs.values() if port.shape]
     ports = inputs + [port for port in graph.outputs.values() if port.data_type]
@@ -108,7 +110,7 @@ def first_axis_looks_like_batch(graph: Graph) -> bool:
     return len(names) <= 1 and not any(names.intersection(port.symbols) for port in ports)
 
 
-def _inputs(config: ModelConfig, graph: Graph) -> list[Input]:
+def _inputs(config: ModelConfig, graph: GraphSignature) -> list[Input]:
     inputs = list(config.inputs)
     known = {*(spec.name for spec in inputs), *supplied_inputs(config)}
     padded = [port.symbols for port in _padded(inputs, graph)]
@@ -135,7 +137,7 @@ def _inputs(config: ModelConfig, graph: Graph) -> list[Input]:
     return inputs
 
 
-def _outputs(config: ModelConfig, graph: Graph, inputs: Sequence[Input]) -> list[Output]:
+def _outputs(config: ModelConfig, graph: GraphSignature, inputs: Sequence[Input]) -> list[Output]:
     states = state_outputs(config)
     ports = [port for port in graph.outputs.values() if port.data_type and port.name not in states]
     if not ports and not states:
@@ -163,12 +165,12 @@ def _outputs(config: ModelConfig, graph: Graph, inputs: Sequence[Input]) -> list
     ]
 
 
-def _padded(inputs: Sequence[Input], graph: Graph) -> list[Port]:
+def _padded(inputs: Sequence[Input], graph: GraphSignature) -> list[GraphTensor]:
     ports = graph.inputs | graph.defaults
     return [ports[spec.name] for spec in inputs if spec.pad_value is not None]
 
 
-def _check_names(kind: str, names: Iterable[str], graph: Graph) -> None:
+def _check_names(kind: str, names: Iterable[str], graph: GraphSignature) -> None:
     ports = graph.inputs | graph.defaults if kind == "input" else graph.outputs
     for name in names:
         if name not in ports:
@@ -178,7 +180,9 @@ def _check_names(kind: str, names: Iterable[str], graph: Graph) -> None:
             )
 
 
-def _check_spec(spec: Input | Output, port: Port, config: ModelConfig, *, flat: bool) -> None:
+def _check_spec(
+    spec: Input | Output, port: GraphTensor, config: ModelConfig, *, flat: bool
+) -> None:
     what = f"{type(spec).__name__} {spec.name!r}"
     if spec.data_type != port.data_type:
         raise ConfigError(
@@ -197,7 +201,7 @@ def _check_spec(spec: Input | Output, port: Port, config: ModelConfig, *, flat: 
         )
 
 
-def _check_fixed_rows(config: ModelConfig, graph: Graph) -> None:
+def _check_fixed_rows(config: ModelConfig, graph: GraphSignature) -> None:
     """A fixed batch dimension can be filled up, but not stretched."""
     fixed = graph.fixed_rows(config)
     for name, rows in fixed.items():

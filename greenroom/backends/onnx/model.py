@@ -21,7 +21,12 @@ from greenroom.backends.contract import (
     ones,
     returned_outputs,
 )
-from greenroom.backends.onnx.config import Graph, Port, complete, first_axis_looks_like_batch
+from greenroom.backends.onnx.config import (
+    GraphSignature,
+    GraphTensor,
+    complete,
+    first_axis_looks_like_batch,
+)
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_whole
 from greenroom_actors.core.batch import Batch
@@ -77,7 +82,7 @@ class OnnxModel(Model):
             session = runtime.InferenceSession(self.path, options, providers=providers)
         except Exception as error:
             raise ConfigError(f"ONNX Runtime cannot load {self.path}: {error}") from error
-        graph, given = Graph.of(session), config or ModelConfig()
+        graph, given = GraphSignature.of(session), config or ModelConfig()
         if batch_size_is_open(config) and first_axis_looks_like_batch(graph):
             batched = complete(replace(given, max_batch_size=DEFAULT_BATCH_SIZE), graph)
             if (problem := self._batching_problem(session, batched)) is None:
@@ -106,14 +111,14 @@ class OnnxModel(Model):
         return outputs
 
     def unload(self) -> None:
-        self._session = None
+        self._session: Any = None
 
     def __repr__(self) -> str:
         return f"OnnxModel({str(self.path)!r}, threads={self.threads})"
 
     def _attach(self, session: Any, config: ModelConfig) -> None:
         self._session, self._config = session, config
-        graph = Graph.of(self._session)
+        graph = GraphSignature.of(self._session)
         inputs = graph.inputs | graph.defaults
         self._outputs = returned_outputs(config) or [
             name for name, port in graph.outputs.items() if port.data_type
@@ -133,7 +138,8 @@ class OnnxModel(Model):
         trial = copy.copy(self)
         trial._attach(session, config)
         ports = [
-            (port, numpy_type(port.data_type or "")) for port in Graph.of(session).inputs.values()
+            (port, numpy_type(port.data_type or ""))
+            for port in GraphSignature.of(session).inputs.values()
         ]
         scalars = {port.name: ones((), dtype) for port, dtype in ports if not port.shape}
 
@@ -220,7 +226,7 @@ def _share_of_cores(config: ModelConfig) -> int:
     return max(1, usable_cores() // instances)
 
 
-def _trial_shape(port: Port, size: int) -> list[int]:
+def _trial_shape(port: GraphTensor, size: int) -> list[int]:
     """One row's shape. Exporters often leave an image's channels variable, though they are not."""
     named = zip(port.dims[1:], port.shape[1:])
     return [dim if dim != -1 else 3 if "channel" in str(name) else size for dim, name in named]

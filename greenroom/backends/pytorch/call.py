@@ -14,7 +14,7 @@ _INDEXED = re.compile(r".*__(\d+)")  # Triton's convention: INPUT__0, OUTPUT__1.
 _Kind = inspect.Parameter
 
 
-class Forward:
+class ForwardSignature:
     """Matches input names to the parameters of `forward`. `order` is the config's."""
 
     def __init__(self, module: Any, order: Sequence[str]) -> None:

@@ -23,8 +23,8 @@ from greenroom.backends.contract import (
     state_outputs,
     supplied_inputs,
 )
-from greenroom.backends.pytorch.call import Forward, name_outputs
-from greenroom_actors.collector.batch_inputs import make_batch_input
+from greenroom.backends.pytorch.call import ForwardSignature, name_outputs
+from greenroom_actors.collector.gather import make_batch_input
 from greenroom_actors.config import BatchInput, Input, InstanceGroup, ModelConfig, Output
 from greenroom_actors.core.batch import Batch
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
@@ -74,9 +74,9 @@ class TorchModel(Model):
         if not made.instance_group and (device := self._device()).startswith("cuda"):
             made = replace(made, instance_group=[InstanceGroup(device=device)])
         if made.inputs:
-            made = _with_companions(made, Forward(self.module, ()))
+            made = _with_companions(made, ForwardSignature(self.module, ()))
             try:
-                Forward(self.module, names := _input_names(made)).plan(names)
+                ForwardSignature(self.module, names := _input_names(made)).plan(names)
             except InvalidRequest as error:
                 raise ConfigError(str(error)) from None
         if not made.outputs and any(spec.pad_value is not None for spec in made.inputs):
@@ -85,7 +85,7 @@ class TorchModel(Model):
 
     def load(self, instance: InstanceInfo) -> None:
         self._config = config = instance.config
-        self._forward = Forward(self.module, _input_names(config) if config.inputs else ())
+        self._forward = ForwardSignature(self.module, _input_names(config) if config.inputs else ())
         self._outputs = returned_outputs(config)
         self._guessed = bool(config.max_batch_size) and _GUESSED in config.parameters
         self._may_join: dict[
@@ -217,7 +217,7 @@ def _padded_sequence(config: ModelConfig) -> Input | None:
     return next((spec for spec in padded if spec.dims.count(-1) == 1 and not spec.optional), None)
 
 
-def _with_companions(config: ModelConfig, forward: Forward) -> ModelConfig:
+def _with_companions(config: ModelConfig, forward: ForwardSignature) -> ModelConfig:
     """Add a padded input's mask and token types, where `forward` takes them."""
     if (padded := _padded_sequence(config)) is None:
         return config

@@ -13,7 +13,7 @@ from greenroom.server.kserve.calls import take_flag
 from greenroom.server.kserve.models import Document, ServedModel, ServedTensors
 from greenroom.server.kserve.text_models import ServedFunction, ServedLanguage
 from greenroom.server.limits import Permit
-from greenroom.triton.repository.control import load_model, model_index, unload_model
+from greenroom.triton.repository.repository import load_model, model_index, unload_model
 from greenroom_actors.core.errors import InvalidRequest, Unavailable
 
 _EXTENSIONS = [

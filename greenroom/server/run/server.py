@@ -30,7 +30,7 @@ from greenroom.server.run.protocol_check import http_protocol
 from greenroom.server.run.signals import stop_on_signal
 from greenroom.server.run.sources import Loader
 from greenroom.triton.check import print_safely
-from greenroom.triton.repository.control import model_index
+from greenroom.triton.repository.repository import model_index
 from greenroom_actors.core.errors import ConfigError, Unavailable
 
 _DASHBOARD = "/dashboard"

@@ -13,7 +13,8 @@ from greenroom.api.engine import Engine
 from greenroom.api.llm.model import LLM
 from greenroom.backends.encoder.embedding import sentence_embedder
 from greenroom.triton.repository import folders
-from greenroom.triton.repository.backends import SUFFIXES, backend_of, file_definition
+from greenroom.triton.repository.backends import SUFFIXES, backend_of
+from greenroom.triton.repository.repository import file_definition
 from greenroom_actors.config import InstanceGroup, ModelConfig
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.registry import read_off_loop

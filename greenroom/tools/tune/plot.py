@@ -18,13 +18,13 @@ _COLOURS = "#d9730d", "#2b7de9", "#1a9c6b", "#a259d9", "#d6456b"
 _HIGHEST_OVER_LOWEST = 8
 
 
-class Line(Struct, frozen=True):
+class PlotLine(Struct, frozen=True):
     label: str
     results: Sequence[Result]
 
 
 class _Axes:
-    def __init__(self, lines: Sequence[Line]) -> None:
+    def __init__(self, lines: Sequence[PlotLine]) -> None:
         results = [result for line in lines for result in _shown(line)]
         fastest = max((result.throughput for result in results), default=1)
         step = next(size for size in _round_numbers(fastest / 6, fastest) if size * 6 >= fastest)
@@ -51,7 +51,7 @@ def letter(index: int) -> str:
     return chr(ord("A") + index)
 
 
-def as_text(lines: Sequence[Line]) -> str:
+def as_text(lines: Sequence[PlotLine]) -> str:
     axes = _Axes(lines)
     cells = [[" "] * (_COLUMNS + 1) for _ in range(_ROWS + 1)]
 
@@ -86,7 +86,7 @@ def as_text(lines: Sequence[Line]) -> str:
     return "\n".join(rows)
 
 
-def as_svg(title: str, lines: Sequence[Line]) -> str:
+def as_svg(title: str, lines: Sequence[PlotLine]) -> str:
     axes = _Axes(lines)
     right, bottom = _LEFT + _WIDTH, _TOP + _HEIGHT
     width, height = right + 36, bottom + 100 + 22 * len(lines)
@@ -138,7 +138,7 @@ def as_svg(title: str, lines: Sequence[Line]) -> str:
     return "\n".join([*parts, text(_LEFT, height - 24, key), "</svg>\n"])
 
 
-def _shown(line: Line) -> list[Result]:
+def _shown(line: PlotLine) -> list[Result]:
     """A setting that loses requests has a p99 that only looks good, so it is off the scale."""
     return [r if r.lost <= MOST_LOST else replace(r, p99=inf) for r in line.results if r.throughput]
 

@@ -17,10 +17,8 @@ from greenroom.observe.tracefile.format import (
     Settings,
 )
 from greenroom.observe.tracefile.revive import spec_of
-from greenroom.tools.tune.fitting import Measured, fit_service
-from greenroom.tools.tune.service import Service
-from greenroom.tools.tune.simulator import Result, summarize
-from greenroom.tools.tune.workload import Arrival, Workload
+from greenroom.tools.tune.simulator import RecordedRequest, Result, Workload, summarize
+from greenroom.tools.tune.timing import MeasuredBatch, ServiceTimes, fit_service
 from greenroom_actors.config import InstanceGroup, ModelConfig
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.request import Options
@@ -39,7 +37,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     settings: Settings
     config: ModelConfig
     workload: Workload
-    service: Service
+    service: ServiceTimes
     observed: Result
     fit_error: float  # How far a typical batch lies from the curve, as a share of its time.
     cache_hits: int  # They are left out.
@@ -130,36 +128,36 @@ def _config(settings: Settings) -> ModelConfig:
 
 def _measured(
     trace: SavedTrace, batches: list[BatchEntry], members: dict[int | None, list[RequestEntry]]
-) -> list[Measured]:
+) -> list[MeasuredBatch]:
     filled_ns = {wait.until_ns for wait in trace.waits if wait.reason == "filling"}
     measured = []
     for batch in batches:
         requests = members[batch.number]
         work = batch.padded_cost or sum(trace.forms[request.form].cost for request in requests)
         due_ns = batch.formed_ns if batch.formed_ns in filled_ns else requests[-1].queued_ns
-        measured.append(Measured(batch, work, due_ns, max(r.ended_ns for r in requests)))
+        measured.append(MeasuredBatch(batch, work, due_ns, max(r.ended_ns for r in requests)))
     return measured
 
 
 def _arrivals(
     trace: SavedTrace, requests: list[RequestEntry], refusals: list[RefusalEntry]
-) -> list[Arrival]:
+) -> list[RecordedRequest]:
     forms = [spec_of(entry) for entry in trace.forms]
     calls = [(r.arrived_ns, r.form, r.priority, r.timeout_ns, True) for r in requests]
     calls += [(r.at_ns, r.form or 0, r.priority, r.timeout_ns, False) for r in refusals]
     calls.sort(key=lambda call: call[0])
-    looks = _Looks(trace, requests)
-    arrivals: list[Arrival] = []
+    turns = _SchedulerTurns(trace, requests)
+    arrivals: list[RecordedRequest] = []
     queued = False
     for at_ns, form, priority, timeout_ns, admitted in calls[-2 * MOST_REQUESTS :]:
-        same_turn = bool(arrivals) and looks.none_between(arrivals[-1].at_ns, at_ns, queued)
+        same_turn = bool(arrivals) and turns.none_between(arrivals[-1].at_ns, at_ns, queued)
         options = Options(None, priority, timeout_ns) if priority or timeout_ns else None
-        arrivals.append(Arrival(at_ns, forms[form], options, same_turn))
+        arrivals.append(RecordedRequest(at_ns, forms[form], options, same_turn))
         queued = admitted
     return arrivals
 
 
-class _Looks:
+class _SchedulerTurns:
     """When the scheduler is known to have had a turn of the loop."""
 
     def __init__(self, trace: SavedTrace, requests: list[RequestEntry]) -> None:

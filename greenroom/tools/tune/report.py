@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from greenroom.observe.words import duration
-from greenroom.tools.tune.plot import Line, letter
+from greenroom.tools.tune.plot import PlotLine, letter
 from greenroom.tools.tune.search import Score, Search, Setting
 from greenroom.tools.tune.simulator import Result
 
@@ -43,8 +43,8 @@ def shortlist(search: Search, chosen: Score) -> list[Score]:
     """The chosen, the recorded, and the best of those that differ from them in size or kind."""
     ranked = sorted(search.scores.values(), key=lambda score: score.cost)
     picked = {score.setting: score for score in (chosen, search.scores[search.as_recorded])}
-    if hunch := search.hunch(chosen):
-        picked[hunch.setting] = hunch
+    if guess := search.untested(chosen):
+        picked[guess.setting] = guess
     for score in ranked:
         setting, result = score.setting, score.result
         alike = [
@@ -58,9 +58,9 @@ def shortlist(search: Search, chosen: Score) -> list[Score]:
     return list(picked.values())
 
 
-def lines(search: Search, scores: list[Score]) -> list[Line]:
+def lines(search: Search, scores: list[Score]) -> list[PlotLine]:
     around = scores[0].load or 1
-    return [Line(label(search, s.setting), search.curve(s.setting, around)) for s in scores]
+    return [PlotLine(label(search, s.setting), search.curve(s.setting, around)) for s in scores]
 
 
 def comparison(search: Search, scores: list[Score]) -> str:
@@ -127,9 +127,9 @@ def caveats(search: Search, chosen: Score) -> Iterator[str]:
             f"A's figures are a guess: {chosen.result.guessed:.0%} of its requests run in batches "
             "unlike any in the trace. Run it, and tune again from that trace."
         )
-    if hunch := search.hunch(chosen):
+    if guess := search.untested(chosen):
         yield (
-            f"{label(search, hunch.setting)} may be better still, but the trace has too few such "
+            f"{label(search, guess.setting)} may be better still, but the trace has too few such "
             "batches to tell. Run it, and tune again from that trace."
         )
     if chosen.cost[0]:

@@ -119,7 +119,7 @@ class Search:
             self._try(changed(leader, padding=padding) for padding in _PADDINGS)
         return self._plainest_best(self._ranked())
 
-    def hunch(self, chosen: Score) -> Score | None:
+    def untested(self, chosen: Score) -> Score | None:
         """A setting that looks better, but only by batches unlike those in the trace."""
         better = [score for score in self._ranked(guesses=True) if self._beats(score, chosen)]
         return self._plainest_best(better) if better else None

@@ -6,18 +6,55 @@ from math import ceil, inf
 from typing import Any, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from greenroom.tools.tune.service import Service
-from greenroom.tools.tune.stand_in import RecordedValidator, Run, StandIn
-from greenroom.tools.tune.virtual_time import VirtualLoop
-from greenroom.tools.tune.workload import Workload
+from greenroom.tools.tune.simulated_model import (
+    RecordedValidator,
+    SimulatedModel,
+    SimulationState,
+    VirtualLoop,
+)
+from greenroom.tools.tune.timing import ServiceTimes
 from greenroom_actors.collector.items import ItemCollector
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error
-from greenroom_actors.core.request import Request
+from greenroom_actors.core.request import InputSpec, Options, Request
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import Registry
 from greenroom_actors.schedulers.definition import ModelDefinition
+
+
+class RecordedRequest(Struct, frozen=True, gc=False):
+    at_ns: int
+    spec: InputSpec = InputSpec()
+    options: Options | None = None
+    same_turn: bool = False  # The loop had not been free since the one before.
+
+
+class Workload(Struct, frozen=True):
+    """With `callers`, only that many arrive on time. Each other follows an answer."""
+
+    arrivals: Sequence[RecordedRequest]
+    callers: int = 0
+    think_ns: int = 0  # From an answer to its caller's next request.
+
+    @property
+    def rate(self) -> float:
+        """Requests a second, if they all arrive on time."""
+        span_ns = self.arrivals[-1].at_ns - self.arrivals[0].at_ns
+        return (len(self.arrivals) - 1) * 1e9 / max(span_ns, 1)
+
+    def scaled(self, load: float) -> "Workload":
+        """With that many times the callers, or else the same bursts that much closer together."""
+        if self.callers:
+            return replace(self, callers=max(round(self.callers * load), 1))
+        arrivals: list[RecordedRequest] = []
+        moved_ns = 0
+        for arrival in self.arrivals:
+            if not arrival.same_turn:
+                moved_ns = round(arrival.at_ns / load) - arrival.at_ns
+            arrivals.append(replace(arrival, at_ns=arrival.at_ns + moved_ns))
+        return replace(self, arrivals=arrivals)
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -33,11 +70,11 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 def simulate(
-    config: ModelConfig, workload: Workload, service: Service, *, pads: bool = False
+    config: ModelConfig, workload: Workload, service: ServiceTimes, *, pads: bool = False
 ) -> Result:
     """What a stateless model would do. It runs a loop of its own, so call it outside any other."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        run = Run(service, cast(VirtualLoop, runner.get_loop()))
+        run = SimulationState(service, cast(VirtualLoop, runner.get_loop()))
         requests = runner.run(_serve(config, workload, run, pads))
     served = [(r.arrived_ns, r.ended_ns) for r in requests if r.failure is None]
     return summarize(served, len(workload.arrivals), run.rows / (run.batches or 1), run.guessed)
@@ -62,10 +99,12 @@ def summarize(
     )
 
 
-async def _serve(config: ModelConfig, workload: Workload, run: Run, pads: bool) -> list[Request]:
+async def _serve(
+    config: ModelConfig, workload: Workload, run: SimulationState, pads: bool
+) -> list[Request]:
     registry = Registry({}, trace_capacity=0)
     definition = ModelDefinition(
-        StandIn(run), config, RecordedValidator(pads), lambda *_: ItemCollector("")
+        SimulatedModel(run), config, RecordedValidator(pads), lambda *_: ItemCollector("")
     )
     callers = _Callers(registry.load_now("replay", definition), workload, run.loop)
     await callers.all_sent

@@ -1,20 +1,35 @@
 """Gives a model.py each request apart, as Triton does, and reads what it returns."""
 
+from __future__ import annotations
+
 import threading
+from functools import partial
 from itertools import repeat
 from typing import Any
 
-from greenroom.triton.python_backend.requests import ReceivedRequest
-from greenroom.triton.python_backend.senders import SenderScheduler
-from greenroom.triton.python_backend.values import InferenceResponse, Tensor, from_triton
+from greenroom.triton.python_backend.requests import (
+    RELEASE_RESCHEDULE,
+    SEQUENCE_END,
+    SEQUENCE_START,
+    InferenceRequest,
+)
+from greenroom.triton.python_backend.senders import ResponseChannel, ResponseSender, SenderScheduler
+from greenroom.triton.python_backend.values import (
+    InferenceResponse,
+    Tensor,
+    TritonModelException,
+    from_triton,
+)
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.host import copy_failed
 from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.core.errors import Error, WrongReturn
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.request import Request
+from greenroom_actors.core.request import Options, Request, SequenceId, Step
 from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import on_host, send_home
+
+_NO_OPTIONS = Options()
 
 
 class RequestCollector(Collector):
@@ -73,15 +88,78 @@ class RequestCollector(Collector):
 
     def _result(self, received: ReceivedRequest, entry: object) -> Any:
         if isinstance(entry, InferenceResponse) and not self.scheduler.streams:
-            return self.convert(received._request, entry)
-        sender, step = received.get_response_sender(), received._step
+            return self.convert(received.request, entry)
+        sender, step = received.get_response_sender(), received.step
         if entry is not None:
             how = "its response sender" if self.scheduler.streams else "an InferenceResponse"
             problem = (
                 f"The model returned a {type(entry).__name__} for a request; answer with {how}."
             )
             sender.channel.close(WrongReturn(problem))
-        if sender.channel.failure and not received._request.number:
+        if sender.channel.failure and not received.request.number:
             return sender.channel.failure  # A warm-up's results go to no scheduler.
         sender.rescheduled = step is not None and step.again
         return sender.channel
+
+
+class ReceivedRequest(InferenceRequest):
+    """One request of the batch that `execute` was given."""
+
+    sender: ResponseSender | None = None
+
+    def __init__(
+        self,
+        collector: RequestCollector,
+        request: Request,
+        step: Step | None,
+        inputs: list[Tensor],
+    ) -> None:
+        self._collector = collector
+        self.request = request
+        self._parameters = (request.options or _NO_OPTIONS).parameters  # Its end drops them.
+        self.step = step
+        self._inputs = inputs
+        self._flags = step.start * SEQUENCE_START + step.end * SEQUENCE_END if step else 0
+
+    def request_id(self) -> str:
+        request_id = (self.request.options or _NO_OPTIONS).given_id
+        return "" if request_id is None else str(request_id)
+
+    def correlation_id(self) -> SequenceId:
+        return self.step.sequence_id if self.step else 0
+
+    def timeout(self) -> int:
+        return (self.request.options or _NO_OPTIONS).timeout_ns // 1000
+
+    def requested_output_names(self) -> list[str]:
+        return list(self.request.spec.outputs or self._collector.layout.outputs)
+
+    def is_cancelled(self) -> bool:
+        return _is_cancelled(self.request)
+
+    def get_response_sender(self) -> ResponseSender:
+        collector, request = self._collector, self.request
+        with collector.lock:  # The model's own thread may ask just as `execute` returns.
+            if self.sender is None:
+                channel = ResponseChannel(collector.scheduler, request, self.step)
+                cancelled = partial(_is_cancelled, request)
+                self.sender = ResponseSender(channel, collector.convert, cancelled)
+        return self.sender
+
+    def set_release_flags(self, flags: int) -> None:
+        sequences = self._collector.scheduler.config.sequence_batching
+        if flags == RELEASE_RESCHEDULE and not (sequences and sequences.iterative_sequence):
+            raise TritonModelException(
+                "Rescheduling a request needs sequence_batching { iterative_sequence: true }."
+            )
+        if self.step is not None:
+            self.step.again = flags == RELEASE_RESCHEDULE
+
+    def exec(self, decoupled: bool = False) -> Any:
+        raise TritonModelException("To call a model, make a new pb_utils.InferenceRequest.")
+
+    async_exec = exec
+
+
+def _is_cancelled(request: Request) -> bool:
+    return request.reply is None and request.number != 0  # Warm-ups and fillers have no caller.

@@ -13,13 +13,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from greenroom.triton.python_backend import completion
-from greenroom.triton.python_backend.collector import RequestCollector
-from greenroom.triton.python_backend.host import Host
+from greenroom.triton.python_backend.auto_complete import AutoCompleteConfig
+from greenroom.triton.python_backend.collector import ReceivedRequest, RequestCollector
+from greenroom.triton.python_backend.context import BackendContext, ModelControl
 from greenroom.triton.python_backend.modules import ModelModules
-from greenroom.triton.python_backend.requests import ReceivedRequest
 from greenroom.triton.python_backend.senders import DynamicSenders, SenderScheduler, SequenceSenders
 from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.collector.validate import TensorValidator
@@ -33,15 +32,12 @@ from greenroom_actors.registry import ScheduledModelDefinition
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_runtime.threads import LoopThread
 
-if TYPE_CHECKING:
-    from greenroom.api.engine import Engine
-
 log = logging.getLogger("greenroom")
 
 
 class PythonModel(Model):
-    def __init__(self, engine: Engine, name: str, version: int, file: Path) -> None:
-        self._make_host = partial(Host, engine, name, version, file.parent)
+    def __init__(self, control: ModelControl, name: str, version: int, file: Path) -> None:
+        self._make_context = partial(BackendContext, control, name, version, file.parent)
         self._name = name
         self._version = version
         self._file = file
@@ -56,12 +52,12 @@ class PythonModel(Model):
             )
         if "EXECUTION_ENV_PATH" in config.parameters:
             log.warning("Model %r runs in this Python, not in its EXECUTION_ENV_PATH.", self._name)
-        with self._imported(self._make_host()) as model_class:
+        with self._imported(self._make_context()) as model_class:
             complete = getattr(model_class, "auto_complete_config", None)
             if complete is None:
                 return config
-            completed = complete(completion.ModelConfig(config, self._name))
-        if not isinstance(completed, completion.ModelConfig):
+            completed = complete(AutoCompleteConfig(config, self._name))
+        if not isinstance(completed, AutoCompleteConfig):
             raise ConfigError(f"{self._file}: auto_complete_config must return its argument.")
         return completed.config
 
@@ -84,9 +80,9 @@ class PythonModel(Model):
         }
         self._decoupled = instance.config.decoupled
         self._loop_thread: LoopThread | None = None
-        self._host = self._make_host()
+        self._context = self._make_context()
         with self._starting, ExitStack() as opened:
-            self._model = opened.enter_context(self._imported(self._host))()
+            self._model = opened.enter_context(self._imported(self._context))()
             if hasattr(self._model, "initialize"):
                 self._model.initialize(arguments)
             self._opened = opened.pop_all()
@@ -113,8 +109,8 @@ class PythonModel(Model):
                 model.finalize()
 
     @contextmanager
-    def _imported(self, host: Host) -> Iterator[Any]:
-        with _current_loop(), closing(ModelModules(host)) as modules:
+    def _imported(self, context: BackendContext) -> Iterator[Any]:
+        with _current_loop(), closing(ModelModules(context)) as modules:
             found = getattr(modules.open(self._file), "TritonPythonModel", None)
             if not hasattr(found, "execute"):
                 raise ConfigError(
@@ -137,7 +133,7 @@ class PythonModel(Model):
         if (runs := self._loop_thread) is None:
             runs = self._loop_thread = LoopThread(f"greenroom {self._name} loop")
             if runs.thread.ident and not self._decoupled:
-                self._host.blocking_threads.add(runs.thread.ident)
+                self._context.blocking_threads.add(runs.thread.ident)
             self._opened.callback(runs.stop)
         return asyncio.run_coroutine_threadsafe(contained(), runs.loop)
 

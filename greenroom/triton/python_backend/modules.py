@@ -16,7 +16,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from greenroom.triton.python_backend import utils
-from greenroom.triton.python_backend.host import HOST_KEY, Host
+from greenroom.triton.python_backend.context import CONTEXT_KEY, BackendContext
 
 _UTILS = "triton_python_backend_utils"
 
@@ -24,10 +24,10 @@ _numbers = count(1)
 
 
 class ModelModules:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: BackendContext) -> None:
         self._package = f"_greenroom_model_{next(_numbers)}"
-        self._folders = [str(host.folder), str(host.folder.parent)]
-        self._builtins = vars(builtins) | {"__import__": self._import, HOST_KEY: host}
+        self._folders = [str(context.folder), str(context.folder.parent)]
+        self._builtins = vars(builtins) | {"__import__": self._import, CONTEXT_KEY: context}
         self._local: dict[str, bool] = {}
 
     def open(self, file: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""`InferenceRequest`: a call that a model.py makes to another model, or one that it was sent."""
+"""`InferenceRequest`: a call that a model.py makes to another model (Triton's BLS)."""
 
 from __future__ import annotations
 
@@ -7,36 +7,29 @@ import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
-from greenroom.triton.python_backend.host import Host, calling_host
-from greenroom.triton.python_backend.senders import Channel, ResponseSender
+from greenroom.triton.python_backend.context import BackendContext, calling_context
 from greenroom.triton.python_backend.values import (
     InferenceResponse,
     Tensor,
-    TritonModelException,
     checked_tensors,
     to_triton,
 )
 from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.core.errors import Error, InvalidRequest
-from greenroom_actors.core.request import Options, Request, SequenceId, Step, make_options
+from greenroom_actors.core.request import Options, Request, SequenceId, make_options
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.ensemble.scheduler import EnsembleScheduler
 from greenroom_runtime.threads import post
 
-if TYPE_CHECKING:
-    from greenroom.triton.python_backend.collector import RequestCollector
-
 SEQUENCE_START, SEQUENCE_END = 1, 2
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 
 Answer = InferenceResponse | Iterator[InferenceResponse]
-
-_NO_OPTIONS = Options()
 
 
 class InferenceTrace:
@@ -61,7 +54,7 @@ class InferenceRequest:
         trace: Any = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        self._host = calling_host()
+        self._context = calling_context()
         self._id = request_id
         self._correlation_id = correlation_id
         self._inputs = checked_tensors("inputs", inputs)
@@ -101,26 +94,26 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> Answer:
         """A failure comes back as a response that has an error."""
         try:
-            return self._host.run(self._call(decoupled, threading.get_ident()))
+            return self._context.run(self._call(decoupled, threading.get_ident()))
         except Error as error:
             return self._failed(error, decoupled)
 
     async def async_exec(self, decoupled: bool = False) -> Answer:
         try:
             call = self._call(decoupled, threading.get_ident())
-            return await asyncio.wrap_future(self._host.start(call))
+            return await asyncio.wrap_future(self._context.start(call))
         except Error as error:
             return self._failed(error, decoupled)
 
     async def _call(self, streams: bool, thread: int) -> Answer:
-        host = self._host
-        endpoint = host.registry.find(*self._target)
+        context = self._context
+        endpoint = context.registry.find(*self._target)
         if not isinstance(endpoint.scheduler.definition.validator, TensorValidator):
             raise InvalidRequest(f"Model {endpoint.model_name!r} does not take and give tensors.")
-        itself = (endpoint.model_name, endpoint.version) == (host.name, host.version)
-        if itself and thread in host.blocking_threads and len(endpoint.scheduler.instances) == 1:
+        itself = (endpoint.model_name, endpoint.version) == (context.name, context.version)
+        if itself and thread in context.blocking_threads and len(endpoint.scheduler.instances) == 1:
             raise InvalidRequest(
-                f"Model {host.name!r} called itself, and its only instance would wait for ever. "
+                f"Model {context.name!r} called itself, and its only instance would wait for ever. "
                 "Give it more instances."
             )
         if endpoint.scheduler.streams and not streams:
@@ -132,7 +125,7 @@ class InferenceRequest:
         scheduler = endpoint.scheduler_for(None if options.start else options.sequence_id)
         request = scheduler.submit(inputs, options)
         if streams:
-            return ResponseIterator(host, endpoint, request)
+            return ResponseIterator(context, endpoint, request)
         try:
             return _as_response(await request.reply)  # type: ignore[misc]
         except BaseException:
@@ -165,9 +158,9 @@ class InferenceRequest:
 class ResponseIterator:
     """A decoupled model's responses. Dropping it cancels the call."""
 
-    def __init__(self, host: Host, endpoint: Endpoint, request: Request) -> None:
+    def __init__(self, context: BackendContext, endpoint: Endpoint, request: Request) -> None:
         assert isinstance(request.reply, Stream)
-        self._host = host
+        self._context = context
         self._stream: Stream | None = request.reply
         self._cancel = partial(endpoint.cancel, request)
 
@@ -176,7 +169,7 @@ class ResponseIterator:
 
     def __next__(self) -> InferenceResponse:
         try:
-            response = self._host.run(self._read())
+            response = self._context.run(self._read())
         except Error as error:
             self._stream = None
             return InferenceResponse(error=to_triton(error))
@@ -186,76 +179,13 @@ class ResponseIterator:
 
     def cancel(self) -> None:
         self._stream = None
-        post(self._host.registry.supervisor.loop, self._cancel)
+        post(self._context.registry.supervisor.loop, self._cancel)
 
     __del__ = cancel
 
     async def _read(self) -> InferenceResponse | None:
         outputs = None if self._stream is None else await anext(self._stream, None)
         return None if outputs is None else _as_response(outputs)
-
-
-class ReceivedRequest(InferenceRequest):
-    """One request of the batch that `execute` was given."""
-
-    sender: ResponseSender | None = None
-
-    def __init__(
-        self,
-        collector: RequestCollector,
-        request: Request,
-        step: Step | None,
-        inputs: list[Tensor],
-    ) -> None:
-        self._collector = collector
-        self._request = request
-        self._parameters = (request.options or _NO_OPTIONS).parameters  # Its end drops them.
-        self._step = step
-        self._inputs = inputs
-        self._flags = step.start * SEQUENCE_START + step.end * SEQUENCE_END if step else 0
-
-    def request_id(self) -> str:
-        request_id = (self._request.options or _NO_OPTIONS).given_id
-        return "" if request_id is None else str(request_id)
-
-    def correlation_id(self) -> SequenceId:
-        return self._step.sequence_id if self._step else 0
-
-    def timeout(self) -> int:
-        return (self._request.options or _NO_OPTIONS).timeout_ns // 1000
-
-    def requested_output_names(self) -> list[str]:
-        return list(self._request.spec.outputs or self._collector.layout.outputs)
-
-    def is_cancelled(self) -> bool:
-        return _is_cancelled(self._request)
-
-    def get_response_sender(self) -> ResponseSender:
-        collector, request = self._collector, self._request
-        with collector.lock:  # The model's own thread may ask just as `execute` returns.
-            if self.sender is None:
-                channel = Channel(collector.scheduler, request, self._step)
-                cancelled = partial(_is_cancelled, request)
-                self.sender = ResponseSender(channel, collector.convert, cancelled)
-        return self.sender
-
-    def set_release_flags(self, flags: int) -> None:
-        sequences = self._collector.scheduler.config.sequence_batching
-        if flags == RELEASE_RESCHEDULE and not (sequences and sequences.iterative_sequence):
-            raise TritonModelException(
-                "Rescheduling a request needs sequence_batching { iterative_sequence: true }."
-            )
-        if self._step is not None:
-            self._step.again = flags == RELEASE_RESCHEDULE
-
-    def exec(self, decoupled: bool = False) -> Any:
-        raise TritonModelException("To call a model, make a new pb_utils.InferenceRequest.")
-
-    async_exec = exec
-
-
-def _is_cancelled(request: Request) -> bool:
-    return request.reply is None and request.number != 0  # Warm-ups and fillers have no caller.
 
 
 def _as_response(outputs: Mapping[str, Any]) -> InferenceResponse:

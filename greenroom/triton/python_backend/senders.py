@@ -28,7 +28,7 @@ _PAUSE_SECONDS = 0.001
 Convert = Callable[[Request, InferenceResponse], Response | Error]
 
 
-class Channel:
+class ResponseChannel:
     """From one request's sender to the loop. It stands in for the result that `execute` owes."""
 
     def __init__(self, scheduler: SenderScheduler, request: Request, step: Step | None) -> None:
@@ -66,7 +66,9 @@ class Channel:
 
 
 class ResponseSender:
-    def __init__(self, channel: Channel, convert: Convert, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, channel: ResponseChannel, convert: Convert, cancelled: Callable[[], bool]
+    ) -> None:
         self.channel = channel
         self.rescheduled = False
         self.is_cancelled = cancelled
@@ -119,7 +121,7 @@ class SenderScheduler(Scheduler):
     def running(self) -> int:
         return len(self._open) + super().running
 
-    def channel_closed(self, channel: Channel, result: Any) -> None:
+    def channel_closed(self, channel: ResponseChannel, result: Any) -> None:
         channel.result, request = result, channel.request
         if request in self._open:
             self._close(request, result)
@@ -132,7 +134,7 @@ class SenderScheduler(Scheduler):
         if not clean:
             results, ended = list(results), []
             for position, channel in enumerate(results):
-                if type(channel) is Channel:
+                if type(channel) is ResponseChannel:
                     if _stays_open(channel):
                         self._open[channel.request] = batcher, _part(job, [position])
                         continue
@@ -168,7 +170,7 @@ class SequenceSenders(SenderScheduler, SequenceScheduler):
     pass
 
 
-def _stays_open(channel: Channel) -> bool:
+def _stays_open(channel: ResponseChannel) -> bool:
     again = channel.step is not None and channel.step.again
     return channel.result is None and channel.request.reply is not None and not again
 

@@ -7,28 +7,35 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from greenroom.triton.python_backend import requests, senders
-from greenroom.triton.python_backend.completion import ModelConfig as ModelConfig
-from greenroom.triton.python_backend.host import calling_host
+from greenroom.triton.python_backend.auto_complete import AutoCompleteConfig
+from greenroom.triton.python_backend.context import calling_context
+from greenroom.triton.python_backend.requests import (
+    RELEASE_ALL,
+    RELEASE_RESCHEDULE,
+    SEQUENCE_END,
+    SEQUENCE_START,
+)
 from greenroom.triton.python_backend.requests import InferenceRequest as InferenceRequest
+from greenroom.triton.python_backend.senders import COMPLETE_FINAL
 from greenroom.triton.python_backend.values import TYPE_NAMES
 from greenroom.triton.python_backend.values import InferenceResponse as InferenceResponse
 from greenroom.triton.python_backend.values import Tensor as Tensor
 from greenroom.triton.python_backend.values import TritonError as TritonError
 from greenroom.triton.python_backend.values import TritonModelException as TritonModelException
-from greenroom.triton.repository import control
 from greenroom_actors.config.export import triton_type
 from greenroom_actors.core.errors import Error, NotLoaded
 from greenroom_runtime.tensors.dtypes import numpy_type, type_name
 from greenroom_runtime.tensors.host import Array
 
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = requests.SEQUENCE_START
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = requests.SEQUENCE_END
-TRITONSERVER_REQUEST_RELEASE_ALL = requests.RELEASE_ALL
-TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = requests.RELEASE_RESCHEDULE
-TRITONSERVER_RESPONSE_COMPLETE_FINAL = senders.COMPLETE_FINAL
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
+TRITONSERVER_REQUEST_RELEASE_ALL = RELEASE_ALL
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = RELEASE_RESCHEDULE
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = COMPLETE_FINAL
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
 TRITON_STRING_TO_NUMPY = {triton_type(name): numpy_type(name).type for name in TYPE_NAMES[:-1]}
+
+ModelConfig = AutoCompleteConfig
 
 _log = logging.getLogger("greenroom.models")
 
@@ -103,11 +110,11 @@ def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
 
 
 def get_model_dir() -> str:
-    return str(calling_host().folder)
+    return str(calling_context().folder)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    registry = calling_host().registry
+    registry = calling_context().registry
 
     async def ready() -> bool:
         try:
@@ -124,21 +131,21 @@ def load_model(model_name: str, config: str = "", files: Any = None) -> None:
         raise TritonModelException(
             "greenroom loads a model only from its repository. Leave out config and files."
         )
-    _on_engine(control.load_model(calling_host().engine, model_name))
+    _on_engine(calling_context().control.load(model_name))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    host = calling_host()
-    unloading = control.unload_model(host.engine, model_name, dependents=unload_dependents)
-    if model_name == host.name:  # It cannot end before this call has.
-        host.start(unloading)
+    context = calling_context()
+    unloading = context.control.unload(model_name, dependents=unload_dependents)
+    if model_name == context.name:  # It cannot end before this call has.
+        context.start(unloading)
     else:
         _on_engine(unloading)
 
 
 def _on_engine(work: Coroutine[Any, Any, Any]) -> Any:
     try:
-        return calling_host().run(work)
+        return calling_context().run(work)
     except Error as error:
         raise TritonModelException(str(error)) from error
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import logging
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from greenroom.backends.onnx.model import OnnxModel
-from greenroom.triton.python_backend.completion import DEFAULT_BATCHING
+from greenroom.backends.pytorch.model import TorchModel
+from greenroom.triton.python_backend.auto_complete import DEFAULT_BATCHING
+from greenroom.triton.python_backend.context import ModelControl
 from greenroom.triton.repository.folders import FILE_NAMES, file_inside, listing
-from greenroom.triton.repository.torchscript import read_torch_file
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.definition import ModelDefinition, tensor_definition
-
-if TYPE_CHECKING:
-    from greenroom.api.engine import Engine
+from greenroom_runtime.extras import require
 
 SUFFIXES = {
     ".onnx": "onnxruntime",
@@ -58,8 +58,8 @@ def backend_of(file: Path) -> str:
     return backend
 
 
-def file_definition(
-    engine: Engine, name: str, version: int, file: Path, config: ModelConfig
+def read_definition(
+    control: ModelControl, name: str, version: int, file: Path, config: ModelConfig
 ) -> ModelDefinition:
     if config.backend == "onnxruntime" and file.is_dir():  # With its weights in files beside it.
         file = file / FILE_NAMES[config.backend]
@@ -67,13 +67,13 @@ def file_definition(
     if config.backend == "python":
         from greenroom.triton.python_backend.model import PythonModel, python_definition
 
-        python = PythonModel(engine, name, version, file)
+        python = PythonModel(control, name, version, file)
         return python_definition(python, _with_warmup_rows(config, python.configure(config)))
     read = {_THREADS} if config.backend == "onnxruntime" else set()
     if unread := [key for key in config.parameters if key not in read]:
         log.warning("Model %r: these parameters have no effect in greenroom: %s.", name, unread)
     if config.backend == "pytorch":
-        module = read_torch_file(file)
+        module = _read_torch_file(file)
         # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
         made = module.configure(config)
         made = replace(made, max_batch_size=config.max_batch_size, parameters=config.parameters)
@@ -122,3 +122,17 @@ def _threads(config: ModelConfig) -> int | None:
     if not (text.isascii() and text.isdecimal()):
         raise ConfigError(f"{_THREADS} must be a whole number, not {text!r}.")
     return int(text) or None
+
+
+def _read_torch_file(file: Path) -> TorchModel:
+    torch: Any = require("torch", extra="torch", needed_for="A PyTorch model file")
+    try:
+        if file.suffix.lower() == ".pt2":
+            return TorchModel(torch.export.load(file).module())
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return TorchModel(torch.jit.load(file, map_location="cpu"))
+    except Exception as error:
+        raise ConfigError(
+            f"PyTorch cannot load {file}: {str(error).partition('. ')[0]}. It must come from "
+            "torch.jit.save, or from torch.export.save as a .pt2; torch.save is not enough."
+        ) from error

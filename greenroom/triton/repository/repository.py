@@ -1,4 +1,4 @@
-"""A model repository, and the loading and unloading of its models."""
+"""A model repository, and the listing, loading and unloading of models by name."""
 
 from __future__ import annotations
 
@@ -8,25 +8,44 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from greenroom.triton.python_backend.context import ModelControl
 from greenroom.triton.repository import folders
-from greenroom.triton.repository.backends import file_definition, find_file
+from greenroom.triton.repository.backends import find_file, read_definition
 from greenroom_actors.config import InstanceGroup, ModelConfig
-from greenroom_actors.config.versions import chosen_versions
-from greenroom_actors.core.errors import ConfigError, Error, Unavailable, copies
-from greenroom_actors.registry import read_off_loop
+from greenroom_actors.config.model import chosen_versions
+from greenroom_actors.core.errors import ConfigError, Error, NotLoaded, Unavailable, copies
+from greenroom_actors.registry import Registry, read_off_loop
 from greenroom_actors.schedulers.definition import ModelDefinition
-
-if TYPE_CHECKING:
-    from greenroom.api.engine import Engine
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 30
+
 log = logging.getLogger("greenroom")
+
+
+class RepositoryEngine(Protocol):
+    """What a repository needs from `gr.Engine`, which imports this module."""
+
+    repositories: list[Repository]
+
+    @property
+    def registry(self) -> Registry: ...
+
+    def running(self) -> Registry: ...
+
+    def __contains__(self, name: object) -> bool: ...
+
+    async def load(self, name: str, model: ModelConfig, *, version: int) -> object: ...
+
+    async def install(self, name: str, version: int, definition: ModelDefinition) -> object: ...
+
+    async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None: ...
 
 
 class IndexEntry(Struct, frozen=True):
@@ -41,7 +60,7 @@ class IndexEntry(Struct, frozen=True):
 class Repository:
     """What `engine.load_repository` returns. `errors` has each model whose last load failed."""
 
-    def __init__(self, engine: Engine, path: Path) -> None:
+    def __init__(self, engine: RepositoryEngine, path: Path) -> None:
         self.path = path
         self.errors: dict[str, Error] = {}
         self._engine = engine
@@ -53,9 +72,9 @@ class Repository:
     async def index(self) -> list[IndexEntry]:
         """Every model that has a folder now or is still serving, and the state of its versions."""
         entries = []
-        for name in sorted({*await self._names(), *filter(self._serves, self._served)}):
+        for name in sorted({*await self.names(), *filter(self._serves, self._served)}):
             reason = str(self.errors.get(name, ""))
-            if loaded := loaded_entries(self._engine, name, reason):
+            if loaded := _loaded_entries(self._engine, name, reason):
                 entries += loaded
             elif name in self._loading:
                 entries.append(IndexEntry(name, None, "LOADING"))
@@ -78,7 +97,7 @@ class Repository:
         async with self._lock(name):
             self.errors.pop(name, None)
             self._served.discard(name)
-            await unload_loaded(self._engine, name, dependents, grace)
+            await _unload_loaded(self._engine, name, dependents, grace)
 
     def __repr__(self) -> str:
         return f"<greenroom repository {str(self.path)!r}>"
@@ -86,11 +105,13 @@ class Repository:
     def _serves(self, name: str) -> bool:
         return name in self._served and name in self._engine
 
-    async def _names(self) -> list[str]:
+    async def names(self) -> list[str]:
+        """The models that have a folder now."""
         return await self._read("repository", folders.model_names, self.path)
 
-    async def _load_each(self, names: list[str]) -> None:
-        """One at a time, since two threads that import one library can deadlock."""
+    async def load_each(self, names: list[str]) -> None:
+        """Load these models, and put each failure in `errors`."""
+        # One at a time, since two threads that import one library can deadlock.
         settled: set[str] = set()
         for name in names:
             if name not in settled:
@@ -179,7 +200,7 @@ class Repository:
 
 
 async def open_repository(
-    engine: Engine, path: str | os.PathLike[str], models: Iterable[str] | None
+    engine: RepositoryEngine, path: str | os.PathLike[str], models: Iterable[str] | None
 ) -> Repository:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"load_repository takes a folder's path, not a {type(path).__name__}.")
@@ -188,17 +209,58 @@ async def open_repository(
     root = await read_off_loop("repository", partial(folders.checked_root, path))
     same = (known for known in engine.repositories if known.path == root)
     repository = next(same, None) or Repository(engine, root)
-    present = await repository._names()
+    present = await repository.names()
     wanted = present if models is None else list(models)
     if unknown := [name for name in wanted if name not in present]:
         raise ConfigError(f"{root} has no model named {unknown[0]!r}. Its models are {present}.")
     if repository not in engine.repositories:
         engine.repositories.append(repository)
-    await repository._load_each(wanted)
+    await repository.load_each(wanted)
     return repository
 
 
-def loaded_entries(engine: Engine, name: str, reason: str = "") -> list[IndexEntry]:
+async def model_index(engine: RepositoryEngine) -> list[IndexEntry]:
+    """With the models that were loaded from no repository."""
+    entries = [entry for found in list(engine.repositories) for entry in await found.index()]
+    listed = {entry.name for entry in entries}
+    for name in {name for name, _ in engine.registry.endpoints} - listed:
+        entries += _loaded_entries(engine, name)
+    return sorted(entries, key=lambda entry: (entry.name, entry.version or 0))
+
+
+async def load_model(engine: RepositoryEngine, name: str) -> None:
+    if (repository := await _holder(engine, name)) is None:
+        raise NotLoaded(f"No repository has a model named {name!r}.")
+    await repository.load(name)
+
+
+async def unload_model(engine: RepositoryEngine, name: str, *, dependents: bool = False) -> None:
+    if (repository := await _holder(engine, name)) is not None:
+        await repository.unload(name, dependents=dependents)
+    elif name in engine:
+        await _unload_loaded(engine, name, dependents, _GRACE_SECONDS)
+    else:
+        raise NotLoaded(f"No model named {name!r} is loaded, or in a repository.")
+
+
+async def _holder(engine: RepositoryEngine, name: str) -> Repository | None:
+    for repository in reversed(list(engine.repositories)):
+        if name in await repository.names():
+            return repository
+    return None
+
+
+def file_definition(
+    engine: RepositoryEngine, name: str, version: int, file: Path, config: ModelConfig
+) -> ModelDefinition:
+    """Reads the disk. Raises ConfigError."""
+    control = ModelControl(
+        engine.registry, partial(load_model, engine), partial(unload_model, engine)
+    )
+    return read_definition(control, name, version, file, config)
+
+
+def _loaded_entries(engine: RepositoryEngine, name: str, reason: str = "") -> list[IndexEntry]:
     registry, entries = engine.registry, []
     for version in registry.versions(name):
         scheduler = registry.endpoints[name, version].scheduler
@@ -210,7 +272,9 @@ def loaded_entries(engine: Engine, name: str, reason: str = "") -> list[IndexEnt
     return entries
 
 
-async def unload_loaded(engine: Engine, name: str, dependents: bool, grace: float) -> None:
+async def _unload_loaded(
+    engine: RepositoryEngine, name: str, dependents: bool, grace: float
+) -> None:
     """With `dependents`, a step's model goes too, unless another ensemble still runs it."""
     if name not in engine:
         return
@@ -224,7 +288,7 @@ async def unload_loaded(engine: Engine, name: str, dependents: bool, grace: floa
     await engine.unload(name, grace=grace)
     for step in inner:
         if step not in steps():
-            await unload_loaded(engine, step, dependents, grace)
+            await _unload_loaded(engine, step, dependents, grace)
 
 
 def _read_folder(folder: Path) -> tuple[ModelConfig, list[int]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, TypeAlias
@@ -26,7 +25,7 @@ class Home(Struct, frozen=True):
     gpu: int | None = None
 
 
-class Remote(ABC):
+class IndirectTensor:
     """A tensor that is not one host array: it is on a GPU, or in several buffers."""
 
     dtype: np.dtype[Any]
@@ -36,15 +35,11 @@ class Remote(ABC):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    @abstractmethod
-    def _to_host(self) -> Array:
-        """Copy into a new host array. May block on a device."""
+
+Tensor: TypeAlias = Array | IndirectTensor
 
 
-Tensor: TypeAlias = Array | Remote
-
-
-class Buffers(Remote):
+class Buffers(IndirectTensor):
     """One input whose bytes lie in several buffers, in order, such as the chunks of an upload.
 
     A part is anything with the buffer protocol or DLPack, on the host or a GPU. The parts are
@@ -56,7 +51,7 @@ class Buffers(Remote):
         self.dtype = numpy_type(type_name(data_type))
         self.shape = tuple(int(size) for size in shape)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.dtype.hasobject:
             raise ValueError("BYTES cannot come as Buffers; pass an object array of bytes")
         given = sum(part.nbytes for part in self.parts)
@@ -66,24 +61,19 @@ class Buffers(Remote):
                 f"{list(self.shape)} needs {self.nbytes}"
             )
 
-    def _copy_into(self, destination: Array) -> None:
+    def copy_into(self, destination: Array) -> None:
         """Write the bytes into a contiguous host array of the same size."""
         flat, offset = as_bytes(destination), 0
         for part in self.parts:
             flat[offset : offset + part.nbytes] = as_bytes(on_host(part))
             offset += part.nbytes
 
-    def _to_host(self) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        self._copy_into(array)
-        return array
-
 
 def as_tensor(value: object) -> Tensor:
     """Borrow a caller's or a model's value. Raises ValueError or TypeError with the cause."""
-    if isinstance(value, Remote):
+    if isinstance(value, IndirectTensor):
         if isinstance(value, Buffers):
-            value._check()
+            value.check()
         return value
     if isinstance(value, np.ndarray | np.generic):
         return _native(np.asarray(value))
@@ -132,7 +122,17 @@ def to_library(tensor: object, library: str) -> object:
 
 
 def on_host(tensor: Tensor) -> Array:
-    return tensor._to_host() if isinstance(tensor, Remote) else tensor
+    """The array itself, or else a copy in a new one. It may block on a device."""
+    if not isinstance(tensor, IndirectTensor):
+        return tensor
+    if isinstance(tensor, Buffers):
+        array = np.empty(tensor.shape, tensor.dtype)
+        tensor.copy_into(array)
+        return array
+    from greenroom_runtime.tensors.gpu import DeviceTensor, download
+
+    assert isinstance(tensor, DeviceTensor)
+    return download(tensor)
 
 
 def as_bytes(array: Array) -> Array:
@@ -193,7 +193,7 @@ def _from_torch(tensor: Any) -> Array:
 
 
 def _as_part(part: object) -> Tensor:
-    if isinstance(part, np.ndarray | Remote) or hasattr(part, "__dlpack_device__"):
+    if isinstance(part, np.ndarray | IndirectTensor) or hasattr(part, "__dlpack_device__"):
         tensor = as_tensor(part)
         if tensor.dtype.hasobject:
             raise TypeError("A part of Buffers must hold numbers or raw bytes, not objects.")

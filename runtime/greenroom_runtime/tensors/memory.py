@@ -11,13 +11,13 @@ Block = TypeVar("Block")
 _SMALLEST_BLOCK_BYTES = 256
 
 
-class Lease(Struct, Generic[Block], frozen=True, eq=False):
+class PooledBuffer(Struct, Generic[Block], frozen=True, eq=False):
     block: Block
     nbytes: int
     pooled: bool
 
 
-class Pool(Generic[Block]):
+class BufferPool(Generic[Block]):
     """Keeps at most `max_bytes`, lent or idle. Past that it allocates directly and frees on return.
 
     With `max_bytes=0` every lease is one allocation of its exact size. Thread-safe. What
@@ -35,13 +35,13 @@ class Pool(Generic[Block]):
         self._idle: dict[int, list[Block]] = {}
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Lease[Block]:
+    def take(self, nbytes: int) -> PooledBuffer[Block]:
         """Lend a block of at least `nbytes`."""
         size = _size_class(nbytes)
         with self._lock:
             if idle := self._idle.get(size):
                 self.lent_bytes += size
-                return Lease(idle.pop(), size, True)
+                return PooledBuffer(idle.pop(), size, True)
             evicted = self._evict(self.max_bytes - size) if size <= self.max_bytes else []
             if pooled := self.pooled_bytes + size <= self.max_bytes:
                 self.pooled_bytes += size
@@ -51,12 +51,12 @@ class Pool(Generic[Block]):
         try:
             for block in evicted:
                 self._free(block)
-            return Lease(self._allocate(size), size, pooled)
+            return PooledBuffer(self._allocate(size), size, pooled)
         except BaseException:
             self._write_off(size, pooled)
             raise
 
-    def give_back(self, lease: Lease[Block]) -> None:
+    def give_back(self, lease: PooledBuffer[Block]) -> None:
         with self._lock:
             if lease.pooled and self.max_bytes:
                 self.lent_bytes -= lease.nbytes
@@ -65,7 +65,7 @@ class Pool(Generic[Block]):
         self.disown(lease)
         self._free(lease.block)
 
-    def disown(self, lease: Lease[Block]) -> None:
+    def disown(self, lease: PooledBuffer[Block]) -> None:
         """Forget a block that someone else still holds, and so must never be lent again."""
         self._write_off(lease.nbytes, lease.pooled)
 

@@ -18,7 +18,7 @@ from standin import StandIn
 import greenroom_kernels as gk
 from greenroom_actors.collector.gpu import collector as device_collector
 from greenroom_kernels import device as device_module
-from greenroom_runtime.tensors.gpu import crossing, transfer
+from greenroom_runtime.tensors.gpu import blocking, transfer
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -80,7 +80,7 @@ def checked(loaded_standin: StandIn | None, seed: int) -> Iterator[None]:
     loaded_standin.reset(seed)
     before = loaded_standin.live()
     yield
-    crossing.lane.cache_clear()
+    blocking.shared_resources.cache_clear()
     device_collector._idle_streams.clear()
     transfer.copy_kernels.cache_clear()
     gc.collect()
@@ -109,7 +109,7 @@ def device() -> gk.Device:
 
 
 @pytest.fixture
-def stream(device: gk.Device) -> Iterator[gk.Stream]:
-    made = gk.Stream(device)
+def stream(device: gk.Device) -> Iterator[gk.CudaStream]:
+    made = gk.CudaStream(device)
     yield made
     made.close()

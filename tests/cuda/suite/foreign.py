@@ -9,7 +9,7 @@ from raw_memory import build_kernel, download, upload
 
 import greenroom_kernels as gk
 from greenroom_runtime.tensors.gpu import DeviceTensor
-from greenroom_runtime.tensors.gpu.dlpack import Layout, make_capsule, read_capsule
+from greenroom_runtime.tensors.gpu.dlpack import StridedView, make_capsule, read_capsule
 
 
 class Foreign:
@@ -33,7 +33,7 @@ class Foreign:
         picked = pick(array)
         address = self.layout.address + picked.ctypes.data - array.ctypes.data
         return Foreign(
-            self.stream, Layout(address, array.dtype, picked.shape, picked.strides), self
+            self.stream, StridedView(address, array.dtype, picked.shape, picked.strides), self
         )
 
     def numpy(self):
@@ -54,13 +54,13 @@ class _Memory:
 
 def on_gpu(array, gpu=0):
     array = np.array(array, order="C")
-    memory = _Memory(gk.Stream(gk.get_device(gpu)), array)
-    layout = Layout(memory.late.address, array.dtype, array.shape, array.strides)
+    memory = _Memory(gk.CudaStream(gk.get_device(gpu)), array)
+    layout = StridedView(memory.late.address, array.dtype, array.shape, array.strides)
     return Foreign(memory.stream, layout, memory)
 
 
 def from_dlpack(tensor):
-    stream = gk.Stream(gk.get_device(tensor.__dlpack_device__()[1]))
+    stream = gk.CudaStream(gk.get_device(tensor.__dlpack_device__()[1]))
     capsule = tensor.__dlpack__(stream=stream.handle)
     return Foreign(stream, read_capsule(capsule), capsule)
 
@@ -92,7 +92,7 @@ class ForeignFramework:
             del self._local.handle
 
 
-class CurrentStream(gk.Stream):
+class CurrentStream(gk.CudaStream):
     def __init__(self, local, device):
         self._local, self.device = local, device
 

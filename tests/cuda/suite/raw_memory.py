@@ -7,7 +7,7 @@ import numpy as np
 import greenroom_kernels as gk
 
 
-def upload(stream: gk.Stream, array: np.ndarray) -> gk.Allocation:
+def upload(stream: gk.CudaStream, array: np.ndarray) -> gk.Allocation:
     array = np.ascontiguousarray(array)
     memory = gk.allocate_device(stream.device, array.nbytes)
     stream.copy(memory.address, array.ctypes.data, array.nbytes)
@@ -15,7 +15,7 @@ def upload(stream: gk.Stream, array: np.ndarray) -> gk.Allocation:
     return memory
 
 
-def download(stream: gk.Stream, address: int, nbytes: int) -> np.ndarray:
+def download(stream: gk.CudaStream, address: int, nbytes: int) -> np.ndarray:
     array = np.empty(nbytes, np.uint8)
     stream.copy(array.ctypes.data, address, nbytes)
     stream.synchronize()

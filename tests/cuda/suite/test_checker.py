@@ -32,7 +32,7 @@ def found(standin, words):
 def test_a_missing_event_wait_is_a_race_on_every_seed(standin, device, waits):
     for seed in SEEDS:
         standin.reset(seed)
-        writer, reader = gk.Stream(device), gk.Stream(device)
+        writer, reader = gk.CudaStream(device), gk.CudaStream(device)
         first, second = gk.allocate_device(device, 64), gk.allocate_device(device, 64)
         writer.fill(first.address, b"\1", 64)
         if waits:
@@ -45,7 +45,7 @@ def test_the_seed_decides_the_order_of_unordered_work(standin, device):
     def winner(seed):
         standin.reset(seed)
         memory = gk.allocate_device(device, 1)
-        streams = [gk.Stream(device), gk.Stream(device)]
+        streams = [gk.CudaStream(device), gk.CudaStream(device)]
         for value, stream in enumerate(streams):
             stream.fill(memory.address, bytes([value]), 1)
         assert found(standin, "race")
@@ -105,7 +105,7 @@ def test_a_copy_past_the_end_is_refused(standin, device, stream):
 )
 def test_a_faulty_kernel_loses_the_device(standin, stream, move, offset, threads, problem):
     source, target = (upload(stream, np.zeros(64, np.uint8)) for _ in range(2))
-    with pytest.raises(gk.DeviceLost):  # Either call may be the first to see it.
+    with pytest.raises(gk.ContextLost):  # Either call may be the first to see it.
         move(stream, target.address, source.address + offset, threads)
         stream.synchronize()
     assert found(standin, problem)
@@ -120,7 +120,7 @@ def test_two_threads_that_write_one_byte_are_a_race(standin, stream, move):
 def test_a_kernel_cannot_reach_another_device_or_pageable_memory(standin, stream, move):
     target = upload(stream, np.zeros(64, np.uint8))
     pageable = np.zeros(80, np.uint8)
-    other = upload(gk.Stream(gk.get_device(1)), pageable)
+    other = upload(gk.CudaStream(gk.get_device(1)), pageable)
     for source, problem in [
         (other.address, "another device"),
         (-(-pageable.ctypes.data // 16) * 16, "not device or pinned"),
@@ -144,7 +144,7 @@ def test_parameters_that_do_not_match_the_kernel_are_caught(standin, device, str
 
 def test_leaks_are_visible(standin, device):
     before = standin.live()
-    held = [gk.allocate_device(device, 10), gk.allocate_pinned(device, 20), gk.Stream(device)]
+    held = [gk.allocate_device(device, 10), gk.allocate_pinned(device, 20), gk.CudaStream(device)]
     held.append(held[-1].record())
     assert np.subtract(standin.live(), before).tolist() == [10, 20, 1, 1]
 

@@ -9,8 +9,9 @@ import pytest
 from foreign import on_gpu, read
 
 from greenroom_runtime.tensors.gpu import borrow, upload
-from greenroom_runtime.tensors.gpu.dlpack import HOST, Layout, make_capsule, read_capsule
+from greenroom_runtime.tensors.gpu.dlpack import HOST, StridedView, make_capsule, read_capsule
 from greenroom_runtime.tensors.gpu.tensor import MAX_RUNS
+from greenroom_runtime.tensors.host import on_host
 
 TYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", ml_dtypes.bfloat16]
 
@@ -20,7 +21,7 @@ def test_pytorch_reads_our_capsules_and_we_read_its(dtype):
     import torch
 
     array = np.arange(24).reshape(2, 3, 4).astype(dtype)[:, 1:, ::2]
-    layout = Layout(array.ctypes.data, array.dtype, array.shape, array.strides)
+    layout = StridedView(array.ctypes.data, array.dtype, array.shape, array.strides)
     tensor = torch.utils.dlpack.from_dlpack(make_capsule(layout, (HOST, 0), array))
     assert str(tensor.dtype) == f"torch.{array.dtype.name}"
     assert tensor.double().tolist() == array.astype(float).tolist()
@@ -32,7 +33,9 @@ def test_a_capsule_holds_its_owner_for_as_long_as_its_consumer_lives():
 
     array = np.zeros(4, np.int32)
     alive = weakref.ref(array)
-    capsule = make_capsule(Layout(array.ctypes.data, array.dtype, (4,), (4,)), (HOST, 0), array)
+    capsule = make_capsule(
+        StridedView(array.ctypes.data, array.dtype, (4,), (4,)), (HOST, 0), array
+    )
     tensor = torch.utils.dlpack.from_dlpack(capsule)
     del array, capsule
     assert alive() is not None
@@ -48,7 +51,7 @@ def test_a_type_that_is_not_served_is_refused():
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (3, 5)])
 def test_a_round_trip_keeps_shape_and_contents(rng, shape):
     array = rng.random(shape).astype(np.float32)
-    np.testing.assert_array_equal(borrow(on_gpu(array))._to_host(), array, strict=True)
+    np.testing.assert_array_equal(on_host(borrow(on_gpu(array))), array, strict=True)
     np.testing.assert_array_equal(read(upload(np.asarray(array), 0)), array, strict=True)
 
 
@@ -65,13 +68,13 @@ def test_a_round_trip_keeps_shape_and_contents(rng, shape):
 )
 def test_a_strided_tensor_is_read_in_row_major_order(pick):
     array = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
-    np.testing.assert_array_equal(borrow(on_gpu(array).view(array, pick))._to_host(), pick(array))
+    np.testing.assert_array_equal(on_host(borrow(on_gpu(array).view(array, pick))), pick(array))
 
 
 def test_slices_and_reshapes_are_views():
     array = np.arange(24, dtype=np.int32).reshape(4, 6)
     tensor = borrow(on_gpu(array))
-    np.testing.assert_array_equal(tensor[1:3, :4]._to_host(), array[1:3, :4])
+    np.testing.assert_array_equal(on_host(tensor[1:3, :4]), array[1:3, :4])
     np.testing.assert_array_equal(read(tensor[2:].reshape((3, 4))), array[2:].reshape(3, 4))
     with pytest.raises(ValueError, match="no view"):
         tensor[:, :2].reshape((8,))
@@ -83,7 +86,7 @@ def test_a_borrowed_tensor_keeps_its_producer_alive():
     tensor = borrow(given)
     del given
     gc.collect()
-    assert tensor._to_host().tolist() == [1, 1, 1]
+    assert on_host(tensor).tolist() == [1, 1, 1]
     del tensor
     assert alive() is None
 

@@ -15,7 +15,7 @@ def test_bytes_go_through_pinned_and_device_memory_and_back(device, stream, rng)
     memory = gk.allocate_device(device, 1000)
     host_view(there)[:] = rng.integers(0, 256, 1000)
     stream.copy(memory.address, there.address, 1000)
-    other = gk.Stream(device)
+    other = gk.CudaStream(device)
     other.wait(stream.record())
     other.copy(back.address, memory.address, 1000)
     other.synchronize()
@@ -32,7 +32,7 @@ def test_fill_repeats_its_pattern(device, stream, pattern):
 @pytest.mark.two_gpus
 def test_peer_copy(device, stream):
     other = gk.get_device(1)
-    source = upload(gk.Stream(other), np.arange(50, dtype=np.uint8))
+    source = upload(gk.CudaStream(other), np.arange(50, dtype=np.uint8))
     target = gk.allocate_device(device, 50)
     stream.copy_peer(target.address, device, source.address, other, 50)
     assert download(stream, target.address, 50).tolist() == list(range(50))
@@ -90,9 +90,9 @@ def test_out_of_memory_gives_the_size_and_spares_the_device(loaded_standin, devi
 def test_a_sticky_error_is_remembered_and_spares_other_devices(standin, device, stream):
     memory = gk.allocate_device(device, 8)
     standin.crash(stream.handle)
-    with pytest.raises(gk.DeviceLost, match=r"cuda:0.*ILLEGAL_ADDRESS.*restart"):
+    with pytest.raises(gk.ContextLost, match=r"cuda:0.*ILLEGAL_ADDRESS.*restart"):
         stream.synchronize()
-    with pytest.raises(gk.DeviceLost):
+    with pytest.raises(gk.ContextLost):
         gk.allocate_device(device, 8)
     memory.free()
     assert "ILLEGAL_ADDRESS" in device.fault

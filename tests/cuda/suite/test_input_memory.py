@@ -114,7 +114,7 @@ class OwnBuffer(gr.Model):
 
     def load(self, instance):
         self.buffer = device_collector.framework.wrap(upload(ARRAY, 0))
-        self.scribbler = gk.Stream(gk.get_device(0))
+        self.scribbler = gk.CudaStream(gk.get_device(0))
 
     def destination(self, name, shape, dtype):
         self.scribbler.fill(self.buffer.address, b"\xff", self.buffer.nbytes)

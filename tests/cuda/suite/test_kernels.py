@@ -87,7 +87,7 @@ def test_stores_are_16_bytes_wide_even_from_a_misaligned_source(standin, device,
 
 @pytest.mark.two_gpus
 def test_each_device_gets_code_for_its_own_architecture():
-    stream = gk.Stream(gk.get_device(1))
+    stream = gk.CudaStream(gk.get_device(1))
     source, target = (upload(stream, np.full(8, value, np.uint8)) for value in (1, 0))
     run(stream, [target.address], [source.address], [8])
     assert download(stream, target.address, 8).all()

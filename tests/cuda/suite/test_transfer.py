@@ -219,7 +219,7 @@ def test_a_block_that_someone_still_views_is_never_lent_again(device, stream):
 def test_a_lost_device_raises_and_still_returns_the_memory(standin, transfer, pools, stream, rng):
     gather(transfer, rows(rng, 3))
     standin.crash(stream.handle)
-    with pytest.raises(gk.DeviceLost):
+    with pytest.raises(gk.ContextLost):
         gather(transfer, rows(rng, 3))
         transfer.finish()
     transfer.close()

@@ -13,8 +13,8 @@ from typing import Any
 import greenroom_kernels as cuda
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.gather import Copier
-from greenroom_actors.collector.gpu.inputs import MEMORY_TYPES, BatchInputs, Supplier
-from greenroom_actors.collector.gpu.outputs import BatchOutputs
+from greenroom_actors.collector.gpu.inputs import MEMORY_TYPES, DeviceInputs, Supplier
+from greenroom_actors.collector.gpu.outputs import DeviceOutputs
 from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.collector.splitting import split_returned
 from greenroom_actors.core.batch import make_batch
@@ -34,7 +34,7 @@ framework: Framework = PyTorch()
 
 # PyTorch keeps memory and workspaces for each stream that it has seen, so a model's stream is never
 # destroyed. The next instance takes it over, and there are never more than once ran together.
-_idle_streams: defaultdict[cuda.Device, list[cuda.Stream]] = defaultdict(list)
+_idle_streams: defaultdict[cuda.Device, list[cuda.CudaStream]] = defaultdict(list)
 
 
 def resolve_devices(device: str) -> list[str]:
@@ -66,11 +66,11 @@ class _Resources:
         self.pools = GpuPools(
             device, pinned_bytes=PINNED_POOL_BYTES, device_bytes=DEVICE_POOL_BYTES
         )
-        self.uploads = cuda.Stream(device)
+        self.uploads = cuda.CudaStream(device)
         try:
             self.compute = _idle_streams[device].pop()
         except IndexError:
-            self.compute = cuda.Stream(device)
+            self.compute = cuda.CudaStream(device)
         # The model's `load` ran on the default stream, and its weights may still be on their way.
         self.compute.wait(cuda.Event(device, cuda.DEFAULT_STREAM))
 
@@ -106,7 +106,7 @@ class DeviceCollector(Collector):
         if not early:
             self._reclaim()
         transfer = Transfer(self._resources.pools, self._resources.uploads)
-        inputs = BatchInputs(self._layout, self._memory, self._copier, transfer)
+        inputs = DeviceInputs(self._layout, self._memory, self._copier, transfer)
         try:
             inputs.gather(job.payloads, None if early else self._supplier)
             inputs.awaits_destinations = early and self._supplier is not None
@@ -121,7 +121,7 @@ class DeviceCollector(Collector):
 
     def call(self, execute: Callable[[Any], Any], collected: Collected) -> Any:
         self._reclaim()
-        inputs: BatchInputs = collected.leases
+        inputs: DeviceInputs = collected.leases
         if inputs.awaits_destinations and self._supplier is not None:
             inputs.move_to_destinations(self._supplier)
             collected.batch.update(inputs.for_model(self._wrap))
@@ -133,7 +133,7 @@ class DeviceCollector(Collector):
         self, job: Job, collected: Collected, returned: Any, partial: bool
     ) -> tuple[list[Any], bool]:
         with closing(Transfer(self._resources.pools, self._resources.compute)) as transfer:
-            outputs = BatchOutputs(transfer)
+            outputs = DeviceOutputs(transfer)
             if self._on_loop:
                 self._follow_default_stream()
             with self._computing():
@@ -152,9 +152,9 @@ class DeviceCollector(Collector):
         return lost
 
     def release(self, collected: Collected) -> None:
-        inputs: BatchInputs = collected.leases
+        inputs: DeviceInputs = collected.leases
         collected.batch = collected.leases = None
-        with suppress(cuda.DeviceLost):
+        with suppress(cuda.ContextLost):
             self._wait_for_model()
         inputs.drop()
         inputs.transfer.settle()

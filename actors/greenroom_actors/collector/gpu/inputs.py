@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 import greenroom_kernels as cuda
-from greenroom_actors.collector.batch_inputs import make_batch_input
-from greenroom_actors.collector.gather import Copier, coalesced, pad_into
+from greenroom_actors.collector.gather import Copier, coalesced, make_batch_input, pad_into
 from greenroom_actors.collector.host import copy_failed
 from greenroom_actors.collector.layout import BatchLayout, Shape
 from greenroom_actors.core.errors import Error, WrongReturn
@@ -21,7 +20,7 @@ Supplier = Callable[[str, Shape, np.dtype[Any]], Any]
 Place = DeviceTensor | Array
 
 
-class _Input:
+class _InputParts:
     """One input's parts, a request each unless it is `shared`, and the shape that they make."""
 
     def __init__(
@@ -50,7 +49,7 @@ class _Input:
         return windows
 
 
-class BatchInputs:
+class DeviceInputs:
     """One batch's inputs. They are complete when `ready` fires."""
 
     ready: cuda.Event
@@ -65,7 +64,7 @@ class BatchInputs:
         self._copier = copier
         self._placed: dict[str, Place] = {}
         self._supplied: dict[str, object] = {}  # The model's own objects, which it gets back.
-        self._by_request: list[tuple[_Input, DeviceTensor]] = []
+        self._by_request: list[tuple[_InputParts, DeviceTensor]] = []
 
     def gather(self, payloads: Sequence[Mapping[str, Tensor]], supplier: Supplier | None) -> None:
         layout = self._layout
@@ -73,12 +72,12 @@ class BatchInputs:
             shared = not layout.has_rows(name)
             parts = [payload[name] for payload in (payloads[:1] if shared else payloads)]
             shape = layout.gathered_shape(name, [part.shape for part in parts])
-            given = _Input(parts, shape, layout.padded.get(name), shared)
+            given = _InputParts(parts, shape, layout.padded.get(name), shared)
             self._place(name, given, layout.model_shape(name, shape), supplier)
         for spec in layout.batch_inputs:
             made = make_batch_input(spec, payloads)
             self._place(
-                spec.target_name, _Input([made], made.shape, None, True), made.shape, supplier
+                spec.target_name, _InputParts([made], made.shape, None, True), made.shape, supplier
             )
         self._submit()
         if self.transfer.failed:
@@ -88,7 +87,7 @@ class BatchInputs:
         """For a batch that was gathered before the model could be asked for its buffers."""
         self.awaits_destinations = False
         for name, placed in self._placed.items():
-            whole = _Input([placed], placed.shape, shared=True)
+            whole = _InputParts([placed], placed.shape, shared=True)
             if (destination := self._ask(supplier, name, whole, placed.shape)) is not None:
                 self._write(destination, whole)
                 self._placed[name] = destination
@@ -115,7 +114,9 @@ class BatchInputs:
         if error := self.transfer.failed.get(EVERY_REQUEST):
             raise error
 
-    def _place(self, name: str, given: _Input, seen_as: Shape, supplier: Supplier | None) -> None:
+    def _place(
+        self, name: str, given: _InputParts, seen_as: Shape, supplier: Supplier | None
+    ) -> None:
         # A GPU cannot hold Python objects, and it is the host that reads a shape tensor.
         host_only = given.dtype.hasobject or name in self._layout.shape_tensors
         memory = ("host",) if host_only else self._memory
@@ -127,7 +128,7 @@ class BatchInputs:
             self._write(placed, given)
         self._placed[name] = placed.reshape(seen_as)
 
-    def _ask(self, supplier: Supplier, name: str, given: _Input, shape: Shape) -> Place | None:
+    def _ask(self, supplier: Supplier, name: str, given: _InputParts, shape: Shape) -> Place | None:
         """The model's own buffer for this input, if it has one. Later copies wait for its event."""
         if given.dtype.hasobject or (answer := supplier(name, shape, given.dtype)) is None:
             return None
@@ -141,7 +142,7 @@ class BatchInputs:
         self._supplied[name] = buffer
         return destination
 
-    def _in_place(self, given: _Input, memory: tuple[str, ...]) -> Place | None:
+    def _in_place(self, given: _InputParts, memory: tuple[str, ...]) -> Place | None:
         """A view of the callers' own memory, if it is already just what the model may have."""
         if not self._layout.read_only or given.pad_value is not None:
             return None
@@ -154,7 +155,7 @@ class BatchInputs:
         allowed = "host" in memory or cuda.is_pinned(device, view.ctypes.data, view.nbytes)
         return view if allowed else None
 
-    def _in_place_on_device(self, given: _Input) -> DeviceTensor | None:
+    def _in_place_on_device(self, given: _InputParts) -> DeviceTensor | None:
         device = self.transfer.stream.device
         run: list[DeviceTensor] = []
         for buffer in (b for part in given.parts for b in buffers_of(part) if b.nbytes):
@@ -174,7 +175,7 @@ class BatchInputs:
             self.transfer.wait_for(buffer)
         return view
 
-    def _allocate(self, given: _Input, memory: tuple[str, ...]) -> Place:
+    def _allocate(self, given: _InputParts, memory: tuple[str, ...]) -> Place:
         allocators: dict[str, Callable[[np.dtype[Any], Shape], Place]] = {
             "device": self.transfer.on_device,
             "pinned": self.transfer.pinned,
@@ -187,7 +188,7 @@ class BatchInputs:
                 continue
         return allocators[memory[-1]](given.dtype, given.shape)
 
-    def _write(self, destination: Place, given: _Input) -> None:
+    def _write(self, destination: Place, given: _InputParts) -> None:
         transfer = self.transfer
         if not destination.nbytes:
             return
@@ -207,7 +208,7 @@ class BatchInputs:
             for position, window in enumerate(given.windows(destination)):
                 transfer.copy(window, given.parts[position], position)
 
-    def _staging(self, given: _Input) -> Array | None:
+    def _staging(self, given: _InputParts) -> Array | None:
         """Pinned memory in which to build the whole input, if it all comes from pageable memory."""
         for part in given.parts:
             for buffer in (part,) if isinstance(part, np.ndarray) else buffers_of(part):
@@ -218,13 +219,13 @@ class BatchInputs:
         except cuda.OutOfMemory:
             return None
 
-    def _assemble(self, destination: Array, given: _Input, parts: Sequence[Tensor]) -> None:
+    def _assemble(self, destination: Array, given: _InputParts, parts: Sequence[Tensor]) -> None:
         if given.pad_value is None:
             self._copier.copy(destination, parts)
         else:
             pad_into(destination, parts, given.pad_value)
 
-    def _download(self, given: _Input) -> list[Tensor]:
+    def _download(self, given: _InputParts) -> list[Tensor]:
         """The parts on the host. Those that were on a GPU come down together."""
         parts = list(given.parts)
         fetched: dict[int, Array] = {}

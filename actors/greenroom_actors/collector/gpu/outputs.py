@@ -8,23 +8,23 @@ from msgspec import Struct
 import greenroom_kernels as cuda
 from greenroom_actors.collector.host import copy_failed, cut_on_host
 from greenroom_actors.collector.layout import Shape
-from greenroom_actors.collector.splitting import Piece
+from greenroom_actors.collector.splitting import OutputPart
 from greenroom_actors.core.response import Response
 from greenroom_runtime.tensors.gpu import DeviceTensor, Transfer
-from greenroom_runtime.tensors.gpu.crossing import empty
+from greenroom_runtime.tensors.gpu.blocking import empty
 from greenroom_runtime.tensors.gpu.transfer import EVERY_REQUEST
 from greenroom_runtime.tensors.host import Array, Tensor, send_home, to_library
 
 
-class _Promised(Struct, frozen=True):
+class _PendingOutput(Struct, frozen=True):
     """Holds a tensor's place in a response, until its copy has run."""
 
     number: int
     tensor: DeviceTensor | Array
-    piece: Piece
+    piece: OutputPart
 
 
-class BatchOutputs:
+class DeviceOutputs:
     """`cut` only plans, so that a whole batch's outputs share one transfer and one wait."""
 
     def __init__(self, transfer: Transfer) -> None:
@@ -32,7 +32,7 @@ class BatchOutputs:
         self._promised = 0
         self._model_is_done = False
 
-    def cut(self, output: Tensor, view: Shape, pieces: list[Piece], /) -> list[Any]:
+    def cut(self, output: Tensor, view: Shape, pieces: list[OutputPart], /) -> list[Any]:
         transfer = self._transfer
         if not isinstance(output, DeviceTensor):
             if not self._model_is_done:  # It may have only queued its own copy to the host.
@@ -58,12 +58,12 @@ class BatchOutputs:
                 continue
             try:
                 for name, value in result.items():
-                    if type(value) is _Promised:
+                    if type(value) is _PendingOutput:
                         result[name] = self._keep(value)
             except Exception as error:
                 results[position] = copy_failed(f"Output {name!r}", error)
 
-    def _promise(self, source: DeviceTensor, piece: Piece) -> object:
+    def _promise(self, source: DeviceTensor, piece: OutputPart) -> object:
         transfer, shape = self._transfer, piece.cut.shape
         here = transfer.stream.device.index
         gpu = here if piece.kept else (piece.home.gpu if piece.home else None)
@@ -79,9 +79,9 @@ class BatchOutputs:
             return copy_failed("An output", error)
         self._promised += 1
         transfer.copy(tensor, source, self._promised)
-        return _Promised(self._promised, tensor, piece)
+        return _PendingOutput(self._promised, tensor, piece)
 
-    def _keep(self, promised: _Promised) -> object:
+    def _keep(self, promised: _PendingOutput) -> object:
         if error := self._transfer.failed.get(promised.number):
             raise error
         tensor, home = promised.tensor, promised.piece.home

@@ -19,7 +19,7 @@ _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
 _CODES = {kind: code for code, kind in _KINDS.items()}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -39,7 +39,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Layout(NamedTuple):
+class StridedView(NamedTuple):
     """Where a tensor's elements are. `strides` are in bytes."""
 
     address: int
@@ -56,9 +56,9 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def read_capsule(capsule: object) -> Layout:
+def read_capsule(capsule: object) -> StridedView:
     """The memory stays valid while the capsule lives. Raises ValueError for an unknown type."""
-    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     kind = _KINDS.get(tensor.code) if tensor.lanes == 1 else None
     if kind is None:
         raise ValueError(f"its DLPack type (code {tensor.code}, {tensor.bits} bits) is not served")
@@ -68,20 +68,20 @@ def read_capsule(capsule: object) -> Layout:
         strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
     else:
         strides = dense_strides(shape, dtype.itemsize)
-    return Layout(tensor.data + tensor.byte_offset, dtype, shape, strides)
+    return StridedView(tensor.data + tensor.byte_offset, dtype, shape, strides)
 
 
-def make_capsule(layout: Layout, device: tuple[int, int], owner: object) -> object:
+def make_capsule(layout: StridedView, device: tuple[int, int], owner: object) -> object:
     """A capsule that keeps `owner` alive for as long as its consumer needs the memory."""
     capsule = array_at(layout, owner).view(f"u{layout.dtype.itemsize}").__dlpack__()
-    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = device
     tensor.code = _CODES[layout.dtype.name.rstrip("0123456789")]
     return capsule
 
 
 class _Interface:
-    def __init__(self, layout: Layout, owner: object) -> None:
+    def __init__(self, layout: StridedView, owner: object) -> None:
         self.owner = owner
         self.__array_interface__ = {
             "version": 3,
@@ -93,6 +93,6 @@ class _Interface:
         }
 
 
-def array_at(layout: Layout, owner: object) -> np.ndarray[Any, np.dtype[Any]]:
+def array_at(layout: StridedView, owner: object) -> np.ndarray[Any, np.dtype[Any]]:
     """An array over memory that `owner` keeps valid. Reading it crashes unless it is the host's."""
     return np.asarray(_Interface(layout, owner)).view(layout.dtype)

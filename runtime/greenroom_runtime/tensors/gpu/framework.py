@@ -5,7 +5,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from greenroom_kernels import Stream
+from greenroom_kernels import CudaStream
 from greenroom_runtime.tensors.gpu.tensor import DeviceTensor
 
 
@@ -16,7 +16,7 @@ class Framework(Protocol):
     def wrap(self, tensor: DeviceTensor) -> object:
         """Its own tensor over the same memory."""
 
-    def use(self, stream: Stream) -> AbstractContextManager[object]:
+    def use(self, stream: CudaStream) -> AbstractContextManager[object]:
         """Send the work that this thread starts to `stream`."""
 
 
@@ -33,7 +33,7 @@ class PyTorch:
     def wrap(self, tensor: DeviceTensor) -> object:
         return sys.modules["torch"].from_dlpack(tensor)
 
-    def use(self, stream: Stream) -> AbstractContextManager[object]:
+    def use(self, stream: CudaStream) -> AbstractContextManager[object]:
         torch: Any = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_available():  # The model takes host arrays only.
             return nullcontext()

@@ -6,14 +6,14 @@ from functools import partial
 
 from greenroom_kernels import (
     Allocation,
+    ContextLost,
     Device,
-    DeviceLost,
     OrderedAllocator,
     OutOfMemory,
     allocate_device,
     allocate_pinned,
 )
-from greenroom_runtime.tensors.memory import Lease, Pool
+from greenroom_runtime.tensors.memory import BufferPool, PooledBuffer
 
 
 class GpuPools:
@@ -21,13 +21,13 @@ class GpuPools:
 
     def __init__(self, device: Device, *, pinned_bytes: int, device_bytes: int) -> None:
         self.device = device
-        self.pinned = Pool(partial(allocate_pinned, device), Allocation.free, pinned_bytes)
-        self.on_device = Pool(partial(allocate_device, device), Allocation.free, device_bytes)
+        self.pinned = BufferPool(partial(allocate_pinned, device), Allocation.free, pinned_bytes)
+        self.on_device = BufferPool(partial(allocate_device, device), Allocation.free, device_bytes)
         self._ordered: OrderedAllocator | None = None
         self._unwanted: list[Allocation] = []
         self._closed = False
 
-    def take(self, pool: Pool[Allocation], nbytes: int) -> Lease[Allocation]:
+    def take(self, pool: BufferPool[Allocation], nbytes: int) -> PooledBuffer[Allocation]:
         """Raises OutOfMemory only if giving up the pool's idle blocks does not help."""
         self._free_unwanted()
         try:
@@ -36,7 +36,9 @@ class GpuPools:
             pool.trim()
             return pool.take(nbytes)
 
-    def disown(self, pool: Pool[Allocation], lease: Lease[Allocation], holder: object) -> None:
+    def disown(
+        self, pool: BufferPool[Allocation], lease: PooledBuffer[Allocation], holder: object
+    ) -> None:
         """Give up a block that is still viewed. The first `take` after `holder` goes frees it.
 
         The holder may go on the event loop, where a free, which waits for the device, must not run.
@@ -65,7 +67,7 @@ class GpuPools:
     def _free_unwanted(self) -> None:
         blocks, self._unwanted = self._unwanted, []
         if blocks:
-            with suppress(DeviceLost):
+            with suppress(ContextLost):
                 self.device.synchronize()  # Its last holder may have queued work on any stream.
         for block in blocks:
             block.free()

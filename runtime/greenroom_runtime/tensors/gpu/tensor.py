@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom_kernels import DEFAULT_STREAM, Device, Event, Stream, get_device
+from greenroom_kernels import DEFAULT_STREAM, CudaStream, Device, Event, get_device
 from greenroom_runtime.tensors.gpu.dlpack import (
     CUDA,
-    Layout,
+    StridedView,
     dense_strides,
     make_capsule,
     read_capsule,
 )
-from greenroom_runtime.tensors.host import Array, Remote
+from greenroom_runtime.tensors.host import IndirectTensor
 
 MAX_RUNS = 2**20
 """The most separate stretches of memory that a borrowed tensor may lie in."""
 
-_reader: ContextVar[Stream | None] = ContextVar("reader", default=None)
+_reader: ContextVar[CudaStream | None] = ContextVar("reader", default=None)
 
 
-class DeviceTensor(Remote):
+class DeviceTensor(IndirectTensor):
     """A view of GPU memory, which `owner` keeps valid. Its contents are set once `ready` fires."""
 
     def __init__(
-        self, device: Device, layout: Layout, owner: object, ready: Event | None = None
+        self, device: Device, layout: StridedView, owner: object, ready: Event | None = None
     ) -> None:
         self.device = device
         self.address, self.dtype, self.shape, self.strides = layout
@@ -39,8 +39,8 @@ class DeviceTensor(Remote):
         self.ready = ready
         # Worked out once, since a gather reads them for every buffer.
         self._nbytes = prod(self.shape) * self.dtype.itemsize
-        self._outer, self._run_bytes = self._run_split()
-        self.contiguous = self._outer == 0
+        self.outer_dims, self._run_bytes = self._run_split()
+        self.contiguous = self.outer_dims == 0
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +56,7 @@ class DeviceTensor(Remote):
         owner: object,
     ) -> DeviceTensor:
         return cls(
-            device, Layout(address, dtype, shape, dense_strides(shape, dtype.itemsize)), owner
+            device, StridedView(address, dtype, shape, dense_strides(shape, dtype.itemsize)), owner
         )
 
     def __repr__(self) -> str:
@@ -70,27 +70,24 @@ class DeviceTensor(Remote):
             address += chosen.start * strides[axis]
             shape[axis] = len(chosen)
             strides[axis] *= chosen.step
-        layout = Layout(address, self.dtype, tuple(shape), tuple(strides))
+        layout = StridedView(address, self.dtype, tuple(shape), tuple(strides))
         return DeviceTensor(self.device, layout, self.owner, self.ready)
 
     def reshape(self, shape: tuple[int, ...]) -> DeviceTensor:
         """A view of a contiguous tensor."""
         if prod(shape) != prod(self.shape) or not self.contiguous:
             raise ValueError(f"{self} with strides {self.strides} has no view of shape {shape}")
-        layout = Layout(self.address, self.dtype, shape, dense_strides(shape, self.dtype.itemsize))
+        layout = StridedView(
+            self.address, self.dtype, shape, dense_strides(shape, self.dtype.itemsize)
+        )
         return DeviceTensor(self.device, layout, self.owner, self.ready)
 
     def runs(self) -> tuple[NDArray[np.int64], int]:
         """The addresses of its unbroken stretches, in row-major order, and the size of each."""
         addresses = np.array([self.address], np.int64)
-        for size, stride in zip(self.shape[: self._outer], self.strides):
+        for size, stride in zip(self.shape[: self.outer_dims], self.strides):
             addresses = (addresses[:, None] + np.arange(size) * stride).ravel()
         return addresses, self._run_bytes
-
-    def _to_host(self) -> Array:
-        from greenroom_runtime.tensors.gpu.crossing import download
-
-        return download(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self.device.index
@@ -108,7 +105,7 @@ class DeviceTensor(Remote):
             raise BufferError(f"{self} can be exported only in place; copy it afterwards.")
         if self.ready is not None and stream != -1:
             self.device.call("cuStreamWaitEvent", stream or DEFAULT_STREAM, self.ready.handle, 0)
-        layout = Layout(self.address, self.dtype, self.shape, self.strides)
+        layout = StridedView(self.address, self.dtype, self.shape, self.strides)
         return make_capsule(layout, self.__dlpack_device__(), self.owner)
 
     def _run_split(self) -> tuple[int, int]:
@@ -124,7 +121,7 @@ class DeviceTensor(Remote):
 
 
 @contextmanager
-def reading_on(stream: Stream) -> Iterator[None]:
+def reading_on(stream: CudaStream) -> Iterator[None]:
     """Make `borrow` hand tensors over on this stream, so the default one does not wait for it."""
     token = _reader.set(stream)
     try:
@@ -150,7 +147,7 @@ def borrow(value: Any) -> DeviceTensor:
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"it is on a GPU, and cannot be read there: {error}") from error
     tensor = DeviceTensor(device, read_capsule(capsule), capsule, ready)
-    if (runs := prod(tensor.shape[: tensor._outer])) > MAX_RUNS:
+    if (runs := prod(tensor.shape[: tensor.outer_dims])) > MAX_RUNS:
         raise ValueError(
             f"its strides break it into {runs:,} pieces, and the limit is {MAX_RUNS:,}; "
             "make it contiguous first"

@@ -10,24 +10,24 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from greenroom_kernels import (
     Allocation,
+    ContextLost,
     CopyKernels,
     CudaError,
+    CudaStream,
     Device,
-    DeviceLost,
     Event,
     OutOfMemory,
-    Stream,
     is_pinned,
 )
-from greenroom_runtime.tensors.gpu.dlpack import Layout, array_at, dense_strides
-from greenroom_runtime.tensors.gpu.pieces import Column, Pieces
+from greenroom_runtime.tensors.gpu.dlpack import StridedView, array_at, dense_strides
 from greenroom_runtime.tensors.gpu.pools import GpuPools
 from greenroom_runtime.tensors.gpu.tensor import DeviceTensor
 from greenroom_runtime.tensors.host import Array, Buffers, Tensor, as_bytes, on_host
-from greenroom_runtime.tensors.memory import Lease, Pool
+from greenroom_runtime.tensors.memory import BufferPool, PooledBuffer
 
 KERNEL_THRESHOLD = 8
 """From this many copies up, one launch and its table replace a driver call for each."""
@@ -49,7 +49,7 @@ def copy_kernels(device: Device) -> CopyKernels | None:
     """Compiled on the first call. None where that fails, since plain copies still work."""
     try:
         return CopyKernels(device)
-    except (DeviceLost, OutOfMemory):
+    except (ContextLost, OutOfMemory):
         raise
     except CudaError as error:
         # As text, since a handler that kept the exception would keep a batch alive.
@@ -57,28 +57,72 @@ def copy_kernels(device: Device) -> CopyKernels | None:
         return None
 
 
+Column = NDArray[np.int64]
+Place = DeviceTensor | int
+"""A tensor, or the address of contiguous memory."""
+
+
+class CopyList:
+    """Copies that go by the same route. Each has the number of the request that it serves."""
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[int, int, int, int]] = []
+        """Destination, source, size and request."""
+
+    def add(
+        self, destination: Place, offset: int, source: Place, nbytes: int, request: int
+    ) -> None:
+        """All of `source`, to `offset` bytes into `destination`, both in row-major order."""
+        to, origin = _start_if_contiguous(destination), _start_if_contiguous(source)
+        if to is not None and origin is not None:
+            self.rows.append((to + offset, origin, nbytes, request))
+            return
+        to_runs, to_bytes = _runs(destination, offset + nbytes)
+        from_runs, from_bytes = _runs(source, nbytes)
+        cuts = np.union1d(
+            np.arange(0, nbytes, from_bytes), np.arange(-offset % to_bytes, nbytes, to_bytes)
+        )
+        self.rows += zip(
+            (to_runs[(cuts + offset) // to_bytes] + (cuts + offset) % to_bytes).tolist(),
+            (from_runs[cuts // from_bytes] + cuts % from_bytes).tolist(),
+            np.diff(cuts, append=nbytes).tolist(),
+            [request] * len(cuts),
+        )
+
+    def coalesced(self) -> tuple[Column, Column, Column, Column]:
+        """Destinations, sources and sizes, and the index in `rows` at which each copy starts."""
+        destinations, sources, sizes, _ = np.array(self.rows, np.int64).T
+        apart = (destinations[1:] != destinations[:-1] + sizes[:-1]) | (
+            sources[1:] != sources[:-1] + sizes[:-1]
+        )
+        starts = np.flatnonzero(np.concatenate(([True], apart)))
+        return destinations[starts], sources[starts], np.add.reduceat(sizes, starts), starts
+
+
 class Transfer:
     """A set of copies on one stream, and the owner of all that they need until they are done.
 
     Call `copy` for each, then `submit`, then `finish` if any goes to the host; and always `close`.
     Copies in one submission must not overlap. One that the driver refuses is noted in `failed`
-    under its request's number, and the others go ahead. `DeviceLost` is always raised.
+    under its request's number, and the others go ahead. `ContextLost` is always raised.
     """
 
     def __init__(
-        self, pools: GpuPools, stream: Stream, kernel_threshold: int = KERNEL_THRESHOLD
+        self, pools: GpuPools, stream: CudaStream, kernel_threshold: int = KERNEL_THRESHOLD
     ) -> None:
         self.stream = stream
         self.failed: dict[int, CudaError] = {}
         self._pools = pools
         self._kernel_threshold = kernel_threshold
-        self._routes: defaultdict[_Route, Pieces] = defaultdict(Pieces)
+        self._routes: defaultdict[_Route, CopyList] = defaultdict(CopyList)
         self._uploads: list[tuple[DeviceTensor, int, Array, int]] = []
         self._downloads: list[tuple[Array, DeviceTensor, int]] = []
         self._unstage: list[tuple[Array, Array]] = []
         self._awaited: set[Event] = set()
         self._held: list[object] = []
-        self._loans: list[tuple[Pool[Allocation], Lease[Allocation], Callable[[], object]]] = []
+        self._loans: list[
+            tuple[BufferPool[Allocation], PooledBuffer[Allocation], Callable[[], object]]
+        ] = []
         self._done: Event | None = None
         self._unrecorded = False
 
@@ -91,7 +135,7 @@ class Transfer:
         """An unset pinned array from the pool. Raises OutOfMemory."""
         loan = self._borrow(self._pools.pinned, prod(shape) * dtype.itemsize)
         return array_at(
-            Layout(loan.address, dtype, shape, dense_strides(shape, dtype.itemsize)), loan
+            StridedView(loan.address, dtype, shape, dense_strides(shape, dtype.itemsize)), loan
         )
 
     def new_tensor(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> DeviceTensor:
@@ -187,7 +231,7 @@ class Transfer:
         """Queue the planned copies. The event fires when they are done."""
         self._stage_uploads()
         self._stage_downloads()
-        routes, self._routes = self._routes, defaultdict(Pieces)
+        routes, self._routes = self._routes, defaultdict(CopyList)
         for route, pieces in routes.items():
             if pieces.rows:
                 self._issue(route, pieces)
@@ -206,7 +250,7 @@ class Transfer:
 
         Work on other streams that uses memory from `on_device` or `pinned` must be over.
         """
-        with suppress(DeviceLost):  # Nothing runs on a lost device, so its memory is idle.
+        with suppress(ContextLost):  # Nothing runs on a lost device, so its memory is idle.
             self._wait()
         self._uploads, self._downloads, self._unstage, self._held = [], [], [], []
         self._awaited.clear()
@@ -235,7 +279,7 @@ class Transfer:
             self._done.synchronize()
             self._done = None
 
-    def _borrow(self, pool: Pool[Allocation], nbytes: int) -> "_Loan":
+    def _borrow(self, pool: BufferPool[Allocation], nbytes: int) -> "_Loan":
         lease = self._pools.take(pool, nbytes)
         loan = _Loan(lease.block)
         self._loans.append((pool, lease, weakref.ref(loan)))
@@ -270,7 +314,7 @@ class Transfer:
         else:
             self._uploads.append((destination, offset, source, request))
 
-    def _host_route(self, tensor: DeviceTensor, route: _Route) -> Pieces:
+    def _host_route(self, tensor: DeviceTensor, route: _Route) -> CopyList:
         # Our kernels cannot reach another GPU, but a plain copy can.
         return self._routes[route if tensor.device is self.stream.device else "pageable"]
 
@@ -307,7 +351,7 @@ class Transfer:
             self._unstage.append((target, staging[start : start + source.nbytes]))
             start += source.nbytes
 
-    def _issue(self, route: _Route, pieces: Pieces) -> None:
+    def _issue(self, route: _Route, pieces: CopyList) -> None:
         destinations, sources, sizes, starts = pieces.coalesced()
         suits_kernel = route == "device" or (route == "pinned" and sizes.mean() < LARGE_BYTES)
         many = 0 < self._kernel_threshold <= len(sizes)
@@ -334,7 +378,7 @@ class Transfer:
                 self.stream.copy_peer(destination, route[0], source, route[1], size)
             else:
                 self.stream.copy(destination, source, size)
-        except DeviceLost:
+        except ContextLost:
             raise
         except CudaError as error:
             return error.with_traceback(None)  # Its frames would keep our loans alive.
@@ -351,7 +395,7 @@ class Transfer:
             table = self.on_device(staged.dtype, staged.shape)
             self.stream.copy(table.address, _address(staged), staged.nbytes)
             launch.run(self.stream, table.address)
-        except DeviceLost:
+        except ContextLost:
             raise
         except CudaError as error:
             _log.debug("Falling back to plain copies. %s", str(error))
@@ -376,3 +420,13 @@ def buffers_of(source: Tensor) -> list[DeviceTensor | Array]:
 
 def _address(array: Array) -> int:
     return array.ctypes.data
+
+
+def _start_if_contiguous(place: Place) -> int | None:
+    if isinstance(place, int):
+        return place
+    return place.address if place.contiguous else None
+
+
+def _runs(place: Place, nbytes: int) -> tuple[Column, int]:
+    return (np.array([place], np.int64), nbytes) if isinstance(place, int) else place.runs()

@@ -1,24 +1,34 @@
-"""Messages between two processes: pickles on a socket, with large buffers in shared memory.
+"""A worker in a child process: the transport to it, and its main function.
 
-The memory has no name, and is passed as a file descriptor. So it goes when both processes have,
-however they end.
+Messages are pickles on a socket, with large buffers in shared memory. That memory has no name, and
+is passed as a file descriptor. So it goes when both processes have, however they end.
 """
 
+import io
 import mmap
 import os
 import pickle
 import socket
 import struct
+import sys
 import tempfile
+import threading
 import weakref
+from collections.abc import Callable
 from itertools import accumulate
 from math import inf
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from greenroom.workers.link import pickled
+from greenroom.workers.service import WorkerService
+from greenroom.workers.transport import WorkerCall, WorkerGone, WorkerReply, pickled
+from greenroom_runtime.processes import Child
 from greenroom_runtime.tensors.host import Array
+
+EXIT_SECONDS = 3.0  # For its `atexit` functions and its threads.
+_NOTICE = struct.Struct("<Q")
+
 
 SHARED_BYTES = 32 * 2**10  # Below this, the socket is faster.
 MAX_SEGMENTS = 8  # Each way. Past that, buffers take the socket.
@@ -31,7 +41,7 @@ _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have given SIGPIPE its default.
 
 
-class Channel:
+class SocketChannel:
     """One thread may send while another receives. Both raise OSError or EOFError at the end.
 
     A message's arrays are views of a segment, which is not written again while any of them lives.
@@ -127,3 +137,91 @@ def _anonymous_file() -> int:
         return os.memfd_create("greenroom")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+class ProcessTransport:
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self._lock = threading.Lock()
+        self._killed = False
+
+    def open(self, on_end: Callable[[WorkerGone], None]) -> None:
+        def ended() -> None:
+            with self._lock:  # It may have ended before `Child` returned.
+                on_end(self._gone())
+
+        with self._lock:
+            self._child = child = Child(f"{__name__}:serve", sockets=2, on_exit=ended)
+        calls, self._notices = child.sockets
+        self._channel = SocketChannel(calls)
+        self._notices.setblocking(False)
+        if self._killed:
+            child.kill()
+
+    def send(self, call: WorkerCall) -> None:
+        try:
+            self._channel.send(call)
+        except OSError as error:
+            self._broken(error)
+
+    def receive(self) -> WorkerReply:
+        try:
+            reply: WorkerReply = self._channel.receive()
+        except Exception as error:
+            self._broken(error)
+        return reply
+
+    def notify(self, ended: list[int]) -> None:
+        try:
+            for number in ended:  # Singly, since so small a write is never cut short.
+                self._notices.send(_NOTICE.pack(number))
+        except OSError:
+            pass
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._child is not None:
+            self._child.kill()
+
+    def close(self) -> None:
+        if (child := self._child) is None:
+            return
+        try:
+            child.sockets[0].shutdown(socket.SHUT_WR)
+        except OSError:
+            pass
+        if not child.wait(EXIT_SECONDS):
+            child.kill()
+            child.wait(EXIT_SECONDS)
+        self._channel.close()
+        self._notices.close()
+
+    def _broken(self, error: Exception) -> NoReturn:
+        assert self._child is not None
+        if self._child.wait(EXIT_SECONDS):
+            raise self._gone() from None
+        self._child.kill()  # Calls and replies may no longer match.
+        raise WorkerGone(
+            f"the transport to process {self._child.pid} broke with {error!r}"
+        ) from error
+
+    def _gone(self) -> WorkerGone:
+        assert self._child is not None
+        return WorkerGone(f"process {self._child.pid} {self._child.ending}")
+
+
+def serve(calls: socket.socket, notices: socket.socket) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # Or a crash would lose what was printed.
+    service, channel = WorkerService(), SocketChannel(calls)
+    threading.Thread(target=_listen, args=(notices, service), daemon=True).start()
+    try:
+        while True:
+            channel.send(service.answer(channel.receive()))
+    except (EOFError, ConnectionError):
+        pass
+
+
+def _listen(notices: socket.socket, service: WorkerService) -> None:
+    while data := notices.recv(4096 * _NOTICE.size):
+        service.notice([number for (number,) in _NOTICE.iter_unpack(data)])

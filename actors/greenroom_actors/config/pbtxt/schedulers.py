@@ -1,11 +1,12 @@
-"""`sequence_batching`: its strategy, controls and state."""
+"""`dynamic_batching`, `sequence_batching` and `ensemble_scheduling`."""
 
 from math import prod
 
 import numpy as np
 
-from greenroom_actors.config.pbtxt.batching import read_preferred_sizes
-from greenroom_actors.config.pbtxt.block import Block
+from greenroom_actors.config.batching import DynamicBatching, QueuePolicy
+from greenroom_actors.config.ensembles import EnsembleStep
+from greenroom_actors.config.pbtxt.block import Block, quote
 from greenroom_actors.config.pbtxt.files import find_data_file
 from greenroom_actors.config.pbtxt.tensors import claim
 from greenroom_actors.config.sequences import (
@@ -20,6 +21,75 @@ from greenroom_actors.config.sequences import (
 from greenroom_runtime.tensors.dtypes import numpy_type
 
 _FLAG_FIELDS = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
+
+
+def read_dynamic_batching(block: Block, max_batch_size: int) -> DynamicBatching:
+    levels = block.take("priority_levels")
+    ordered = block.take("preserve_ordering")
+    # Without levels Triton neither checks nor uses the other priority settings.
+    default_level = block.take("default_priority_level") if levels else 0
+    if levels and not 1 <= default_level <= levels:
+        block.refuse(
+            f"priority_levels is {levels}, so default_priority_level must be from 1 to {levels}, "
+            f"not {default_level}",
+            "default_priority_level" if default_level else "priority_levels",
+        )
+    for entry in block.blocks("priority_queue_policy"):
+        if not levels:
+            entry.drop("priority_levels is not set")
+        elif not 1 <= entry.values.key <= levels:
+            entry.refuse(
+                f"key must be a priority level from 1 to {levels}, not {entry.values.key}", "key"
+            )
+    if ordered and levels > 1:
+        block.refuse(
+            f"preserve_ordering cannot be combined with {levels} priority_levels, which reorder "
+            "requests; leave one out",
+            "preserve_ordering",
+        )
+    policies = {
+        level: _read_policy(policy, ordered)
+        for level, policy in block.entries("priority_queue_policy").items()
+    }
+    return block.make(
+        DynamicBatching,
+        preferred_batch_size=_read_preferred_sizes(block, max_batch_size),
+        max_queue_delay=block.seconds("max_queue_delay"),
+        preserve_ordering=ordered,
+        priority_levels=levels,
+        default_priority_level=default_level,
+        default_queue_policy=_read_policy(block.block("default_queue_policy"), ordered),
+        priority_queue_policy=policies if levels else {},
+    )
+
+
+def _read_preferred_sizes(block: Block, max_batch_size: int) -> list[int]:
+    sizes = list(block.take("preferred_batch_size"))
+    for size in sizes:
+        if not 1 <= size <= max_batch_size:
+            block.refuse(
+                f"preferred_batch_size {size} must be from 1 to max_batch_size, which is "
+                f"{max_batch_size}",
+                "preferred_batch_size",
+            )
+    return sizes
+
+
+def _read_policy(block: Block, ordered: bool) -> QueuePolicy:
+    policy = block.make(
+        QueuePolicy,
+        max_queue_size=block.take("max_queue_size"),
+        default_timeout=block.seconds("default_timeout"),
+        timeout_action=block.choice("timeout_action"),
+        allow_timeout_override=block.take("allow_timeout_override"),
+    )
+    if ordered and policy.timeout_action == "DELAY" and policy.default_timeout:
+        block.refuse(
+            "timeout_action DELAY reorders requests, so it cannot be combined with "
+            "preserve_ordering; use REJECT or leave preserve_ordering out",
+            "timeout_action",
+        )
+    return policy
 
 
 def read_sequence_batching(
@@ -51,7 +121,7 @@ def _read_oldest(block: Block, max_batch_size: int) -> Oldest:
     return block.make(
         Oldest,
         max_candidate_sequences=candidates if candidates > 0 else max(max_batch_size, 1),
-        preferred_batch_size=read_preferred_sizes(block, max_batch_size),
+        preferred_batch_size=_read_preferred_sizes(block, max_batch_size),
         max_queue_delay=block.seconds("max_queue_delay"),
         preserve_ordering=block.take("preserve_ordering"),
     )
@@ -131,3 +201,29 @@ def _read_initial_state(block: Block, data_type: str, state_dims: list[int]) -> 
 def _as_written(value: float) -> float:
     """Undo float32's rounding: 0.6 would be just above 3 slots of 5."""
     return float(str(np.float32(value)))
+
+
+def read_steps(root: Block) -> list[EnsembleStep]:
+    scheduling = root.block("ensemble_scheduling")
+    if not (blocks := scheduling.blocks("step")):
+        field = "ensemble_scheduling" if "ensemble_scheduling" in root.lines else "platform"
+        root.refuse("an ensemble needs ensemble_scheduling with at least one step", field)
+    return [
+        block.make(
+            EnsembleStep,
+            block.required("model_name"),
+            _read_map(block, "input_map"),
+            _read_map(block, "output_map"),
+            model_version=block.take("model_version") or -1,
+        )
+        for block in blocks
+    ]
+
+
+def _read_map(step: Block, field: str) -> dict[str, str]:
+    entries: dict[str, Block] = {}
+    for entry in step.blocks(field):
+        if (key := entry.required("key")) in entries:
+            entries[key].drop(f"a later entry has the key {quote(key)}")
+        entries[key] = entry
+    return {key: entry.required("value") for key, entry in entries.items()}

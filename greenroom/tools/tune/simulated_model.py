@@ -1,17 +1,49 @@
-"""A model that only takes time. Everything in front of it is the engine's own code."""
+"""A model that only takes time, on a loop that never waits: its clock jumps to the next timer."""
 
 import asyncio
+import selectors
 from collections import deque
 from collections.abc import Callable
 from itertools import cycle
 from typing import Any
 
-from greenroom.tools.tune.service import Service
-from greenroom.tools.tune.virtual_time import VirtualLoop
+from greenroom.tools.tune.timing import ServiceTimes
 from greenroom_actors.core.job import Done, Job, Outcome
 from greenroom_actors.core.model import Model
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.instance.executors.base import Executor, Role
+
+
+class _JumpingSelector(selectors.SelectSelector):
+    now_us = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("The simulation waits for something that can never happen.")
+        if timeout > 0:
+            self.now_us += max(round(timeout * 1e6), 1)
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Time moves in whole microseconds. It does no I/O, and must not be given threads."""
+
+    def __init__(self) -> None:
+        self._jumps = _JumpingSelector()
+        super().__init__(self._jumps)
+
+    def time(self) -> float:
+        return self._jumps.now_us / 1e6
+
+    def now_ns(self) -> int:
+        return self._jumps.now_us * 1000
+
+    def busy_for(self, time_ns: int) -> None:
+        """Let time pass inside a callback."""
+        self._jumps.now_us += round(time_ns / 1000)
+
+    def call_at_ns(self, at_ns: float, callback: Callable[..., object], *args: Any) -> None:
+        self.call_at(round(at_ns / 1000) / 1e6, callback, *args)
 
 
 class RecordedValidator:
@@ -24,10 +56,10 @@ class RecordedValidator:
         return None, inputs
 
 
-class Run:
+class SimulationState:
     """What the instances of one simulation share."""
 
-    def __init__(self, service: Service, loop: VirtualLoop) -> None:
+    def __init__(self, service: ServiceTimes, loop: VirtualLoop) -> None:
         self.service = service
         self.loop = loop
         self.from_idle_ns = cycle(service.from_idle_ns)
@@ -38,8 +70,8 @@ class Run:
         self.guessed = 0  # Requests in batches unlike any that was measured.
 
 
-class StandIn(Model):
-    def __init__(self, run: Run) -> None:
+class SimulatedModel(Model):
+    def __init__(self, run: SimulationState) -> None:
         self._run = run
 
     def _make_executor(self, deliver: Callable[[Outcome], None]) -> Executor:
@@ -50,7 +82,7 @@ class SimulatedExecutor:
     runner: Any
     alive = False
 
-    def __init__(self, run: Run, deliver: Callable[[Outcome], None]) -> None:
+    def __init__(self, run: SimulationState, deliver: Callable[[Outcome], None]) -> None:
         self.stages = run.service.stages
         self._run = run
         self._loop = run.loop

@@ -1,4 +1,4 @@
-"""What an executor needs from the way to its worker, and what goes along it."""
+"""What an executor needs from its connection to a worker, and the messages that it carries."""
 
 import pickle
 from collections.abc import Callable
@@ -12,31 +12,31 @@ from greenroom_runtime.tensors.host import Array
 # Messages are tuples, which pickle several times faster than objects. Whatever is the user's own
 # is `Packed` first, so a message itself can always be sent and read.
 Packed = Any
-Verb = Literal["install", "hook", "run", "resume", "close"]  # The methods of `Service`.
-Call = tuple[Verb, tuple[Any, ...]]
-Reply = tuple[bool, Any]  # What the method returned, or with False its packed exception.
+Verb = Literal["install", "hook", "run", "resume", "close"]  # The methods of `WorkerService`.
+WorkerCall = tuple[Verb, tuple[Any, ...]]
+WorkerReply = tuple[bool, Any]  # What the method returned, or with False its packed exception.
 
 # A sequence's id, and the step's start, end and rowless flags. None marks a filler.
-StepFacts = tuple[SequenceId, bool, bool, bool] | None
+StepInfo = tuple[SequenceId, bool, bool, bool] | None
 # The batch's number and reason, and for each request its number, rows, options and step.
-Facts = tuple[int, str, list[int], list[int], list[Options | None], list[StepFacts] | None]
+BatchInfo = tuple[int, str, list[int], list[int], list[Options | None], list[StepInfo] | None]
 
 
-class Gone(Exception):
+class WorkerGone(Exception):
     """The worker has ended. The message says how."""
 
 
-class Link(Protocol):
+class Transport(Protocol):
     """Calls are answered in order. One thread at a time sends, and one receives."""
 
-    def open(self, on_end: Callable[[Gone], None]) -> None:
+    def open(self, on_end: Callable[[WorkerGone], None]) -> None:
         """Start the worker. `on_end` is called on any thread, once it has ended."""
 
-    def send(self, call: Call) -> None:
-        """Raises Gone."""
+    def send(self, call: WorkerCall) -> None:
+        """Raises WorkerGone."""
 
-    def receive(self) -> Reply:
-        """Blocks. Raises Gone."""
+    def receive(self) -> WorkerReply:
+        """Blocks. Raises WorkerGone."""
 
     def notify(self, ended: list[int]) -> None:
         """Name requests that have ended, ahead of any calls. It never blocks, and may be lost."""

@@ -13,7 +13,7 @@ DEFAULT_BATCHING = configs.DynamicBatching(
 )
 
 
-class ModelConfig:
+class AutoCompleteConfig:
     """The model may add to its config file. Contradicting it raises ValueError."""
 
     def __init__(self, config: configs.ModelConfig, name: str) -> None:

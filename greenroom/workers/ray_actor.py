@@ -1,4 +1,4 @@
-"""The link to a worker in a Ray actor, and that actor's class."""
+"""A worker in a Ray actor: the transport to it, and the actor's class."""
 
 import os
 import pickle
@@ -9,20 +9,20 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from greenroom.workers.link import Call, Gone, Reply, pickled
-from greenroom.workers.service import Service
+from greenroom.workers.service import WorkerService
+from greenroom.workers.transport import WorkerCall, WorkerGone, WorkerReply, pickled
 from greenroom_actors.core.errors import ConfigError, Unavailable
 from greenroom_runtime.extras import require
 from greenroom_runtime.tensors.host import Array
 
-Parcel = bytes | tuple[bytes, list[Array]]  # Ray passes plain bytes fastest.
+RayMessage = bytes | tuple[bytes, list[Array]]  # Ray passes plain bytes fastest.
 
 EXIT_SECONDS = 5.0
 STORED_BYTES = 2**17  # From here on, Ray puts a value in its object store.
 _ASIDE = "aside"  # Ray's name for the threads that answer while the model runs.
 
 
-class RayLink:
+class RayTransport:
     """Ray starts a cluster of its own when it is used without one, so every use checks first."""
 
     def __init__(self, needs: Mapping[str, float], start_timeout: float) -> None:
@@ -37,7 +37,7 @@ class RayLink:
         self._ended = threading.Event()
         self._name = "its Ray actor"
 
-    def open(self, on_end: Callable[[Gone], None]) -> None:
+    def open(self, on_end: Callable[[WorkerGone], None]) -> None:
         def ended(watching: Any) -> None:
             self._ended.set()
             on_end(self._gone(watching.exception()))
@@ -68,15 +68,15 @@ class RayLink:
         except self._ray.exceptions.RayError as error:
             raise self._gone(error) from error
 
-    def send(self, call: Call) -> None:
+    def send(self, call: WorkerCall) -> None:
         self._check_connected()
         self._replies.append(self._actor.answer.remote(_outgoing(call)))
 
-    def receive(self) -> Reply:
+    def receive(self) -> WorkerReply:
         expected = self._replies.popleft()
         self._check_connected()
         try:
-            reply: Reply = _incoming(self._ray.get(expected))
+            reply: WorkerReply = _incoming(self._ray.get(expected))
         except Exception as error:
             raise self._gone(error) from None
         return reply
@@ -106,21 +106,21 @@ class RayLink:
 
     def _check_connected(self) -> None:
         if not self._ray.is_initialized():
-            raise Gone("ray.shutdown() was called")
+            raise WorkerGone("ray.shutdown() was called")
 
-    def _gone(self, error: BaseException | None) -> Gone:
-        return Gone(f"{self._name} has gone: {' '.join(str(error).split())}")
+    def _gone(self, error: BaseException | None) -> WorkerGone:
+        return WorkerGone(f"{self._name} has gone: {' '.join(str(error).split())}")
 
 
 class GreenroomWorker:
     def __init__(self) -> None:
-        self._service = Service()
+        self._service = WorkerService()
 
     def describe(self) -> str:
         node = sys.modules["ray"].util.get_node_ip_address()
         return f"its Ray actor (process {os.getpid()} on {node})"
 
-    def answer(self, call: Parcel) -> Parcel:
+    def answer(self, call: RayMessage) -> RayMessage:
         return _outgoing(self._service.answer(_incoming(call)))
 
     def notice(self, ended: list[int]) -> None:
@@ -131,16 +131,16 @@ class GreenroomWorker:
         threading.Event().wait()
 
 
-def _outgoing(message: object) -> Parcel:
+def _outgoing(message: object) -> RayMessage:
     body, large = pickled(message, STORED_BYTES)
     return (body, large) if large else body
 
 
-def _incoming(parcel: Parcel) -> Any:
-    if isinstance(parcel, bytes):
-        return pickle.loads(parcel)
+def _incoming(message: RayMessage) -> Any:
+    if isinstance(message, bytes):
+        return pickle.loads(message)
     # The store's memory is read-only, and a model that kept its batches would fill it.
-    return pickle.loads(parcel[0], buffers=[buffer.copy() for buffer in parcel[1]])
+    return pickle.loads(message[0], buffers=[buffer.copy() for buffer in message[1]])
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom_kernels import Device, Stream, get_device
+from greenroom_kernels import CudaStream, Device, get_device
 from greenroom_runtime.tensors.gpu.pools import GpuPools
 from greenroom_runtime.tensors.gpu.tensor import DeviceTensor
 from greenroom_runtime.tensors.gpu.transfer import Transfer
@@ -21,14 +21,14 @@ def download(tensor: DeviceTensor) -> Array:
     if tensor.ready is not None:
         tensor.ready.synchronize()  # Here, since on the shared stream it would hold others up.
     array = np.empty(tensor.shape, tensor.dtype)
-    with closing(Transfer(*lane(tensor.device))) as transfer:
+    with closing(Transfer(*shared_resources(tensor.device))) as transfer:
         _copy(transfer, array, tensor)
     return array
 
 
 def upload(array: Array, gpu: int) -> DeviceTensor:
     """A new tensor on that GPU, which any stream may read at once."""
-    with closing(Transfer(*lane(get_device(gpu)))) as transfer:
+    with closing(Transfer(*shared_resources(get_device(gpu)))) as transfer:
         tensor = transfer.new_tensor(array.dtype, array.shape)
         _copy(transfer, tensor, array)
     return tensor
@@ -36,14 +36,14 @@ def upload(array: Array, gpu: int) -> DeviceTensor:
 
 def empty(gpu: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> DeviceTensor:
     """A new, unset tensor on that GPU, which any stream may write at once."""
-    with closing(Transfer(*lane(get_device(gpu)))) as transfer:
+    with closing(Transfer(*shared_resources(get_device(gpu)))) as transfer:
         return transfer.new_tensor(dtype, shape)
 
 
 @functools.cache
-def lane(device: Device) -> tuple[GpuPools, Stream]:
-    """The memory and the stream that all crossings on a device share."""
-    return GpuPools(device, pinned_bytes=POOL_BYTES, device_bytes=POOL_BYTES), Stream(device)
+def shared_resources(device: Device) -> tuple[GpuPools, CudaStream]:
+    """The memory and the stream that all blocking copies on a device share."""
+    return GpuPools(device, pinned_bytes=POOL_BYTES, device_bytes=POOL_BYTES), CudaStream(device)
 
 
 def _copy(transfer: Transfer, to: DeviceTensor | Array, source: DeviceTensor | Array) -> None:

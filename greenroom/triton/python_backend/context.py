@@ -5,29 +5,37 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from greenroom.triton.python_backend.values import TritonModelException
 from greenroom_actors.core.errors import Unavailable
+from greenroom_actors.registry import Registry
 from greenroom_runtime.threads import run_on_loop
-
-if TYPE_CHECKING:
-    from greenroom.api.engine import Engine
 
 T = TypeVar("T")
 
-HOST_KEY = "__greenroom_host__"  # In the builtins of a model's own modules.
+CONTEXT_KEY = "__greenroom_context__"  # In the builtins of a model's own modules.
 
 
-class Host:
+class ModelControl(Struct, frozen=True):
+    """What a model.py may do with the engine: call its models, and load and unload them."""
+
+    registry: Registry
+    load: Callable[[str], Coroutine[Any, Any, None]]
+    unload: Callable[..., Coroutine[Any, Any, None]]
+
+
+class BackendContext:
     """Made on the thread that will call the model."""
 
-    def __init__(self, engine: Engine, name: str, version: int, folder: Path) -> None:
-        self.engine = engine
-        self.registry = engine.registry
+    def __init__(self, control: ModelControl, name: str, version: int, folder: Path) -> None:
+        self.control = control
+        self.registry = control.registry
         self.name = name
         self.version = version
         self.folder = folder
@@ -48,11 +56,11 @@ class Host:
             raise Unavailable("The engine has stopped.") from None
 
 
-def calling_host() -> Host:
+def calling_context() -> BackendContext:
     """That of the nearest model code on the stack, which is true on the model's own threads too."""
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(host := frame.f_builtins.get(HOST_KEY), Host):
-            return host
+        if isinstance(context := frame.f_builtins.get(CONTEXT_KEY), BackendContext):
+            return context
         frame = frame.f_back
     raise TritonModelException("This works only in the code of a model that greenroom has loaded.")
