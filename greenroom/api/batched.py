@@ -136,21 +136,24 @@ class Batched(Loadable[FunctionHandle[Item, Result]], _Function[Item, Result]):
 
     async def __call__(self, item: Item, /) -> Result:
         # This is `FunctionQueue.call` for the usual case, a queue that is open on this loop.
-        scheduler, request = self._queue.scheduler(), None
-        if scheduler is not None:
-            endpoint = scheduler.endpoint
-            if endpoint.scheduler is scheduler and not endpoint.closed:
+        route = self._queue.route
+        endpoint = route.endpoint()
+        if (
+            endpoint
+            and (scheduler := endpoint.scheduler).name is route.load
+            and not endpoint.closed
+        ):
+            try:
+                request = scheduler.submit(item, self._options)
+            except WrongLoop:  # The endpoint checks the loop anyway, so no check is made here.
+                pass
+            else:
                 try:
-                    request = scheduler.submit(item, self._options)
-                except WrongLoop:  # The endpoint checks the loop anyway, so no check is made here.
-                    pass
-        if request is None:
-            return await self._queue.call(item, self._options)  # type: ignore[no-any-return]
-        try:
-            return await request.reply  # type: ignore[misc, no-any-return]
-        except BaseException:
-            endpoint.cancel(request)
-            raise
+                    return await request.reply  # type: ignore[misc, no-any-return]
+                except BaseException:
+                    endpoint.cancel(request)
+                    raise
+        return await self._queue.call(item, self._options)  # type: ignore[no-any-return]
 
     @property
     def sync(self) -> SyncFunction[Item, Result]:

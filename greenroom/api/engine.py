@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from greenroom.api.handle import Handle, Loadable
@@ -37,6 +38,13 @@ S_co = TypeVar("S_co", covariant=True)
 _JOIN_SECONDS = 1.0  # For a loop's thread, once its engine has closed.
 
 
+class _Load(Struct, frozen=True):
+    """What an endpoint serves, kept so that a forked process can load it again."""
+
+    definition: ModelDefinition
+    source: Loadable[Handle] | None
+
+
 class Engine:
     """Runs models on the event loop that starts it. Use `async with`, or `start` and `aclose`.
 
@@ -57,7 +65,7 @@ class Engine:
         self._process = os.getpid()  # The one in which it started.
         self._handle_types: dict[str, type[Handle]] = {}
         self._handles: dict[Endpoint, Handle] = {}
-        self._sources: dict[Endpoint, Loadable[Handle]] = {}
+        self._loads: dict[Endpoint, _Load] = {}
         self._successors: dict[Endpoint, Endpoint] = {}  # A parent process's, and their reloads.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._sync = SyncEngine(self)
@@ -166,13 +174,11 @@ class Engine:
         """Stop serving one version, or all. Work in hand has `grace` seconds to finish."""
         _check_grace(grace)
         registry = self.running()
-        registry.find(name, version)
-        endpoints = [
-            registry.find(name, v) for v in ([version] if version else registry.versions(name))
-        ]
+        found = registry.find(name, version)
+        endpoints = [found] if version else self._endpoints(name)
         for endpoint in endpoints:
             self._handles.pop(endpoint, None)
-            self._sources.pop(endpoint, None)
+            self._loads.pop(endpoint, None)
         await registry.unload(endpoints, grace)
         if name not in self and name not in self._locks:
             self._handle_types.pop(name, None)
@@ -257,19 +263,18 @@ class Engine:
         async with self._locks.setdefault(name, asyncio.Lock()):
             self._check_same_kind(name, handle_type)
             self._handle_types[name] = handle_type
+            before = {e: e.scheduler.name for e in self._endpoints(name)}
             try:
                 endpoint = await registry.load(name, version, definition)
-            except BaseException:
+            finally:  # A load that is cancelled while the old model unloads has still swapped in.
+                for each in self._endpoints(name):
+                    if each.scheduler.name != before.get(each):
+                        self._note_load(each, _Load(definition, source))
                 if name not in self:
                     self._handle_types.pop(name, None)
-                raise
-            if endpoint.closed:  # It was unloaded while the model that it replaced retired.
-                return handle_type(endpoint, self)
-            self._sources.pop(endpoint, None)
-            if source is not None:
-                self._sources[endpoint] = source
-                source.on_load(endpoint)
-        return self.handle(name, endpoint.version)
+        return (
+            handle_type(endpoint, self) if endpoint.closed else self.handle(name, endpoint.version)
+        )
 
     def find_loop(self) -> asyncio.AbstractEventLoop:
         """The loop for a blocking call."""
@@ -292,20 +297,27 @@ class Engine:
         self._registry = registry = Registry(self._resources, self._trace_capacity)
         try:
             for old in _steps_first(list(parents.endpoints.values())):
-                definition = replace(old.scheduler.definition, config=old.scheduler.config)
+                definition = replace(self._loads[old].definition, config=old.scheduler.config)
                 successors[old] = await registry.load(old.model_name, old.version, definition)
         except BaseException:
             self._registry = parents
             raise
         self._successors |= successors
         self._handles = {successors.get(old, old): h for old, h in self._handles.items()}
-        self._sources = {successors.get(old, old): s for old, s in self._sources.items()}
-        for endpoint, source in self._sources.items():
-            source.on_load(endpoint)
+        for old, new in successors.items():
+            self._note_load(new, self._loads.pop(old))
         self._process = os.getpid()
 
+    def _endpoints(self, name: str) -> list[Endpoint]:
+        return [self.registry.find(name, version) for version in self.registry.versions(name)]
+
+    def _note_load(self, endpoint: Endpoint, load: _Load) -> None:
+        self._loads[endpoint] = load
+        if load.source is not None:
+            load.source.on_load(endpoint)
+
     def _forget_models(self) -> None:
-        for table in self._handle_types, self._handles, self._sources, self.repositories:
+        for table in self._handle_types, self._handles, self._loads, self.repositories:
             table.clear()
 
     def _check_same_kind(self, name: str, handle_type: type[Handle]) -> None:

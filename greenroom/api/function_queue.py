@@ -25,7 +25,6 @@ from greenroom_actors.core.model import FunctionModel, is_async
 from greenroom_actors.core.request import Options
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import TRACE_CAPACITY, Registry
-from greenroom_actors.schedulers.base import Scheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
 
 _lock = threading.Lock()
@@ -47,20 +46,41 @@ class _OwnedFunction(FunctionModel):
         self._owner = owner
 
 
+class Route(Struct, frozen=True):
+    """One load of a function. A swap puts another load, with another name, at the same endpoint.
+
+    The reference is weak, or a decorator would keep alive each object whose method was loaded.
+    """
+
+    endpoint: Callable[[], Endpoint | None]
+    load: str
+
+    def serving(self) -> Endpoint | None:
+        endpoint = self.endpoint()
+        if endpoint is None or endpoint.stopped or endpoint.scheduler.name != self.load:
+            return None
+        return endpoint
+
+
+_NO_ROUTE = Route(lambda: None, "")
+
+
+def _route_to(endpoint: Endpoint) -> Route:
+    return Route(weakref.ref(endpoint), endpoint.scheduler.name)
+
+
 class FunctionQueue:
     def __init__(self, name: str, function: Callable[[Any], Any], settings: Settings) -> None:
         self.name = name
         self.config = settings.config
-        # Where the latest call went. Engines' schedulers are held weakly, here and in `_loads`,
-        # or a decorator would keep alive each object whose method was ever loaded.
-        self.scheduler: Callable[[], Scheduler | None] = _nowhere
+        self.route = _NO_ROUTE  # Where the latest call went.
         self._function = function
         self._is_async = is_async(function)
         self._cost = settings.cost
         self._limit = InstanceLimit(
             self.config.instance_group[0].count, self.config.execution_timeout
         )
-        self._loads: list[weakref.ref[Scheduler]] = []
+        self._loads: list[Route] = []  # In engines.
         self._loop: AbstractEventLoop | None = None  # The queue's, while no engine holds it.
         self._on_main_thread = False
         self._endpoints: list[Endpoint] = []  # The private one, if it has started.
@@ -81,8 +101,8 @@ class FunctionQueue:
     def adopt(self, endpoint: Endpoint) -> None:
         """Send calls to an engine's endpoint, for as long as it serves this function."""
         with _lock:
-            self._loads = [load for load in self._loads if load() is not None]
-            self._loads.append(weakref.ref(endpoint.scheduler))
+            self._loads = [load for load in self._loads if load.serving()]
+            self._loads.append(_route_to(endpoint))
             self._move(None)
 
     async def call(self, item: Any, options: Options | None) -> Any:
@@ -103,11 +123,9 @@ class FunctionQueue:
 
     def endpoint_here(self) -> Endpoint | None:
         """The endpoint on the running loop, started if need be. None if the queue is elsewhere."""
-        loop, scheduler = asyncio.get_running_loop(), self.scheduler()
-        if scheduler is not None and scheduler.supervisor.loop is loop:
-            endpoint = scheduler.endpoint
-            if endpoint.scheduler is scheduler and not endpoint.closed:
-                return endpoint
+        loop, found = asyncio.get_running_loop(), self.route.serving()
+        if found is not None and found.supervisor.loop is loop and not found.closed:
+            return found
         with _lock:
             if (found := self._engine_endpoint(loop)) is not None:
                 self._move(None)
@@ -119,7 +137,7 @@ class FunctionQueue:
             if found is None or found.supervisor.loop is not loop:
                 return None
             if _shared is None or loop is not _shared.loop:  # No caller is on that loop itself.
-                self.scheduler = weakref.ref(found.scheduler)
+                self.route = _route_to(found)
             return found
 
     def find_loop(self, caller: AbstractEventLoop | None) -> AbstractEventLoop:
@@ -134,19 +152,16 @@ class FunctionQueue:
         return self._engine_endpoint(None) is not None
 
     def reset_after_fork(self) -> None:
-        self.scheduler, self._loads, self._loop = _nowhere, [], None
+        self.route, self._loads, self._loop = _NO_ROUTE, [], None
         self._endpoints.clear()
         self._limit.reset()
 
     def _engine_endpoint(self, caller: AbstractEventLoop | None) -> Endpoint | None:
         """One that is draining still counts, and refuses the call, if there is no other."""
         serving = [
-            scheduler.endpoint
+            endpoint
             for load in self._loads
-            if (scheduler := load()) is not None
-            and scheduler.endpoint.scheduler is scheduler
-            and not scheduler.endpoint.stopped
-            and scheduler.supervisor.loop.is_running()
+            if (endpoint := load.serving()) and endpoint.supervisor.loop.is_running()
         ]
         return min(
             serving, key=lambda e: (bool(e.closed), e.supervisor.loop is not caller), default=None
@@ -165,12 +180,8 @@ class FunctionQueue:
         return loop
 
     def _move(self, loop: AbstractEventLoop | None) -> None:
-        self.scheduler, self._loop = _nowhere, loop
+        self.route, self._loop = _NO_ROUTE, loop
         _discard(self._endpoints)
-
-
-def _nowhere() -> None:
-    return None
 
 
 def _shared_loop() -> AbstractEventLoop:
