@@ -4,6 +4,15 @@ The names in `__all__` are the public API. Every other module and package is pri
 """
 
 from greenroom.api.batched import Batched, FunctionHandle, SyncFunction, SyncFunctionHandle, batched
+from greenroom.api.encoders.handles import (
+    ClassifierHandle,
+    EmbedderHandle,
+    RerankerHandle,
+    SyncClassifierHandle,
+    SyncEmbedderHandle,
+    SyncRerankerHandle,
+)
+from greenroom.api.encoders.models import Classifier, Embedder, Reranker
 from greenroom.api.engine import Engine, SyncEngine
 from greenroom.api.llm.drafts import Draft, DraftModel, Lookahead
 from greenroom.api.llm.handle import LLMHandle, SyncLLMHandle
@@ -66,6 +75,8 @@ __all__ = [
     "BatchOutput",
     "Batched",
     "Buffers",
+    "Classifier",
+    "ClassifierHandle",
     "ConfigError",
     "Control",
     "Direct",
@@ -73,6 +84,8 @@ __all__ = [
     "DraftModel",
     "DynamicBatching",
     "Eagle",
+    "Embedder",
+    "EmbedderHandle",
     "Engine",
     "EnsembleStep",
     "Error",
@@ -100,6 +113,8 @@ __all__ = [
     "RateLimiter",
     "RayActor",
     "ReDrafter",
+    "Reranker",
+    "RerankerHandle",
     "Response",
     "ResponseCache",
     "Sampling",
@@ -107,11 +122,14 @@ __all__ = [
     "SequenceHandle",
     "ServerLimits",
     "State",
+    "SyncClassifierHandle",
+    "SyncEmbedderHandle",
     "SyncEngine",
     "SyncFunction",
     "SyncFunctionHandle",
     "SyncLLMHandle",
     "SyncModelHandle",
+    "SyncRerankerHandle",
     "SyncSequenceHandle",
     "TorchModel",
     "Unavailable",

@@ -23,9 +23,7 @@ import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
 from generation import tiny
-from greenroom.backends.encoder.embedding import sentence_embedder
 from greenroom.cli.main import main
-from greenroom_actors.core.errors import ConfigError
 from repository.building import BATCHED, DECOUPLED, X_TO_Y, chain, each, python, scaling_onnx, write
 
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
@@ -352,44 +350,6 @@ def test_an_embedding_model_answers_openais_client(tmp_path):
             data = client.embeddings.create(model="org/tiny", input=TEXTS).data
     expected = [mean / np.linalg.norm(mean) for mean in means]
     np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("pooling", "pool"),
-    [
-        ({"pooling_mode_cls_token": True}, lambda states: states[0]),
-        ({"pooling_mode_max_tokens": True}, lambda states: states.max(axis=0)),
-        ({"pooling_mode": "lasttoken"}, lambda states: states[-1]),
-    ],
-)
-def test_padding_does_not_change_any_pooling(tmp_path, pooling, pool):
-    expected = list(map(pool, tiny_embedder(tmp_path, pooling, ("Transformer", "Pooling"))))
-    np.testing.assert_allclose(
-        sentence_embedder(str(tmp_path)).__wrapped__(TEXTS), expected, atol=1e-5
-    )
-
-
-@pytest.mark.parametrize(
-    ("last", "cause"), [("Dense", "made of the modules"), ("Normalize", "pools its tokens by")]
-)
-def test_an_embedding_model_that_would_be_misread_is_refused(tmp_path, last, cause):
-    tiny_embedder(
-        tmp_path, {"pooling_mode_weightedmean_tokens": True}, ("Transformer", "Pooling", last)
-    )
-    with pytest.raises(ConfigError, match=cause):
-        sentence_embedder(str(tmp_path))
-
-
-def test_an_embedding_model_is_refused_if_weights_would_be_random_or_its_prompt_pooled(tmp_path):
-    tiny_embedder(tmp_path, {"pooling_mode": "mean", "include_prompt": False})
-    deeper = json.loads((tmp_path / "config.json").read_text()) | {"num_hidden_layers": 2}
-    write(tmp_path, {"config.json": json.dumps(deeper)})
-    with pytest.raises(ConfigError, match="lacks 16 of the weights of BertModel"):
-        sentence_embedder(str(tmp_path))
-    prompts = {"prompts": {"query": "red "}, "default_prompt_name": "query"}
-    write(tmp_path, {"config_sentence_transformers.json": json.dumps(prompts)})
-    with pytest.raises(ConfigError, match="leaves its prompt out"):
-        sentence_embedder(str(tmp_path))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

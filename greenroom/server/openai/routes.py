@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from greenroom.api.batched import FunctionHandle
+from greenroom.api.encoders.handles import EmbedderHandle
 from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.errors import ErrorReply, NotFound
 from greenroom.server.frontend import LARGE_VALUES, Frontend
@@ -126,15 +127,20 @@ class OpenAIRoutes:
         frontend = self._frontend
         body = await read_json(request, frontend, EmbeddingBody, IGNORED_FIELDS)
         endpoint, model = frontend.find(body.model, permit=request.scope[PERMIT])
-        if not isinstance(model, FunctionHandle):
+        if not isinstance(model, FunctionHandle | EmbedderHandle):
             raise InvalidRequest(
                 f"This route needs a @batched function from text to a vector, and model "
                 f"{body.model!r} is not one."
             )
         check_texts("input", texts := body.texts(), frontend.limits)
         with CancelOnDisconnect(request.receive):
-            # A function has its own tokenizer, if any, so no count is known here.
-            vectors, tokens = await embeddings.call_function(endpoint, model, body, texts), 0
+            if isinstance(model, EmbedderHandle):
+                done = await model.embed_with_usage(
+                    texts, dimensions=body.dimensions, priority=body.priority
+                )
+                vectors, tokens = list(done.result), done.tokens
+            else:  # A function has its own tokenizer, if any, so no count is known here.
+                vectors, tokens = await embeddings.call_function(endpoint, model, body, texts), 0
             large = len(vectors) * len(vectors[0]) > LARGE_VALUES
             return json_response(
                 await frontend.run(large, embeddings.write_reply, body, vectors, tokens)

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from greenroom.api.encoders.models import Embedder
 from greenroom.api.engine import Engine
 from greenroom.api.llm.model import LLM
-from greenroom.backends.encoder.embedding import sentence_embedder
+from greenroom.backends.encoder.files import checkpoint_kind
 from greenroom.triton.repository import folders
 from greenroom.triton.repository.backends import SUFFIXES, backend_of
 from greenroom.triton.repository.repository import file_definition
@@ -88,8 +89,7 @@ async def _load_file(options: Namespace, file: Path, backend: str, engine: Engin
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:
     given = {flag: getattr(options, flag) for flag in ("device", "max_batch_size", "dtype")}
     chosen: dict[str, Any] = {flag: value for flag, value in given.items() if value}
-    read = partial(sentence_embedder, source, **chosen)
-    if (embed := await read_off_loop(name, read, "while loading")) is not None:
-        await engine.load(name, embed)
+    if await read_off_loop(name, partial(checkpoint_kind, source), "while loading") == "embedder":
+        await engine.load(name, Embedder(source, **chosen))
     else:
         await engine.load(name, LLM(source, **chosen))
