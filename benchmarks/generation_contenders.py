@@ -35,12 +35,12 @@ def greenroom(dtype, backend="auto"):
     import transformers.models.llama.modeling_llama  # noqa: F401 - not part of the memory measured
 
     import greenroom as gr
-    from greenroom.backends.llm import runner as network
+    from greenroom.backends.llm import runner as model_runner
 
     resolving, collections = [0.0], []
     gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
 
-    class TimedStep(network.PagedStep):
+    class TimedStep(model_runner.PagedContext):
         """Finding slots from block tables is buffer building, though it runs inside the model."""
 
         def __init__(self, *args):
@@ -76,7 +76,7 @@ def greenroom(dtype, backend="auto"):
             "memory MB": resident_megabytes() - empty,
         }
 
-    network.PagedStep, empty = TimedStep, resident_megabytes()
+    model_runner.PagedContext, empty = TimedStep, resident_megabytes()
     cache = gr.KVCache(max_tokens=CACHE_TOKENS, reuse_prefixes=False)
     options = {"dtype": dtype, "backend": backend, "threads": len(CORES), "kv_cache": cache}
     with asyncio.Runner() as runner:

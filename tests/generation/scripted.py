@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import greenroom as gr
-from greenroom.backends.llm.paging import KVMemory, PagedStep
+from greenroom.backends.llm.paging import KVMemory, PagedContext
 from greenroom.backends.llm.sampler import sample_step
 from greenroom.backends.llm.tensors import copy_to, step_tensors
 from greenroom_actors.schedulers.generation.spec import ModelSpec
@@ -128,7 +128,7 @@ class Script(gr.Model):
             return outputs(step, torch.zeros(len(step.sample_requests), VOCABULARY))
         buffers = step.buffers
         tensors = step_tensors(buffers, copy_to("cpu"), packed_mask=False)
-        paged = PagedStep(self.memory, TokenStore, buffers, tensors, None)
+        paged = PagedContext(self.memory, TokenStore, tensors, None)
         firsts = [pool.layers[0] for pool in self.limits.pools]
         seen = [paged.attend(layer, None, tensors.token_ids, None, 1) for layer in firsts]
         lengths = buffers.past_lengths.tolist(), buffers.query_lengths.tolist()

@@ -9,11 +9,11 @@ import torch
 import greenroom as gr
 from generation.scripted import greedy
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
-from greenroom.backends.hf.attention.metadata import Context, LayerCache
+from greenroom.backends.hf.attention.metadata import AttentionMetadata, LayerCache, Scoring
+from greenroom.backends.hf.attention.native import NativeAttention
 from greenroom.backends.hf.attention.pytorch import TorchAttention
+from greenroom.backends.hf.layers.panels import PanelLinear
 from greenroom.backends.hf.native import DECODER_KERNELS
-from greenroom.backends.hf.native.attention import NativeAttention
-from greenroom.backends.hf.native.linear import PanelLinear
 
 
 @pytest.fixture(params=[4, 8, 16])
@@ -48,7 +48,7 @@ def test_attention(lanes, dtype):
     for size, sight in itertools.product([6, 64, 96, 128], sights):
         slots = torch.randperm(5 * 333).view(5, 333)
         new = [slots[s, keys[s] - queries[s] : keys[s]] for s in range(5)]
-        context = Context(
+        metadata = AttentionMetadata(
             key_slots=slots,
             key_counts=torch.tensor(keys),
             slot_mapping=torch.cat(new),
@@ -59,8 +59,8 @@ def test_attention(lanes, dtype):
         pools = torch.randn(2, 2, 5 * 333, size).to(dtype)
         inputs = torch.randn(starts[-1], 10, size).split([6, 2, 2], 1)
         ours, theirs = pools.clone(), pools.clone()
-        got = NativeAttention(context).attend(LayerCache(*ours), *inputs, 0.3)
-        expected = TorchAttention(context).attend(LayerCache(*theirs), *inputs, 0.3)
+        got = NativeAttention(metadata).attend(LayerCache(*ours), *inputs, Scoring(0.3))
+        expected = TorchAttention(metadata).attend(LayerCache(*theirs), *inputs, Scoring(0.3))
         torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-5)
         assert torch.equal(ours, theirs)
 

@@ -12,10 +12,10 @@ import transformers as tf
 import greenroom as gr
 from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, build, generate, loaded, prompts
+from greenroom.backends.hf import checkpoint
 from greenroom.backends.hf.attention.pytorch import TorchAttention
 from greenroom.backends.hf.families import FAMILIES, Family
 from greenroom.backends.hf.layers.replace import ATTENTION
-from greenroom.backends.llm import runner as network
 
 SMALL_BLOCKS = {"tokens_per_block": 4}
 
@@ -124,7 +124,7 @@ class TwoRowModel(tf.GPT2LMHeadModel):
 
 async def test_glm_positions(tmp_path, monkeypatch):
     model = build(CONFIGS["gpt2"](), tmp_path, TwoRowModel)
-    monkeypatch.setattr(network.transformers, "TwoRowModel", TwoRowModel, raising=False)
+    monkeypatch.setattr(checkpoint.transformers, "TwoRowModel", TwoRowModel, raising=False)
     monkeypatch.setitem(FAMILIES, "gpt2", Family(loader="TwoRowModel", glm_positions=True))
     (stem,) = prompts(14)
     async with loaded(tmp_path, max_num_tokens=5, cache=SMALL_BLOCKS) as (_, llm):
@@ -161,7 +161,7 @@ async def test_cross_attention_is_skipped_when_no_one_has_a_source(backend, tmp_
         FAMILIES["t5"], loader="OptionalSourceModel", skip_keyword="skip_cross_attention"
     )
     monkeypatch.setattr(
-        network.transformers, "OptionalSourceModel", OptionalSourceModel, raising=False
+        checkpoint.transformers, "OptionalSourceModel", OptionalSourceModel, raising=False
     )
     monkeypatch.setitem(FAMILIES, "t5", family)
     source, start = prompts(7, 5)

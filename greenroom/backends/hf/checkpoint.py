@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -53,7 +53,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     else:
         dtype = getattr(torch, dtype_name)
     heads = _first(config, "decoder_attention_heads", "num_attention_heads")
-    kv_heads = None if config.is_encoder_decoder else _first(config, "num_key_value_heads")
+    kv_heads = None if config.is_encoder_decoder else _declared(config, "num_key_value_heads")
     kv_heads = kv_heads or heads
     head_size = _first(config, "head_dim", "d_kv") or config.hidden_size // heads
     # An adapter may have been trained with a chat template of its own.
@@ -69,7 +69,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         max_positions=_first(config, "max_target_positions", "max_position_embeddings"),
-        windows=_windows(config, family),
+        windows=_windows(config),
         token_bytes=2 * kv_heads * head_size * dtype.itemsize,
         end_ids=end_ids,
         suppressed=ids(settings.get("suppress_tokens")),
@@ -142,6 +142,10 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
+def refuse_architecture(source: str, architecture: str, cause: str) -> NoReturn:
+    raise ConfigError(f"{source!r} is a {architecture}, which gr.LLM cannot run: {cause}.")
+
+
 def _in_layer(model: Any, weight: str) -> bool:
     """True of a stray bias or scale. The head of another task changes nothing, and may stay."""
     for root, path in (model, weight), (model.base_model, weight.partition(".")[2]):
@@ -203,10 +207,10 @@ def _read_config(source: str) -> tuple[Any, Family]:
     return config, family
 
 
-def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
+def _windows(config: Any) -> tuple[int | None, ...]:
     layers = _first(config, "num_decoder_layers", "decoder_layers", "num_hidden_layers")
-    window = getattr(config, "sliding_window", None) if family.windows else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    window = _declared(config, "sliding_window")
+    kinds = _declared(config, "layer_types") or ["sliding_attention"] * layers
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
@@ -219,6 +223,11 @@ def _encoder(config: Any, settings: dict[str, Any], family: Family) -> EncoderSp
         audio=family.audio,
         optional=family.skip_keyword is not None,
     )
+
+
+def _declared(config: Any, name: str) -> Any:
+    """A config keeps any key of its file, and its model ignores those of other architectures."""
+    return getattr(config, name, None) if hasattr(type(config)(), name) else None
 
 
 def _first(config: Any, *names: str) -> Any:

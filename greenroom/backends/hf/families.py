@@ -1,20 +1,31 @@
-"""The architectures that are known to work, and the little that sets each apart."""
+"""The architectures that run, and the little that sets each apart."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardingPlan:
+    """The linear layers that tensor parallelism cuts, by their names in a decoder layer."""
+
+    qkv: tuple[str, ...]  # Three layers, or one that gives all three.
+    attention_out: str
+    mlp_in: tuple[str, ...]
+    mlp_out: str
+    qkv_width: str | None = None  # The attribute by which it splits a single layer's output.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Its decoder must attend through transformers' AttentionInterface, and pass keywords on."""
+    """The defaults suit a decoder that attends through transformers' AttentionInterface."""
 
     loader: str = "AutoModelForCausalLM"
-    windows: bool = False  # Its attention follows the config's `sliding_window`.
     llama_layers: bool = False  # The native kernels can stand in for its layers.
+    sharding: ShardingPlan | None = None
     positions: str | None = "position_ids"  # The keyword that takes them.
     position_module: str | None = None  # In a decoder that numbers tokens itself, what to correct.
     distance_bias: Callable[[Any, int], Tensor] | None = None  # From the decoder and a length.
@@ -23,6 +34,28 @@ class Family:
     audio: bool = False
     skip_keyword: str | None = None  # Its source is optional, and this says that none has one.
 
+    def model_inputs(
+        self, token_ids: Tensor, positions: Tensor, encoded: Tensor | None, *, skip: bool = False
+    ) -> dict[str, Any]:
+        """The keywords of a forward pass over packed tokens, as a batch of one."""
+        inputs: dict[str, Any] = {"use_cache": False}
+        if encoded is None:
+            inputs["input_ids"] = token_ids[None]
+        else:
+            inputs.update(decoder_input_ids=token_ids[None], encoder_outputs=(encoded,))
+        if self.positions is not None:
+            inputs[self.positions] = positions[None]
+        if self.skip_keyword is not None:
+            inputs[self.skip_keyword] = skip
+        return inputs
+
+
+def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
+    """The decoder's list of layers, and its name there."""
+    children = model.get_decoder().named_children()
+    lists = [(name, child) for name, child in children if isinstance(child, nn.ModuleList)]
+    return max(lists, key=lambda named: len(named[1]))
+
 
 def _t5_bias(decoder: Any, length: int) -> Tensor:
     attention = decoder.block[0].layer[0].SelfAttention
@@ -30,14 +63,31 @@ def _t5_bias(decoder: Any, length: int) -> Tensor:
     return torch.flip(last_query[0, :, 0], [1])
 
 
-_WINDOWED_LLAMA = Family(llama_layers=True, windows=True)
+_LLAMA = Family(
+    llama_layers=True,
+    sharding=ShardingPlan(
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        attention_out="self_attn.o_proj",
+        mlp_in=("mlp.gate_proj", "mlp.up_proj"),
+        mlp_out="mlp.down_proj",
+    ),
+)
+_GPT2 = Family(
+    sharding=ShardingPlan(
+        qkv=("attn.c_attn",),
+        qkv_width="attn.split_size",
+        attention_out="attn.c_proj",
+        mlp_in=("mlp.c_fc",),
+        mlp_out="mlp.c_proj",
+    )
+)
 
 FAMILIES = {
-    "llama": Family(llama_layers=True),
-    "mistral": _WINDOWED_LLAMA,
-    "qwen2": _WINDOWED_LLAMA,
-    "qwen3": _WINDOWED_LLAMA,
-    "gpt2": Family(),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "gpt2": _GPT2,
     "t5": Family(loader="AutoModelForSeq2SeqLM", positions=None, distance_bias=_t5_bias),
     "bart": Family(
         loader="AutoModelForSeq2SeqLM",

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from greenroom.backends.hf.checkpoint import Checkpoint
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.runner import ModelRunner, load_runner
 from greenroom.backends.llm.sampler import sample_step
 from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
-from greenroom.backends.llm.tensors import StepTensors, copy_to, step_tensors
+from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_actors.schedulers.generation.buffers import Buffer, StepBuffers
@@ -26,8 +26,6 @@ from greenroom_actors.schedulers.generation.step import StepOutput
 
 if TYPE_CHECKING:
     from greenroom.backends.llm.upload import Uploader
-
-_ON_CPU = copy_to("cpu")
 
 
 class LanguageModel(Model):
@@ -46,7 +44,7 @@ class LanguageModel(Model):
         self._backend = backend
         self._threads = threads
         self._uploader: Uploader | None = None
-        self._network: Network | None = None
+        self._runner: ModelRunner | None = None
         self._speculator: Speculator | None = None
 
     def load(self, instance: InstanceInfo) -> None:
@@ -58,12 +56,12 @@ class LanguageModel(Model):
 
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
-        self._network = network = self._make_network(instance)
-        self.identity.update(network.identity)
+        self._runner = runner = self._make_runner(instance)
+        self.identity.update(runner.identity)
         target = describe_target(
-            network, self._checkpoint, self._limits, instance.device, self._backend
+            runner, self._checkpoint, self._limits, instance.device, self._backend
         )
-        self._speculator = Speculator(self.drafters, network, target)
+        self._speculator = Speculator(self.drafters, runner, target)
         _return_freed_memory()
 
     def execute(self, batch: Any) -> list[StepOutput | Error]:
@@ -85,30 +83,29 @@ class LanguageModel(Model):
             raise
 
     def prepare(self, buffers: StepBuffers) -> StepTensors:
-        assert self._network is not None
-        upload = _ON_CPU if self._uploader is None else self._upload
-        return step_tensors(buffers, upload, packed_mask=self._network.attention.reads_packed_mask)
+        assert self._runner is not None
+        return self._runner.prepare(buffers, None if self._uploader is None else self._upload)
 
     def forward(self, step: StepInput, tensors: StepTensors) -> Tensor:
         """Run the model, which writes the new keys and values. Gives logits for `logit_rows`."""
-        network = self._network
-        assert network is not None
+        runner = self._runner
+        assert runner is not None
         for payload in step.arriving:
-            network.unpack(payload)
-        logits = network.logits(step.buffers, tensors)
+            runner.kv_cache.unpack(payload)
+        logits = runner.forward(tensors)
         for payload in step.departing.values():
-            network.fill(payload)
+            runner.kv_cache.fill(payload)
         return logits
 
     def unload(self) -> None:
-        self._network = self._speculator = None
+        self._runner = self._speculator = None
         _return_freed_memory()
         if self._uploader is not None:
             self._uploader.close()
             torch.cuda.empty_cache()
 
-    def _make_network(self, instance: InstanceInfo) -> Network:
-        return Network(self._checkpoint, self._limits, instance.device, self._backend)
+    def _make_runner(self, instance: InstanceInfo) -> ModelRunner:
+        return load_runner(self._checkpoint, self._limits, instance.device, self._backend)
 
     def _upload(self, buffers: Mapping[str, Buffer]) -> dict[str, Tensor]:
         assert self._uploader is not None

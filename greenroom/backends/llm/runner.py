@@ -1,126 +1,94 @@
-"""Transformers' own model code, run on packed tokens with our attention plugged in."""
+"""Runs a step: transformers' own model code, on packed tokens, with our attention plugged in."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
+from greenroom.backends.hf.attention.interface import IMPLEMENTATION, forward_context
+from greenroom.backends.hf.attention.probe import check_attention
 from greenroom.backends.hf.checkpoint import Checkpoint, load_model
-from greenroom.backends.hf.layers.replace import ATTENTION, tune_for_cpu
-from greenroom.backends.llm.handover import PayloadLayout, identify
-from greenroom.backends.llm.paging import KVMemory, PagedStep
-from greenroom.backends.llm.tensors import StepTensors
-from greenroom_actors.schedulers.generation.buffers import (
-    CrossBuffers,
-    StepBuffers,
-)
-from greenroom_actors.schedulers.generation.handover.payload import KVPayload
+from greenroom.backends.hf.families import decoder_layers
+from greenroom.backends.hf.layers.replace import ATTENTION, replace_layers
+from greenroom.backends.llm.handover import identify
+from greenroom.backends.llm.paging import KVMemory, PagedContext
+from greenroom.backends.llm.tensors import StepTensors, Upload, copy_to, step_tensors
+from greenroom_actors.schedulers.generation.buffers import StepBuffers
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.speculation.verification import Moves
-
-_PLUG = "greenroom"
-_ATTENTION_INTERFACE: Any = transformers.AttentionInterface()  # type: ignore[no-untyped-call]
 
 
-def _attend(
-    module: Any,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None,
-    *,
-    paged: PagedStep | None = None,
-    **options: Any,
-) -> Any:
-    if paged is None:  # An encoder that shares its decoder's config.
-        return _ATTENTION_INTERFACE["sdpa"](module, queries, keys, values, mask, **options)
-    attend = paged.attend if module.is_causal else paged.attend_source
-    queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    return attend(module.layer_idx, queries, keys, values, options["scaling"])[None], None
+class ModelRunner:
+    """Takes a step from its buffers to its logits: `prepare`, then `forward`."""
 
-
-_ATTENTION_INTERFACE.register(_PLUG, _attend)
-
-
-class Network:
-    """The weights and the cache of one instance."""
-
-    identity: dict[str, str]  # Found while it loads.
-
-    def __init__(self, checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> None:
-        self.attention = ATTENTION[backend]
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        kv_cache: KVMemory,
+        backend: str,
+        identity: dict[str, str],
+    ) -> None:
+        self.kv_cache = kv_cache
+        self.identity = identity
+        self._model = model
+        self._attention = ATTENTION[backend]
         self._family = family = checkpoint.family
-        self._packing = PayloadLayout(checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype)
-        self._model = model = self._load(checkpoint).eval().requires_grad_(False).to(device)
-        decoder = model.get_decoder()
-        decoder.set_attn_implementation(_PLUG)
-        self._bias = family.distance_bias and family.distance_bias(decoder, limits.max_seq_len)
+        decoder, length = model.get_decoder(), kv_cache.limits.max_seq_len
+        decoder.set_attn_implementation(IMPLEMENTATION)
+        self._bias = family.distance_bias and family.distance_bias(decoder, length)
         # Some decoders reject an encoder's output with no rows, so each step passes one more.
         self._spare_row = torch.zeros(
-            1, 1, model.config.hidden_size, dtype=checkpoint.dtype, device=device
+            1, 1, checkpoint.config.hidden_size, dtype=checkpoint.dtype, device=kv_cache.device
         )
-        if device == "cpu":
-            self._tune(model, backend)
-        self._memory = self._allocate(checkpoint, limits, device)
         self._states: list[Tensor] = []
         self._watched: list[int] = []  # For each layer that was named, its place in `_states`.
         self._every_token = False
         # The hooks hold this and not `self`, so that unloading frees the memory at once.
-        self._current: dict[str, Tensor] = {}
-        current = self._current
+        self._running: list[StepTensors] = []
+        running = self._running
         model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: inputs[0][:, current["logit_rows"]]
+            lambda _, inputs: inputs[0][:, running[0].logit_rows]
         )
         if family.position_module is not None:
             decoder.get_submodule(family.position_module).register_forward_pre_hook(
-                lambda _, inputs, options: (inputs, {"position_ids": current["position_ids"]}),
+                lambda _, inputs, options: (inputs, {"position_ids": running[0].position_ids}),
                 with_kwargs=True,
             )
 
-    def logits(self, buffers: StepBuffers, tensors: StepTensors) -> Tensor:
-        """Run a step, given its buffers on the host and on the device."""
-        paged = PagedStep(self._memory, self.attention, buffers, tensors, self._bias)
+    def prepare(self, buffers: StepBuffers, upload: Upload | None = None) -> StepTensors:
+        """Put a step's buffers on the device, by default with plain copies."""
+        upload = upload or copy_to(self.kv_cache.device)
+        return step_tensors(buffers, upload, packed_mask=self._attention.reads_packed_mask)
+
+    def forward(self, step: StepTensors) -> Tensor:
+        """The logits of the step's `logit_rows`. Its keys and values go into the cache."""
+        context = PagedContext(self.kv_cache, self._attention, step, self._bias)
         if self._every_token:
-            paged.logit_rows = torch.arange(len(buffers.token_ids), device=paged.logit_rows.device)
+            context.logit_rows = torch.arange(len(step.token_ids), device=step.token_ids.device)
         self._states.clear()
-        inputs: dict[str, Any] = {"input_ids": tensors.token_ids[None]}
-        if buffers.cross is not None:
-            inputs = {
-                "decoder_input_ids": inputs["input_ids"],
-                **self._encode(buffers.cross, tensors),
-            }
-        if self._family.positions is not None:
-            inputs[self._family.positions] = tensors.position_ids[None]
-        self._current.update(logit_rows=tensors.logit_rows, position_ids=tensors.position_ids)
+        cross = step.host.cross
+        inputs = self._family.model_inputs(
+            step.token_ids,
+            step.position_ids,
+            None if cross is None else self._encode(step.sources),
+            skip=cross is not None and cross.skip,
+        )
+        self._running.append(step)
         try:
-            logits: Tensor = self._model(**inputs, use_cache=False, paged=paged).logits
+            with forward_context(context):
+                logits: Tensor = self._model(**inputs).logits
         finally:
-            self._current.clear()
+            self._running.clear()
         return logits[0]
-
-    def move(self, moves: Moves) -> None:
-        """Copy keys and values between slots, before the next step."""
-        self._memory.move(moves)
-
-    def fill(self, payload: KVPayload) -> None:
-        """Copy its slots' keys and values into the payload."""
-        for into, layer in zip(self._packing.views(payload), self._memory.read(payload.slots)):
-            into.copy_(layer)
-
-    def unpack(self, payload: KVPayload) -> None:
-        self._memory.write(payload.slots, self._packing.copies(payload))
 
     def watch(self, layers: Sequence[int], *, every_token: bool) -> None:
         """Keep hidden states. Without `every_token`, only the rows with logits are finished."""
         self._every_token = every_token
-        states, decoder = self._states, self._model.get_decoder()
-        stack = next(getattr(decoder, n) for n in ("layers", "h", "block") if hasattr(decoder, n))
-        dtype = self._spare_row.dtype
+        states, dtype = self._states, self._spare_row.dtype
         self._watched = [sorted(set(layers)).index(layer) for layer in layers]
         for layer in set(layers):  # A copy, since a layer may work in place.
-            stack[layer].register_forward_pre_hook(
+            decoder_layers(self._model)[1][layer].register_forward_pre_hook(
                 lambda _, inputs: states.append(inputs[0][0].to(dtype, copy=True))
             )
         self._model.get_output_embeddings().register_forward_pre_hook(
@@ -139,25 +107,21 @@ class Network:
         logits: Tensor = self._model.get_output_embeddings().forward(states)  # Past the hooks.
         return logits
 
-    def _load(self, checkpoint: Checkpoint) -> Any:
-        model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
-        self.identity = identify(checkpoint, model)
-        return model
-
-    def _tune(self, model: Any, backend: str) -> None:
-        tune_for_cpu(model, self._family, backend)
-
-    def _allocate(self, checkpoint: Checkpoint, limits: Limits, device: str) -> KVMemory:
-        return KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
-
-    def _encode(self, cross: CrossBuffers, tensors: StepTensors) -> dict[str, Any]:
+    def _encode(self, sources: Sequence[Tensor]) -> Tensor:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""
-        states = []
-        for given in tensors.sources:
-            source = given[None]
-            source = source.to(self._spare_row.dtype) if self._family.audio else source
-            states.append(self._model.get_encoder()(source)[0])
-        inputs: dict[str, Any] = {"encoder_outputs": (torch.cat([*states, self._spare_row], 1),)}
-        if self._family.skip_keyword is not None:
-            inputs[self._family.skip_keyword] = cross.skip
-        return inputs
+        if self._family.audio:
+            sources = [source.to(self._spare_row.dtype) for source in sources]
+        states = [self._model.get_encoder()(source[None])[0] for source in sources]
+        return torch.cat([*states, self._spare_row], 1)
+
+
+def load_runner(checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> ModelRunner:
+    """Raises ConfigError."""
+    model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
+    identity = identify(checkpoint, model)
+    check_attention(model, checkpoint, limits.max_seq_len)
+    model.to(device)
+    if device == "cpu":
+        replace_layers(model, checkpoint.family, backend)
+    kv_cache = KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
+    return ModelRunner(checkpoint, model, kv_cache, backend, identity)

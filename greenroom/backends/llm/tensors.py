@@ -16,6 +16,7 @@ Upload = Callable[[Mapping[str, Buffer]], dict[str, Tensor]]
 class StepTensors:
     """`StepBuffers` describes the fields. A step leaves out the optional ones that it can."""
 
+    host: StepBuffers  # It gives their sizes with no wait for the device.
     token_ids: Tensor
     position_ids: Tensor
     token_places: Tensor
@@ -51,4 +52,4 @@ def step_tensors(buffers: StepBuffers, upload: Upload, *, packed_mask: bool) -> 
     blocks = [placed.pop(f"blocks {pool}") for pool, _ in pools]
     passed = {n: placed.pop(f"passed {n}") for n, table in pools if table.passed is not None}
     sources = [placed.pop(f"source {sequence}") for sequence, _ in new_sources]
-    return StepTensors(blocks=blocks, passed=passed, sources=sources, **placed)
+    return StepTensors(host=buffers, blocks=blocks, passed=passed, sources=sources, **placed)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import greenroom as gr
-from greenroom.backends.llm.parallel import followers, groups, stage
+from greenroom.backends.llm.parallel import communicator, processes
+from greenroom.backends.llm.parallel import pipeline as pipeline_stage
 from tests.generation.tiny import CONFIGS, build, generate, loaded, prompts
 
 pytestmark = pytest.mark.real_gpu
@@ -34,8 +35,10 @@ async def hand_over_all(prefill, decode):
 
 def test_nccl_takes_the_calls_that_a_group_makes(tmp_path):
     """Two ranks cannot share a GPU, so with one GPU a group of one is all that can be tried."""
-    group = groups.Group(0, 1, "cuda:0")
-    group._backend = groups._nccl(torch.distributed.FileStore(str(tmp_path / "store"), 1), 0, 1)
+    group = communicator.Communicator(0, 1, "cuda:0")
+    group._backend = communicator._nccl(
+        torch.distributed.FileStore(str(tmp_path / "store"), 1), 0, 1
+    )
     group._peers = [0]  # Or it would skip every call.
     group.limit_waits(30)
     assert group.sum(torch.arange(4.0, device="cuda")).tolist() == [0, 1, 2, 3]
@@ -58,7 +61,7 @@ async def test_a_hand_over_crosses_between_a_gpu_and_a_cpu(tmp_path):
 async def test_two_gpus_give_the_output_of_transformers(split, tmp_path):
     model = build(CONFIGS["llama"](), tmp_path)
     # Enough tokens in one step that a pipeline cuts it into micro-batches.
-    long = prompts(*[stage.LEAST_TOKENS_ON_GPU // 2] * 8)
+    long = prompts(*[pipeline_stage.LEAST_TOKENS_ON_GPU // 2] * 8)
     options = {"max_num_tokens": sum(map(len, long)), split: 2, **ON_GPU}
     async with loaded(tmp_path, **options) as (_, two), loaded(tmp_path) as (_, cpu):
         results = await asyncio.gather(*(two.generate(p, greedy(12, n)) for p, n in CALLS))
@@ -72,9 +75,9 @@ async def test_two_gpus_give_the_output_of_transformers(split, tmp_path):
 @pytest.mark.two_gpus
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
 async def test_a_lost_rank_fails_its_step_and_is_replaced(fault, tmp_path, monkeypatch):
-    children, start = [], followers.Child
+    children, start = [], processes.Child
     monkeypatch.setattr(
-        followers, "Child", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+        processes, "Child", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
     )
     monkeypatch.setattr("greenroom.backends.llm.parallel.model.DEFAULT_WAIT_SECONDS", 10)
     model = build(CONFIGS["llama"](), tmp_path)

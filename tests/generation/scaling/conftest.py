@@ -8,7 +8,7 @@ import transformers as tf
 from generation import tiny
 from generation.scaling.calls import UNEVEN, save_tokenizer
 from greenroom.backends.llm.paging import KVMemory
-from greenroom.backends.llm.parallel import follower, followers, network, sums
+from greenroom.backends.llm.parallel import all_reduce, processes, runner, worker
 from greenroom_actors.schedulers.generation import limits
 
 
@@ -37,11 +37,11 @@ def poisoned_cache(monkeypatch):
 
 @pytest.fixture
 def ranks(monkeypatch):
-    """Followers run as threads, over real gloo, since a process takes seconds to import PyTorch.
+    """Workers run as threads, over real gloo, since a process takes seconds to import PyTorch.
 
-    Gives every rank's network, as they load.
+    Gives every rank's runner, as they load.
     """
-    loaded, build = [], network.RankNetwork.__init__
+    loaded, build = [], runner.RankRunner.__init__
 
     def load(self, *args):
         build(self, *args)
@@ -58,7 +58,7 @@ def ranks(monkeypatch):
             self._thread.start()
 
         def _run(self, far, on_exit):
-            follower.serve(far)
+            worker.serve(far)
             self.ending = "returned"
             on_exit()
 
@@ -69,7 +69,7 @@ def ranks(monkeypatch):
         def wait(self, seconds):
             self._thread.join(seconds)
 
-    monkeypatch.setattr(followers, "Child", Thread)
-    monkeypatch.setattr(sums, "_SPIN_SECONDS", 0)  # These ranks share one GIL.
-    monkeypatch.setattr(network.RankNetwork, "__init__", load)
+    monkeypatch.setattr(processes, "Child", Thread)
+    monkeypatch.setattr(all_reduce, "_SPIN_SECONDS", 0)  # These ranks share one GIL.
+    monkeypatch.setattr(runner.RankRunner, "__init__", load)
     return loaded

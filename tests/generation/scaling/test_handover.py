@@ -22,7 +22,7 @@ from generation.scaling.calls import (
     mixed_calls,
 )
 from generation.scripted import greedy, report
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.runner import ModelRunner
 from greenroom_actors.schedulers.generation.handover.format import Array, FirstToken, pack, unpack
 from support import until
 
@@ -107,12 +107,12 @@ async def test_an_encoders_mask_and_a_decoder_prompt_carry_over(tmp_path):
 
 
 async def test_the_decoder_computes_no_prompt_token_and_shares_none(uneven, monkeypatch):
-    (prompt,), computed, logits = tiny.prompts(40), [], Network.logits
+    (prompt,), computed, logits = tiny.prompts(40), [], ModelRunner.forward
     async with tiny.loaded(uneven) as (first, prefill), tiny.loaded(uneven) as (second, decode):
         await prefill.prefill(prompt)
         handover = await prefill.prefill(prompt, greedy(5, ignore_eos=True))
         monkeypatch.setattr(
-            Network, "logits", lambda n, b, t: computed.append(len(b.token_ids)) or logits(n, b, t)
+            ModelRunner, "forward", lambda r, s: computed.append(len(s.token_ids)) or logits(r, s)
         )
         result = await decode.generate(handover)
         assert computed == [1] * 4
@@ -147,14 +147,14 @@ class Gate:
 @pytest.fixture
 def gate(monkeypatch):
     """While it is closed, steps wait inside the model. `entered` says that one does."""
-    gate, logits = Gate(), Network.logits
+    gate, logits = Gate(), ModelRunner.forward
 
     def wait(*args):
         gate.entered.set()
         assert gate.opened.wait(30)
         return logits(*args)
 
-    monkeypatch.setattr(Network, "logits", wait)
+    monkeypatch.setattr(ModelRunner, "forward", wait)
     return gate
 
 

@@ -12,16 +12,16 @@ import torch.distributed
 import greenroom as gr
 from generation.scaling.calls import assert_same
 from generation.scripted import greedy
-from greenroom.backends.llm.parallel import followers
+from greenroom.backends.llm.parallel import processes
 from support import until
 
 
 async def test_a_dead_rank_is_replaced_and_a_hung_one_does_not_delay_closing(
     uneven, monkeypatch, tmp_path
 ):
-    children, start = [], followers.Child
+    children, start = [], processes.Child
     monkeypatch.setattr(
-        followers, "Child", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+        processes, "Child", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
     )
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     endless = [5, 6], greedy(250, ignore_eos=True)

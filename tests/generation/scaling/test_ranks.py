@@ -26,8 +26,9 @@ from generation.scaling.calls import (
 from generation.scripted import greedy, report
 from generation.speculation.models import blur
 from greenroom.backends.llm.paging import KVMemory
-from greenroom.backends.llm.parallel import groups, network, stage
-from greenroom.backends.llm.parallel.layout import Layout
+from greenroom.backends.llm.parallel import communicator, runner
+from greenroom.backends.llm.parallel import pipeline as pipeline_stage
+from greenroom.backends.llm.parallel.layout import ParallelLayout
 from greenroom.backends.llm.speculation.proposer import Proposer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from support import until
@@ -38,8 +39,8 @@ CROWDED = {"max_num_tokens": 11, "cache": {"max_tokens": 72, "tokens_per_block":
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
     """So that tiny steps are cut into micro-batches, and their sums go both ways."""
-    monkeypatch.setattr(stage, "LEAST_TOKENS_ON_CPU", 5)
-    monkeypatch.setattr(groups, "BUFFER_BYTES", 10 * 72 * 4)
+    monkeypatch.setattr(pipeline_stage, "LEAST_TOKENS_ON_CPU", 5)
+    monkeypatch.setattr(communicator, "BUFFER_BYTES", 10 * 72 * 4)
 
 
 def split(tensor, pipeline):
@@ -90,21 +91,23 @@ def held(tensors):
 async def test_each_rank_holds_an_equal_share_of_uneven_heads(
     tensor, pipeline, uneven, ranks, monkeypatch
 ):
-    monkeypatch.setattr(network, "tune_for_cpu", lambda *_: None)  # It hides the weights.
+    monkeypatch.setattr(runner, "replace_layers", lambda *_, **__: None)  # It hides the weights.
     weights = held(tf.AutoModelForCausalLM.from_pretrained(uneven).parameters())
     cache = 4 * 2 * 3 * 16 * 4 * (64 + 16)  # Block 0 is spare.
     async with tiny.loaded(uneven, cache={"max_tokens": 64}, **split(tensor, pipeline)):
         for rank in ranks:
             assert held(rank._model.parameters()) / weights == pytest.approx(1 / len(ranks), 0.03)
-            assert held(rank._memory._pools) == cache / len(ranks)
+            assert held(rank.kv_cache._pools) == cache / len(ranks)
 
 
 def test_every_head_layer_and_word_has_its_place():
     for group, kv_heads, pipeline in product([1, 2, 3], [1, 2, 3, 5], [1, 3]):
         for tensor in range(1, group * kv_heads + 1):
             sizes = {"layer_count": 7, "head_count": group * kv_heads, "kv_head_count": kv_heads}
-            layout = Layout(tensor=tensor, pipeline=pipeline, vocab_size=211, **sizes)
-            assert [w for rank in range(layout.size) for w in layout.words(rank)] == [*range(211)]
+            layout = ParallelLayout(tensor=tensor, pipeline=pipeline, vocab_size=211, **sizes)
+            assert [w for rank in range(layout.size) for w in layout.vocabulary(rank)] == [
+                *range(211)
+            ]
             for layer in range(7):
                 shares = [layout.heads(rank, layer) for rank in layout.holders(layer)]
                 assert len(shares) == tensor
@@ -114,10 +117,10 @@ def test_every_head_layer_and_word_has_its_place():
 
 
 def test_micro_batches_are_even_runs_of_whole_sequences():
-    assert stage.micro_batches([0, 1, 2, 3], 12, 8) == [(0, 3)]
-    assert stage.micro_batches([0, 500], 12, 8) == [(0, 1)]
-    assert stage.micro_batches([*range(33)], 12, 8) == [(0, 16), (16, 32)]
-    assert stage.micro_batches([0, 1, 2, 100, 200, 201], 12, 2) == [(0, 3), (3, 5)]
+    assert pipeline_stage.micro_batches([0, 1, 2, 3], 12, 8) == [(0, 3)]
+    assert pipeline_stage.micro_batches([0, 500], 12, 8) == [(0, 1)]
+    assert pipeline_stage.micro_batches([*range(33)], 12, 8) == [(0, 16), (16, 32)]
+    assert pipeline_stage.micro_batches([0, 1, 2, 100, 200, 201], 12, 2) == [(0, 3), (3, 5)]
 
 
 async def test_drafts_are_checked_by_every_rank(uneven, ranks, tmp_path):
@@ -239,11 +242,11 @@ async def test_a_hand_over_crosses_between_any_two_layouts(uneven, ranks):
 async def test_a_rank_that_hangs_within_a_layer_is_given_up(layout, uneven, ranks):
     released = threading.Event()
     async with tiny.loaded(uneven, **layout) as (_, llm):
-        follower, leader = sorted(ranks, key=lambda rank: -rank._rank)
-        follower._stack[1].register_forward_pre_hook(lambda *_: released.wait(30) and None)
-        crew = leader._calling.__self__
-        crew.limit_waits(0.2)
-        crew.followers.kill = lambda kill=crew.followers.kill: (released.set(), kill())
+        worker, first = sorted(ranks, key=lambda rank: -rank._rank)
+        worker._stack[1].register_forward_pre_hook(lambda *_: released.wait(30) and None)
+        driver = first._calling.__self__
+        driver.limit_waits(0.2)
+        driver.processes.kill = lambda kill=driver.processes.kill: (released.set(), kill())
         with pytest.raises(gr.ModelError, match=r"did not answer for 0\.2 s"):
             await llm.generate([5, 6], greedy(4))
         assert len((await llm.generate([5, 6], greedy(4))).token_ids) == 4
@@ -289,13 +292,13 @@ async def test_a_rank_lost_in_silence_gives_no_hand_over(uneven, ranks):
         raise TimeoutError
 
     async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
-        leader = next(rank for rank in ranks if rank._rank == 0)
+        first = next(rank for rank in ranks if rank._rank == 0)
 
-        def receive_layer(*where, receive=leader._receive_layer):
-            leader._links.world.check = give_up
+        def receive_layer(*where, receive=first.kv_cache._receive_layer):
+            first._parallel.world.check = give_up
             return receive(*where).zero_()
 
-        leader._receive_layer = receive_layer
+        first.kv_cache._receive_layer = receive_layer
         with pytest.raises(gr.ModelError, match="ranks have stopped"):
             await llm.prefill([5, 6], greedy(4))
 
@@ -303,20 +306,20 @@ async def test_a_rank_lost_in_silence_gives_no_hand_over(uneven, ranks):
 async def test_a_rank_that_dies_while_idle_is_replaced_and_no_request_fails(uneven, ranks, caplog):
     async with tiny.loaded(uneven, tensor_parallel=2) as (_, llm):
         expected = await llm.generate([5, 6], greedy(4))
-        next(rank for rank in ranks if rank._rank == 0)._calling.__self__.followers.kill()
+        next(rank for rank in ranks if rank._rank == 0)._calling.__self__.processes.kill()
         await until(lambda: "rank 1 (process 0) returned" in caplog.text)
         assert_same([await llm.generate([5, 6], greedy(4))], [expected])
         assert len(ranks) == 4
 
 
 async def test_a_rank_that_cannot_load_fails_the_load_or_the_restart(uneven, ranks, monkeypatch):
-    def cut(model, layout, rank, dtype, cut=network.cut):
+    def cut(model, checkpoint, layout, rank, cut=runner.shard):
         assert rank != 1, "no room"
-        cut(model, layout, rank, dtype)
+        cut(model, checkpoint, layout, rank)
 
     async with tiny.loaded(uneven, tensor_parallel=2) as (engine, llm):
         next(rank for rank in ranks if rank._rank == 1)._stack[0].forward = None
-        monkeypatch.setattr(network, "cut", cut)
+        monkeypatch.setattr(runner, "shard", cut)
         with pytest.raises(gr.ModelError, match=r"rank 1 .*raised AssertionError: no room"):
             await engine.load("other", gr.LLM(uneven, tensor_parallel=3))
         with pytest.raises(gr.ModelError, match="rank 1"):
@@ -331,7 +334,7 @@ async def test_unloading_frees_every_rank_at_once(uneven, ranks):
     gc.disable()
     try:
         async with tiny.loaded(uneven, **split(2, 2)):
-            memories = [weakref.ref(rank._memory) for rank in ranks]
+            memories = [weakref.ref(rank.kv_cache) for rank in ranks]
             ranks.clear()
         assert [memory() for memory in memories] == [None] * 4
     finally:

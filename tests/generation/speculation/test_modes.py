@@ -13,7 +13,7 @@ from generation.scripted import report
 from generation.speculation.models import FEW_TOKENS, small_prompts
 from generation.speculation.proof import Proof, long
 from greenroom.backends.llm import sampler
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.runner import ModelRunner
 from greenroom.backends.llm.sampler import rejection_sample
 from greenroom.backends.llm.speculation import lookahead
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
@@ -153,8 +153,10 @@ class TestDraftModel(SmallProof):
     async def test_its_logits_reach_the_target_without_a_copy(
         self, folder, speculative, prompts, monkeypatch
     ):
-        made, weighed, run = [], [], Network.logits
-        monkeypatch.setattr(Network, "logits", lambda *args: made.append(run(*args)) or made[-1])
+        made, weighed, run = [], [], ModelRunner.forward
+        monkeypatch.setattr(
+            ModelRunner, "forward", lambda *args: made.append(run(*args)) or made[-1]
+        )
         monkeypatch.setattr(
             sampler,
             "rejection_sample",

@@ -15,7 +15,7 @@ class LayerCache:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
+class AttentionMetadata:
     """What each sequence of a step may see in one pool.
 
     With `causal`, a sequence's queries belong to its last keys, and each sees those up to its own:
@@ -40,15 +40,24 @@ class Context:
     tree_mask: Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    soft_cap: float | None = None  # A score becomes soft_cap * tanh(score / soft_cap).
+    sink_logits: Tensor | None = None  # For each head, one more score, whose value is zero.
+
+
 class Attention(Protocol):
     """An attention backend. One is made for each pool in each step, and serves all its layers."""
 
     reads_packed_mask: bool
 
-    def __init__(self, context: Context) -> None: ...
+    def __init__(self, metadata: AttentionMetadata) -> None: ...
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+        self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Tensor:
         """Store the new keys and values, then attend. Tensors are [tokens, heads, channels].
 

@@ -1,1 +1,5 @@
-"""Quicker stand-ins for transformers' layers."""
+"""Quicker stand-ins for transformers' layers.
+
+`linear` has the interface of a linear layer, and `panels` the kind that the C kernels multiply.
+`llama` fuses a whole decoder layer. `replace` picks among them, and swaps them into a model.
+"""

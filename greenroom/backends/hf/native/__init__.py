@@ -1,6 +1,6 @@
 """CPU kernels in C.
 
-`library` builds and loads them. `linear`, `attention` and `llama` wrap those of `decoder.c`, and
+`library` builds and loads them. The wrappers of `decoder.c` are in `attention` and `layers`, and
 check every tensor before C sees it.
 """
 
@@ -15,6 +15,6 @@ DECODER_KERNELS = KernelLibrary(
         "llama_project": "ppippppi",
         "llama_finish": "ppipppi",
         "llama_mlp": "ppipppi",
-        "attend": "ppppipipiipiiidi",
+        "attend": "ppppipipiipiiiddpi",
     },
 )

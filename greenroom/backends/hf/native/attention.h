@@ -17,17 +17,19 @@ typedef struct {
   i64 half;  // Whether the cache is bfloat16.
   const char* tree_mask;  // [tokens][tree_columns]: whether the key so many back is seen.
   i64 tree_columns;
-} Context;
+} AttentionMetadata;
 
 // One sequence and one KV head, with the `group` query heads that share it.
 typedef struct {
-  const Context* context;
+  const AttentionMetadata* metadata;
   const char *keys, *values;
   const i64* slots;
   const float* queries;
   float* out;
   i64 query_stride, out_stride, group, size;
   float scale;
+  float soft_cap;            // Or 0.
+  const float* sink_logits;  // One for each of the group, or null.
   i64 token;  // Of its first query.
 } Head;
 
@@ -42,29 +44,45 @@ INLINE i64 channel_at(i64 place, const int half) {
   return half ? place / PANEL * PANEL + place % LANES * 2 + place % PANEL / LANES : place;
 }
 
+// Near zero it takes the series, since the other form would lose its digits there.
+INLINE floats hyperbolic_tangent(floats x) {
+  const floats square = x * x;
+  floats series = splat(62.0f / 2835);
+  series = series * square - 17.0f / 315;
+  series = series * square + 2.0f / 15;
+  series = series * square - 1.0f / 3;
+  const floats far = 1.0f - 2.0f / (exponential(2.0f * x) + 1.0f);
+  return choose(square < 0.1f, x + x * square * series, far);
+}
+
 // Turns the scores of the first `seen` keys into weights, and the rest of `padded` into zeros.
 // Returns the factor that makes them add up to one.
-static float soften(const Context* context, i64 token, float* scores, i64 seen, i64 padded) {
+static float soften(const Head* h, i64 token, i64 member, float* scores, i64 seen, i64 padded) {
+  const AttentionMetadata* metadata = h->metadata;
+  if (h->soft_cap)
+    for (i64 key = 0; key < seen; key += LANES)
+      store(scores + key, h->soft_cap * hyperbolic_tangent(load(scores + key) / h->soft_cap));
   i64 in_line = seen;  // A window does not count the drafts of other branches.
-  for (i64 back = 0; back < context->tree_columns; back++)
-    if (!context->tree_mask[token * context->tree_columns + back])
+  for (i64 back = 0; back < MIN(metadata->tree_columns, seen); back++)
+    if (!metadata->tree_mask[token * metadata->tree_columns + back])
       scores[seen - 1 - back] = -INFINITY, in_line--;
-  if (context->window)
-    for (i64 key = context->sinks; key < in_line - context->window; key++) scores[key] = -INFINITY;
+  if (metadata->window)
+    for (i64 key = metadata->sinks; key < in_line - metadata->window; key++) scores[key] = -INFINITY;
   const i64 whole = DIVIDE_UP(seen, LANES) * LANES;
   for (i64 key = seen; key < whole; key++) scores[key] = -INFINITY;
   floats tops = splat(-INFINITY), totals = {0};
   for (i64 key = 0; key < whole; key += LANES)
     tops = choose(load(scores + key) > tops, load(scores + key), tops);
-  float top = tops[0];
-  for (int lane = 1; lane < LANES; lane++) top = MAX(top, tops[lane]);
+  const float sink = h->sink_logits ? h->sink_logits[member] : -INFINITY;
+  float top = sink;
+  for (int lane = 0; lane < LANES; lane++) top = MAX(top, tops[lane]);
   for (i64 key = 0; key < whole; key += LANES) {
     const floats weights = exponential(load(scores + key) - top);
     store(scores + key, weights);
     totals += weights;
   }
   for (i64 key = whole; key < padded; key++) scores[key] = 0;
-  return 1 / sum_lanes(totals);
+  return 1 / (sum_lanes(totals) + (h->sink_logits ? expf(sink - top) : 0));
 }
 
 INLINE void weigh_values(const Head* h, const int half, const int span, i64 first,
@@ -115,7 +133,7 @@ INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 s
   }
   for (i64 member = 0; member < h->group; member++) {
     float *weights = scores + member * padded, *out = h->out + member * size;
-    const float factor = soften(h->context, h->token, weights, seen, padded);
+    const float factor = soften(h, h->token, member, weights, seen, padded);
     i64 nth = 0;
     for (; nth + VALUE_SPAN <= pairs; nth += VALUE_SPAN)
       weigh_values(h, half, VALUE_SPAN, nth, weights, seen, factor, out);
@@ -125,7 +143,7 @@ INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 s
 
 static void attend_one(const Head* h, i64 seen, float* scratch) {
 #define FOR_SIZE(size) \
-  (h->context->half ? attend_in_place(h, 1, size, seen, scratch) \
+  (h->metadata->half ? attend_in_place(h, 1, size, seen, scratch) \
                     : attend_in_place(h, 0, size, seen, scratch))
   if (h->size == 64) FOR_SIZE(64);
   else if (h->size == 128) FOR_SIZE(128);
@@ -135,7 +153,7 @@ static void attend_one(const Head* h, i64 seen, float* scratch) {
 // Too few queries to repay packing, as when a small tree is checked. The last sees `seen` keys.
 static void attend_few(Head h, i64 count, i64 seen, float* scratch) {
   for (i64 later = count - 1; later >= 0; later--) {
-    attend_one(&h, seen - h.context->causal * later, scratch);
+    attend_one(&h, seen - h.metadata->causal * later, scratch);
     h.queries += h.query_stride, h.out += h.out_stride, h.token++;
   }
 }
@@ -160,9 +178,9 @@ INLINE void pack_panels(const Head* h, const int half, i64 seen, i64 padded, flo
 
 // Several queries, of which the last sees `seen` keys. They repay packing those into panels.
 static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
-  const i64 size = h->size, padded = DIVIDE_UP(seen, PANEL) * PANEL, causal = h->context->causal;
+  const i64 size = h->size, padded = DIVIDE_UP(seen, PANEL) * PANEL, causal = h->metadata->causal;
   float *keys = scratch, *values = keys + padded * size, *scores = values + padded * (size + PANEL);
-  if (h->context->half) pack_panels(h, 1, seen, padded, keys, values);
+  if (h->metadata->half) pack_panels(h, 1, seen, padded, keys, values);
   else pack_panels(h, 0, seen, padded, keys, values);
   const Prefetch nothing = {(const char*)scores, 0};
   for (i64 first = 0; first < count; first += TILE_ROWS)
@@ -178,7 +196,7 @@ static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
           memcpy(scores + row * padded + key, sums[row], sizeof sums[row]);
       }
       for (i64 row = 0; row < rows; row++)
-        factors[row] = soften(h->context, h->token + first + row, scores + row * padded,
+        factors[row] = soften(h, h->token + first + row, member, scores + row * padded,
                               reach - causal * (rows - 1 - row), reach);
       for (i64 at = 0; at < size; at += PANEL) {
         multiply_tile(sums, rows, 0, scores, padded, values + at * padded, reach, nothing);
@@ -200,15 +218,15 @@ INLINE void keep(char* pool, i64 slot, const float* row, i64 size, int half) {
 
 // Stores `new_count` keys and values, then attends. Strides are between tokens, in floats.
 // Returns 0 if there was no memory to work in.
-int attend(const Context* c, char* keys, char* values, const float* queries, i64 query_stride,
-           const float* new_keys, i64 key_stride, const float* new_values, i64 value_stride,
-           i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size, double scale,
-           i64 threads) {
-  const i64 group = heads / kv_heads, head_bytes = c->pool_slots * size * (c->half ? 2 : 4);
-  const i64 scratch_floats = (c->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
+int attend(const AttentionMetadata* m, char* keys, char* values, const float* queries,
+           i64 query_stride, const float* new_keys, i64 key_stride, const float* new_values,
+           i64 value_stride, i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size,
+           double scale, double soft_cap, const float* sink_logits, i64 threads) {
+  const i64 group = heads / kv_heads, head_bytes = m->pool_slots * size * (m->half ? 2 : 4);
+  const i64 scratch_floats = (m->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
   i64 most_parts = 0;
-  for (i64 sequence = 0; sequence < c->sequences; sequence++) {
-    const i64 count = c->query_starts[sequence + 1] - c->query_starts[sequence];
+  for (i64 sequence = 0; sequence < m->sequences; sequence++) {
+    const i64 count = m->query_starts[sequence + 1] - m->query_starts[sequence];
     most_parts = MAX(most_parts, DIVIDE_UP(count, QUERIES_PER_TASK));
   }
   const i64 scratch_bytes = DIVIDE_UP(scratch_floats, 16) * 64;
@@ -220,24 +238,25 @@ int attend(const Context* c, char* keys, char* values, const float* queries, i64
 #pragma omp for schedule(static)
     for (i64 token = 0; token < new_count; token++)
       for (i64 head = 0; head < kv_heads; head++) {
-        const i64 slot = head * c->pool_slots + c->slot_mapping[token];
-        keep(keys, slot, new_keys + token * key_stride + head * size, size, c->half);
-        keep(values, slot, new_values + token * value_stride + head * size, size, c->half);
+        const i64 slot = head * m->pool_slots + m->slot_mapping[token];
+        keep(keys, slot, new_keys + token * key_stride + head * size, size, m->half);
+        keep(values, slot, new_values + token * value_stride + head * size, size, m->half);
       }
     // The longest tasks are the last, so they are dealt first.
 #pragma omp for schedule(dynamic) nowait
-    for (i64 task = most_parts * c->sequences * kv_heads - 1; task >= 0; task--) {
-      const i64 head = task % kv_heads, sequence = task / kv_heads % c->sequences;
-      const i64 end = c->query_starts[sequence + 1];
-      const i64 first = c->query_starts[sequence] + task / kv_heads / c->sequences * QUERIES_PER_TASK;
+    for (i64 task = most_parts * m->sequences * kv_heads - 1; task >= 0; task--) {
+      const i64 head = task % kv_heads, sequence = task / kv_heads % m->sequences;
+      const i64 end = m->query_starts[sequence + 1];
+      const i64 first = m->query_starts[sequence] + task / kv_heads / m->sequences * QUERIES_PER_TASK;
       const i64 count = MIN(QUERIES_PER_TASK, end - first);
-      const i64 seen = c->key_counts[sequence] - c->causal * (end - first - count);
+      const i64 seen = m->key_counts[sequence] - m->causal * (end - first - count);
       if (count <= 0) continue;
-      const Head h = {c, keys + head * head_bytes, values + head * head_bytes,
-                      c->slots + sequence * c->widest,
+      const Head h = {m, keys + head * head_bytes, values + head * head_bytes,
+                      m->slots + sequence * m->widest,
                       queries + first * query_stride + head * group * size,
                       out + (first * heads + head * group) * size,
-                      query_stride, heads * size, group, size, scale, first};
+                      query_stride, heads * size, group, size, scale, soft_cap,
+                      sink_logits ? sink_logits + head * group : NULL, first};
       if (!seen)
         for (i64 row = 0; row < count; row++)
           memset(h.out + row * h.out_stride, 0, group * size * sizeof *out);

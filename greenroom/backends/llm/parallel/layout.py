@@ -1,4 +1,4 @@
-"""Which layers, heads and words of a model each rank holds."""
+"""Which layers, heads and tokens of a model each rank holds."""
 
 from itertools import accumulate, pairwise
 
@@ -12,7 +12,7 @@ class Heads(Struct, frozen=True):
     keys: range
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class ParallelLayout(Struct, frozen=True, kw_only=True):
     """Ranks are numbered stage by stage. The `tensor` ranks of a stage share each of its layers."""
 
     tensor: int
@@ -44,7 +44,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     def holders(self, layer: int) -> list[int]:
         return [rank for rank in range(self.size) if layer in self.layers(rank)]
 
-    def words(self, rank: int) -> range:
+    def vocabulary(self, rank: int) -> range:
         """Its rows of the embedding and the output layer. Every stage takes part in those two."""
         return split(self.vocab_size, self.size)[rank]
 

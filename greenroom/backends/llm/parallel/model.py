@@ -1,6 +1,6 @@
 """A language model whose first rank is the instance's own thread.
 
-Scheduling, sampling and drafting happen there alone. The others follow its calls to the network.
+Scheduling, sampling and drafting happen there alone. The others follow its calls to the runner.
 """
 
 import dataclasses
@@ -9,13 +9,13 @@ import os
 import torch
 
 from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.families import FAMILIES
 from greenroom.backends.llm.model import LanguageModel
-from greenroom.backends.llm.parallel.follower import Plan
-from greenroom.backends.llm.parallel.layout import Layout
-from greenroom.backends.llm.parallel.leader import Crew, LeaderNetwork
-from greenroom.backends.llm.parallel.network import Links
-from greenroom.backends.llm.parallel.sharding import ANATOMIES
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.parallel.driver import DriverRunner, RankDriver
+from greenroom.backends.llm.parallel.layout import ParallelLayout
+from greenroom.backends.llm.parallel.runner import ParallelState
+from greenroom.backends.llm.parallel.worker import RankConfig
+from greenroom.backends.llm.runner import ModelRunner
 from greenroom_actors.core.errors import ConfigError, InstanceLost
 from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.instance.crewed import CrewedModel
@@ -26,18 +26,19 @@ DEFAULT_WAIT_SECONDS = 120.0
 """How long one rank waits for another within a step, unless there is an `execution_timeout`."""
 
 
-def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str) -> Layout:
+def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str) -> ParallelLayout:
     """Raises ConfigError."""
     config = checkpoint.config
-    if config.model_type not in ANATOMIES:
+    if checkpoint.family.sharding is None:
+        known = sorted(name for name, family in FAMILIES.items() if family.sharding)
         cause = "has an encoder" if config.is_encoder_decoder else "has layers of an unknown form"
         raise ConfigError(
             f"{checkpoint.source!r} is a {config.model_type} model, which {cause}, so it cannot be "
-            f"split. tensor_parallel and pipeline_parallel are for {', '.join(sorted(ANATOMIES))}."
+            f"split. tensor_parallel and pipeline_parallel are for {', '.join(known)}."
         )
     if os.name != "posix" or not torch.distributed.is_available():
         raise ConfigError("Splitting a model needs Linux or macOS, and torch.distributed.")
-    layout = Layout(
+    layout = ParallelLayout(
         tensor=tensor,
         pipeline=pipeline,
         layer_count=len(checkpoint.spec.windows),
@@ -61,12 +62,12 @@ class ParallelLanguageModel(LanguageModel, CrewedModel):
         backend: str,
         threads: int | None,
         speculative: Speculation | None,
-        layout: Layout,
+        layout: ParallelLayout,
     ) -> None:
         threads = threads or max(min(torch.get_num_threads(), _cores() // layout.size), 1)
         super().__init__(checkpoint, limits, backend, threads, speculative)
         self._layout = layout
-        self._crew: Crew | None = None
+        self._driver: RankDriver | None = None
         self._killed = False
 
     def load(self, instance: InstanceInfo) -> None:
@@ -77,22 +78,22 @@ class ParallelLanguageModel(LanguageModel, CrewedModel):
             raise
 
     def unload(self) -> None:
-        if self._crew is not None:
-            self._crew.stop()
+        if self._driver is not None:
+            self._driver.stop()
         super().unload()
 
     def loss(self) -> InstanceLost:
-        assert self._crew is not None
-        return InstanceLost(self._crew.explain(ConnectionError()))
+        assert self._driver is not None
+        return InstanceLost(self._driver.explain(ConnectionError()))
 
     def kill(self) -> None:
         self._killed = True
-        if self._crew is not None:
-            self._crew.followers.kill()
+        if self._driver is not None:
+            self._driver.processes.kill()
 
-    def _make_network(self, instance: InstanceInfo) -> Network:
+    def _make_runner(self, instance: InstanceInfo) -> ModelRunner:
         layout, device = self._layout, instance.device
-        self._crew = crew = Crew(Links.of(layout, 0, device), self.on_exit)
+        self._driver = driver = RankDriver(ParallelState.of(layout, 0, device), self.on_exit)
         if self._killed:
             self.kill()
         # The others never see text, and a tokenizer is slow to load.
@@ -100,17 +101,19 @@ class ParallelLanguageModel(LanguageModel, CrewedModel):
         devices = [
             f"cuda:{_gpu(device) + n}" if device != "cpu" else device for n in range(layout.size)
         ]
-        crew.start(
+        driver.start(
             [
-                Plan(checkpoint, self._limits, self._backend, self._threads, layout, rank, own)
+                RankConfig(
+                    checkpoint, self._limits, self._backend, self._threads, layout, rank, own
+                )
                 for rank, own in enumerate(devices)
                 if rank
             ]
         )
-        network = LeaderNetwork(self._checkpoint, self._limits, device, self._backend, crew)
-        crew.meet()
-        crew.limit_waits(instance.config.execution_timeout or DEFAULT_WAIT_SECONDS)
-        return network
+        runner = DriverRunner(self._checkpoint, self._limits, device, self._backend, driver)
+        driver.meet()
+        driver.limit_waits(instance.config.execution_timeout or DEFAULT_WAIT_SECONDS)
+        return runner
 
 
 def _gpu(device: str) -> int:

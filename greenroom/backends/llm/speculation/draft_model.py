@@ -8,10 +8,9 @@ from torch import Tensor
 
 from greenroom.api.llm.drafts import DraftModel
 from greenroom.backends.hf.checkpoint import Checkpoint, read_checkpoint
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.llm.runner import load_runner
 from greenroom.backends.llm.sampler import draw_drafts
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
-from greenroom.backends.llm.tensors import copy_to, step_tensors
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.buffers import build_buffers
 from greenroom_actors.schedulers.generation.kv_cache.manager import BlockAllocation, KVCacheManager
@@ -68,8 +67,7 @@ class DraftModelProposer(Proposer[DraftModel]):
             max_seq_len=min(limits.max_seq_len, spec.max_positions or limits.max_seq_len),
             max_beam_width=1,
         )
-        self._device = target.device
-        self._network = Network(self._checkpoint, self._limits, target.device, target.backend)
+        self._runner = load_runner(self._checkpoint, self._limits, target.device, target.backend)
         self._cache = KVCacheManager(self._limits)
         self._sequences: dict[GenerationState, _DraftSequence] = {}
 
@@ -154,14 +152,12 @@ class DraftModelProposer(Proposer[DraftModel]):
             budget -= granted
         if not step:
             return []
-        spec, network = self._checkpoint.spec, self._network
+        spec, runner = self._checkpoint.spec, self._runner
         all_scheduled = list(step.values())
         buffers = build_buffers(
             all_scheduled, glm_positions=spec.glm_positions, cross=bool(spec.encoder)
         )
-        packed_mask = network.attention.reads_packed_mask
-        tensors = step_tensors(buffers, copy_to(self._device), packed_mask=packed_mask)
-        logits = network.logits(buffers, tensors)
+        logits = runner.forward(runner.prepare(buffers))
         for sequence, scheduled in step.items():
             if scheduled.stop <= sequence.certain:
                 self._cache.commit(scheduled.allocation, scheduled.stop, None)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
-from greenroom.backends.hf.layers.replace import quick_linear
-from greenroom.backends.llm.runner import Network
+from greenroom.backends.hf.layers.replace import linear_kind
+from greenroom.backends.llm.runner import ModelRunner
 from greenroom.backends.llm.sampler import argmax
 from greenroom.backends.llm.speculation.modes import Modes
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Layer, Proposer, Target
@@ -26,13 +26,11 @@ from greenroom_actors.schedulers.generation.step import ScheduledTokens
 
 
 def describe_target(
-    network: Network, checkpoint: Checkpoint, limits: Limits, device: str, backend: str
+    runner: ModelRunner, checkpoint: Checkpoint, limits: Limits, device: str, backend: str
 ) -> Target:
     def linear(weight: Tensor, bias: Tensor | None) -> Layer:
-        if device == "cpu" and (quick := quick_linear(weight.dtype, backend)):
-            return quick(weight, bias)
-        weight, bias = weight.to(device), None if bias is None else bias.to(device)
-        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+        kind = linear_kind(weight.dtype, backend, device)
+        return kind(weight.to(device), None if bias is None else bias.to(device))
 
     blocks = next((pool.blocks + 1 for pool in limits.pools if pool.window is None), 0)
     return Target(
@@ -40,8 +38,8 @@ def describe_target(
         limits=limits,
         device=device,
         backend=backend,
-        embed=network.embed,
-        head=network.head,
+        embed=runner.embed,
+        head=runner.head,
         linear=linear,
         num_slots=blocks * limits.block_tokens,
     )
@@ -50,14 +48,14 @@ def describe_target(
 class Speculator:
     """One instance's proposers."""
 
-    def __init__(self, modes: Modes, network: Network, target: Target) -> None:
-        self._network = network
+    def __init__(self, modes: Modes, runner: ModelRunner, target: Target) -> None:
+        self._runner = runner
         self._target = target
         self._proposers = {kind: copy(proposer) for kind, proposer in modes.proposers.items()}
         for proposer in self._proposers.values():
             proposer.load(target)
             if proposer.reads != "nothing":
-                network.watch(proposer.inner_layers, every_token=proposer.reads == "all")
+                runner.watch(proposer.inner_layers, every_token=proposer.reads == "all")
         level_costs = {kind: proposer.level_cost for kind, proposer in self._proposers.items()}
         self._planner = Planner(target.limits, level_costs)
 
@@ -66,7 +64,7 @@ class Speculator:
     ) -> None:
         """Keep the accepted drafts' keys, and get the next drafts. The step took `seconds`."""
         if moves := plan_moves(verifications, self._target.limits):
-            self._network.move(moves)
+            self._runner.kv_cache.move(moves)
         going_on = [w for w in verifications if w.error is None and not w.scheduled.state.finished]
         planner = self._planner
         planner.begin(
@@ -75,7 +73,7 @@ class Speculator:
         for verified in verifications:
             for output in verified.scheduled.state.outputs[:1]:
                 planner.ended(len(output.tokens), cut_short=output.finish_reason == "length")
-        states = self._network.states()
+        states = self._runner.states()
         by_kind: dict[type, list[Verification]] = {}
         for verified in going_on:
             if (drafting := verified.scheduled.state.drafting) is not None:

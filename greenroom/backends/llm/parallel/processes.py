@@ -8,12 +8,12 @@ from typing import Any
 
 from greenroom_runtime.processes import Child
 
-_TARGET = "greenroom.backends.llm.parallel.follower:follow"
+_TARGET = "greenroom.backends.llm.parallel.worker:main"
 _LOAD_SECONDS = 600.0
 _EXIT_SECONDS = 10.0
 
 
-class Line:
+class RankChannel:
     """Pickles to and from a process of our own. Raises ConnectionError when it has gone."""
 
     def __init__(self, end: socket.socket) -> None:
@@ -27,7 +27,7 @@ class Line:
         try:
             return pickle.load(self._reader)
         except (EOFError, pickle.UnpicklingError):
-            raise ConnectionError("The line has closed.") from None
+            raise ConnectionError("The channel has closed.") from None
 
     def hang_up(self) -> None:
         """Say no more, and wait until the other side has closed."""
@@ -39,47 +39,47 @@ class Line:
         self.socket.close()
 
 
-class Followers:
-    """A follower says None once it has loaded and once it has connected, and then why it ends."""
+class RankProcesses:
+    """A worker says None once it has loaded and once it has connected, and then why it ends."""
 
     def __init__(self, on_exit: Callable[[], object]) -> None:
         self._on_exit = on_exit
         self._children: list[Child] = []
-        self._lines: list[Line] = []
-        self._last_words: dict[Line, str] = {}
+        self._channels: list[RankChannel] = []
+        self._last_words: dict[RankChannel, str] = {}
         self._one_ended = threading.Event()
         self._killed = False
 
-    def start(self, plans: Sequence[object]) -> None:
-        for plan in plans:
+    def start(self, configs: Sequence[object]) -> None:
+        for config in configs:
             child = Child(_TARGET, env={"HF_HUB_DISABLE_PROGRESS_BARS": "1"}, on_exit=self._ended)
             self._children.append(child)
-            self._lines.append(line := Line(child.sockets[0]))
+            self._channels.append(channel := RankChannel(child.sockets[0]))
             if self._killed:
                 child.kill()
-            line.socket.settimeout(_LOAD_SECONDS)
-            line.send(plan)
+            channel.socket.settimeout(_LOAD_SECONDS)
+            channel.send(config)
 
     def wait_until_ready(self) -> None:
-        for line in self._lines:
-            if (problem := line.receive()) is not None:
-                self._last_words[line] = problem
+        for channel in self._channels:
+            if (problem := channel.receive()) is not None:
+                self._last_words[channel] = problem
                 raise ConnectionError(problem)
 
     def limit_waits(self, seconds: float) -> None:
-        for line in self._lines:
-            line.socket.settimeout(seconds)
+        for channel in self._channels:
+            channel.socket.settimeout(seconds)
 
     def tell(self, message: object) -> None:
-        for line in self._lines:
-            line.send(message)
+        for channel in self._channels:
+            channel.send(message)
 
     def endings(self) -> list[str]:
-        """How each that has gone came to its end. Its links close a moment before that is known."""
+        """How each that has gone ended. Its sockets close a moment before that is known."""
         self._one_ended.wait(_EXIT_SECONDS)
         return [
-            f"rank {rank} (process {child.pid}) {self._said(line) or child.ending}"
-            for rank, (child, line) in enumerate(zip(self._children, self._lines), 1)
+            f"rank {rank} (process {child.pid}) {self._said(channel) or child.ending}"
+            for rank, (child, channel) in enumerate(zip(self._children, self._channels), 1)
             if child.ending is not None
         ]
 
@@ -90,17 +90,17 @@ class Followers:
             child.kill()
 
     def join(self) -> None:
-        for child, line in zip(self._children, self._lines):
+        for child, channel in zip(self._children, self._channels):
             child.wait(_EXIT_SECONDS)
-            line.close()
-        self._children, self._lines = [], []
+            channel.close()
+        self._children, self._channels = [], []
 
     def _ended(self) -> None:
         self._one_ended.set()
         self._on_exit()
 
-    def _said(self, line: Line) -> str | None:
+    def _said(self, channel: RankChannel) -> str | None:
         try:
-            return self._last_words.get(line) or line.receive()
+            return self._last_words.get(channel) or channel.receive()
         except OSError:
             return None

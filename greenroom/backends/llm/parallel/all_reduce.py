@@ -19,7 +19,7 @@ BUFFER_BYTES = 2 * 2**20
 _SPIN_SECONDS = 0.002
 
 
-class SharedSums:
+class SharedMemoryAllReduce:
     """Each rank writes its part to its own buffer, rings the others, and adds up all the buffers.
 
     It has two, used in turn: once all have rung for one sum, none still reads the one before.
@@ -48,7 +48,7 @@ class SharedSums:
     def output_buffer(self, like: Tensor) -> Tensor:
         return self._buffers(like)[self._rank]
 
-    def sum(self, part: Tensor, seconds: float) -> Tensor:
+    def all_reduce(self, part: Tensor, seconds: float) -> Tensor:
         parts = self._buffers(part)
         if part is not parts[self._rank]:
             parts[self._rank].copy_(part)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from greenroom.backends.llm.parallel.sums import BUFFER_BYTES, SharedSums
+from greenroom.backends.llm.parallel.all_reduce import BUFFER_BYTES, SharedMemoryAllReduce
 
 _C10D: Any = torch.distributed
 _MEETING = timedelta(seconds=60)
@@ -24,7 +24,7 @@ _NCCL_SETTINGS = {
 }
 
 
-class Group:
+class Communicator:
     """Every member must make the same calls, in the same order.
 
     A peer that has gone raises ConnectionError, and one that keeps it waiting TimeoutError.
@@ -35,7 +35,7 @@ class Group:
         self.size = size
         self.on_cpu = device == "cpu"
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._sums: SharedSums | None = None
+        self._sums: SharedMemoryAllReduce | None = None
         self._backend: Any = None
         self._wait = _MEETING
         self._aborted = False
@@ -44,7 +44,7 @@ class Group:
         if not self._peers:
             return
         if self.on_cpu and sys.platform == "linux":
-            self._sums = SharedSums(store_path, self.rank, self.size)
+            self._sums = SharedMemoryAllReduce(store_path, self.rank, self.size)
         store = _C10D.FileStore(store_path, self.size)
         store.set_timeout(_MEETING)
         with _peer_errors():
@@ -60,17 +60,17 @@ class Group:
             self._backend.set_timeout(self._wait)
 
     def output_buffer(self, like: Tensor) -> Tensor:
-        """Where a layer may write the part that it will `sum` next, to save a copy."""
+        """Where a layer may write the part that it will `all_reduce` next, to save a copy."""
         if self._sums is not None and 0 < like.nbytes <= BUFFER_BYTES:
             return self._sums.output_buffer(like)
         return torch.empty_like(like)
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """All-reduce. It may overwrite `part`."""
         if not (self._peers and part.numel()):
             return part
         if self._sums is not None and part.nbytes <= BUFFER_BYTES:
-            return self._sums.sum(part, self._wait.total_seconds())
+            return self._sums.all_reduce(part, self._wait.total_seconds())
         with _peer_errors():
             self._backend.allreduce([part]).wait()
         return part

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from greenroom.backends.llm.paging import PagedStep
-from greenroom.backends.llm.parallel.groups import Group
-from greenroom.backends.llm.parallel.layout import Layout
+from greenroom.backends.hf.attention.interface import current_context, forward_context
+from greenroom.backends.llm.paging import PagedContext
+from greenroom.backends.llm.parallel.communicator import Communicator
+from greenroom.backends.llm.parallel.layout import ParallelLayout
 
 # With fewer tokens, reading the weights once more for each micro-batch costs more than it saves.
 LEAST_TOKENS_ON_CPU = 12
@@ -17,14 +18,18 @@ LEAST_TOKENS_ON_GPU = 256
 _MOST_PER_STAGE = 4
 
 
-class Stage(nn.Module):
+class PipelineStage(nn.Module):
     """Stands in for all of a decoder's layers. Every rank gets the last stage's output.
 
     Between stages, states have the dtype that the layers `work_in`.
     """
 
     def __init__(
-        self, layers: nn.ModuleList, layout: Layout, world: Group, work_in: torch.dtype
+        self,
+        layers: nn.ModuleList,
+        layout: ParallelLayout,
+        world: Communicator,
+        work_in: torch.dtype,
     ) -> None:
         super().__init__()
         self.layers = layers
@@ -32,8 +37,9 @@ class Stage(nn.Module):
         self._world = world
         self._work_in = work_in
 
-    def forward(self, states: Tensor, *inputs: Any, paged: PagedStep, **options: Any) -> Tensor:
-        world, layout = self._world, self._layout
+    def forward(self, states: Tensor, *inputs: Any, **options: Any) -> Tensor:
+        world, layout, paged = self._world, self._layout, current_context()
+        assert isinstance(paged, PagedContext)
         last_stage, starts = layout.size - layout.tensor, paged.query_starts
         least = LEAST_TOKENS_ON_CPU if world.on_cpu else LEAST_TOKENS_ON_GPU
         rotation = options.get("position_embeddings")
@@ -44,8 +50,9 @@ class Stage(nn.Module):
             own = states[:, tokens].to(self._work_in)
             if world.rank >= layout.tensor:
                 world.receive(own, world.rank - layout.tensor)
-            for layer in self.layers:
-                own = layer(own, *inputs, paged=part, **options)
+            with forward_context(part):
+                for layer in self.layers:
+                    own = layer(own, *inputs, **options)
             if world.rank < last_stage:
                 world.send(own, world.rank + layout.tensor)
             else:
