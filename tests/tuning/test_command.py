@@ -141,7 +141,7 @@ def test_the_top_of_the_plot_says_when_it_also_holds_points_beyond_the_scale():
             Result(throughput=100 * n, p50=0, p90=0, p99=p99, lost=0, mean_rows=1)
             for n, p99 in enumerate(p99s, 1)
         ]
-        return plot.as_text([plot.Line("", results)]).splitlines()[1].strip()
+        return plot.as_text([plot.PlotLine("", results)]).splitlines()[1].strip()
 
     assert re.fullmatch(r"100 ms\+ \| +A", plotted(0.01, 9))
     assert plotted(0.01, 0.06) == "100 ms |"
