@@ -88,6 +88,8 @@ FAMILIES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "gpt2": _GPT2,
+    "granite": Family(),
+    "granitemoehybrid": Family(),
     "t5": Family(loader="AutoModelForSeq2SeqLM", positions=None, distance_bias=_t5_bias),
     "bart": Family(
         loader="AutoModelForSeq2SeqLM",
