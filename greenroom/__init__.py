@@ -14,12 +14,18 @@ from greenroom.api.encoders.handles import (
 )
 from greenroom.api.encoders.models import Classifier, Embedder, Reranker
 from greenroom.api.engine import Engine, SyncEngine
-from greenroom.api.llm.drafts import Draft, DraftModel, Lookahead
 from greenroom.api.llm.handle import LLMHandle, SyncLLMHandle
-from greenroom.api.llm.heads import Eagle, Medusa, ReDrafter
 from greenroom.api.llm.model import LLM
 from greenroom.api.sequence import SequenceHandle, SyncSequenceHandle
 from greenroom.api.tensor import ModelHandle, SyncModelHandle
+from greenroom.backends.llm.speculation.options import (
+    Draft,
+    DraftModel,
+    Eagle,
+    Lookahead,
+    Medusa,
+    ReDrafter,
+)
 from greenroom.backends.onnx.model import OnnxModel
 from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app

@@ -142,9 +142,9 @@ async def test_completions_of_text_and_of_ids_with_echo_and_logprobs(served):
     for token, offset in zip(plain.logprobs.tokens, plain.logprobs.text_offset, strict=True):
         assert whole[offset:].startswith(token)
     assert (await served.complete(**STORY, echo=True)).choices[0].text == whole
-    ids = served.llm._tokenizer.encode(STORY["prompt"], special_tokens=True)
+    ids = served.llm.tokenizer.encode(STORY["prompt"], special_tokens=True)
     assert (await served.complete(**STORY | {"prompt": ids})).choices[0].text == plain.text
-    banned = {str(served.llm._tokenizer.encode(plain.text, special_tokens=False)[0]): -100}
+    banned = {str(served.llm.tokenizer.encode(plain.text, special_tokens=False)[0]): -100}
     assert (await served.complete(**STORY, logit_bias=banned)).choices[0].text != plain.text
 
 

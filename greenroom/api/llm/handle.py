@@ -27,7 +27,8 @@ class LLMHandle(Handle):
     """What `engine.load` returns for a `gr.LLM`. It stays valid when the model is reloaded."""
 
     @property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
+        """That of the current load, for `encode`, `decode` and `token_bytes`."""
         return cast(GenerationScheduler, self._endpoint.scheduler).tokenizer
 
     async def generate(

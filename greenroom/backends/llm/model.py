@@ -13,8 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.runner import ModelRunner, load_runner
 from greenroom.backends.llm.sampler import sample_step
-from greenroom.backends.llm.speculation.modes import Modes
-from greenroom.backends.llm.speculation.speculator import Speculator, describe_target
+from greenroom.backends.llm.speculation.speculator import Modes, Speculator, describe_target
 from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.model import InstanceInfo, Model

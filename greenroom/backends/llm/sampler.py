@@ -74,7 +74,7 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[SampleResu
     return results
 
 
-def draw_drafts(
+def sample_drafts(
     logits: Tensor, states: Sequence[GenerationState]
 ) -> list[tuple[int, Tensor | None]]:
     """For each request, a draft model's token and the row that it was drawn from, if any.
@@ -181,7 +181,7 @@ def _likeliest(logprobs: Tensor, count: int) -> dict[int, float]:
 
 
 def rejection_sample(weights: Tensor, draft_token: DraftToken) -> Tensor | None:
-    """None if the guess is accepted, or else the weights to draw another token by.
+    """None if the draft is accepted, or else the weights to draw another token by.
 
     With the target's chances p and the draft's q, a draft passes if p / q reaches its bar. For a
     bar drawn at random, what p has beyond q replaces it if not, so that the token follows p.

@@ -51,14 +51,14 @@ def _train(options: argparse.Namespace) -> float:
     import torch
     from tqdm import tqdm
 
-    from greenroom.api.llm.choices import DEFAULT_CHOICES, choice_tree
     from greenroom.backends.llm.heads.base import Heads
-    from greenroom.backends.llm.heads.corpus import Writing, write_texts
-    from greenroom.backends.llm.heads.distil import SHORTEST_ANSWER, Distiller
     from greenroom.backends.llm.heads.eagle_network import Eagle3Heads, EagleHeads
-    from greenroom.backends.llm.heads.medusa_network import MedusaHeads
-    from greenroom.backends.llm.heads.prompts import read_prompts
-    from greenroom.backends.llm.heads.redrafter_network import ReDrafterHeads
+    from greenroom.backends.llm.heads.medusa import MedusaHeads
+    from greenroom.backends.llm.heads.redrafter import ReDrafterHeads
+    from greenroom.backends.llm.speculation.choices import DEFAULT_CHOICES, choice_tree
+    from greenroom.tools.train_draft.corpus import Writing, write_texts
+    from greenroom.tools.train_draft.distil import SHORTEST_ANSWER, Distiller
+    from greenroom.tools.train_draft.prompts import read_prompts
 
     kinds: dict[str, type[Heads]] = {
         "eagle": EagleHeads,

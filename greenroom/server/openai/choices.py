@@ -88,7 +88,7 @@ class Choices:
 
     def _admit(self, index: int) -> dict[str, Any]:
         """The options of a choice that is about to be admitted."""
-        self._writer.tokenizer = self._llm._tokenizer  # That of the load which will answer.
+        self._writer.tokenizer = self._llm.tokenizer  # That of the load which will answer.
         return {
             "priority": self._body.priority,
             "cache_salt": self._body.cache_salt,

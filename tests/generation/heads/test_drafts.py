@@ -11,8 +11,8 @@ import torch
 import greenroom as gr
 from generation.heads import published
 from generation.tiny import loaded, prompts
-from greenroom.api.llm.choices import DEFAULT_CHOICES, choice_tree
 from greenroom.backends.llm.heads.proposer import GREEDY_TEMPERATURE, HeadsProposer
+from greenroom.backends.llm.speculation.choices import DEFAULT_CHOICES, choice_tree
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT
 

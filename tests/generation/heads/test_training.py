@@ -15,12 +15,12 @@ import greenroom as gr
 from generation.heads.published import TARGET
 from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, build, loaded
-from greenroom.backends.llm.heads.corpus import Writing, write_texts
-from greenroom.backends.llm.heads.distil import Distiller
 from greenroom.backends.llm.heads.eagle_network import Eagle3Heads, EagleHeads
 from greenroom.backends.llm.heads.files import write_heads
-from greenroom.backends.llm.heads.prompts import read_prompts
 from greenroom.cli.main import main
+from greenroom.tools.train_draft.corpus import Writing, write_texts
+from greenroom.tools.train_draft.distil import Distiller
+from greenroom.tools.train_draft.prompts import read_prompts
 
 OPTIONS = {"medusa": gr.Medusa, "redrafter": gr.ReDrafter, "eagle": gr.Eagle, "eagle3": gr.Eagle}
 VERSION_1 = Path(__file__).parent / "version-1"

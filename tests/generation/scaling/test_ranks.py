@@ -30,6 +30,7 @@ from greenroom.backends.llm.parallel import communicator, runner
 from greenroom.backends.llm.parallel import pipeline as pipeline_stage
 from greenroom.backends.llm.parallel.layout import ParallelLayout
 from greenroom.backends.llm.speculation.proposer import Proposer
+from greenroom.backends.llm.speculation.speculator import make_proposer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from support import until
 
@@ -174,7 +175,7 @@ class Watching(Speculation):
 
     seen: list = field(default_factory=list)
 
-    def _proposer(self, checkpoint):
+    def proposer(self, checkpoint):
         seen = self.seen
 
         class Watcher(Proposer):
@@ -193,6 +194,9 @@ class Watching(Speculation):
                 return [None] * len(turns)
 
         return Watcher()
+
+
+make_proposer.register(Watching, Watching.proposer)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

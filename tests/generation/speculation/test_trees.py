@@ -15,6 +15,7 @@ from generation.speculation.models import blur
 from generation.speculation.proof import long
 from generation.test_families import poisoned_cache  # noqa: F401
 from greenroom.backends.llm.speculation.proposer import Proposer
+from greenroom.backends.llm.speculation.speculator import make_proposer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, ScheduledDrafts, Tree
 
@@ -38,9 +39,6 @@ class Oracle(Speculation, Proposer):
     reads: str = "nothing"
     inner_layers: tuple = ()
 
-    def _proposer(self, checkpoint):
-        return self
-
     def reach(self, options):
         return 5
 
@@ -57,6 +55,9 @@ class Oracle(Speculation, Proposer):
         ]
         paths.insert(pick.randint(0, len(paths)), right)
         return from_paths(paths) if turn.depth else None
+
+
+make_proposer.register(Oracle, lambda oracle, checkpoint: oracle)
 
 
 async def check(engine, llm, prompts, **options):

@@ -1,4 +1,4 @@
-"""The buffers of one step, built from its requests' work.
+"""The buffers of one step, built from the tokens that were scheduled.
 
 Tokens are packed end to end, with no padding. A sequence is one beam of one request.
 """

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.api.llm.choices import DEFAULT_CHOICES, MAX_DEPTH, choice_tree
-from greenroom.api.llm.heads import Eagle
-from greenroom.backends.llm.heads.eagle_memory import EagleMemory
 from greenroom.backends.llm.heads.eagle_network import EagleHeads, attend
 from greenroom.backends.llm.heads.growth import BeamShape, Best, FixedShape, Node, Shape, grow
 from greenroom.backends.llm.heads.proposer import HeadsProposer
+from greenroom.backends.llm.speculation.choices import DEFAULT_CHOICES, MAX_DEPTH, choice_tree
+from greenroom.backends.llm.speculation.options import Eagle
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Target
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
@@ -93,7 +94,7 @@ class _Draft:
         pasts: list[Tensor],
         top_k: int,
     ) -> None:
-        self._proposer, self._turns, self._top_k = proposer, requests, top_k
+        self._proposer, self._requests, self._top_k = proposer, requests, top_k
         self._heads, self._layer = proposer.heads, proposer.heads.midlayer
         self._pairs = pasts  # For each tree: the text's keys and values, then those of its nodes.
         self._positions = [request.stop for request in requests]  # Those of the next level.
@@ -102,7 +103,7 @@ class _Draft:
 
     def start(self, inputs: Tensor, residual: Tensor, rotation: Tensor) -> Best:
         queries = self._layer.queries(inputs, rotation).split_with_sizes([1] * len(inputs))
-        return self._finish(residual, list(map(_attend, queries, self._pairs)), self._turns)
+        return self._finish(residual, list(map(_attend, queries, self._pairs)), self._requests)
 
     def extend(self, nodes: list[Node]) -> Best:
         fields = [(node.source, node.token, self._positions[node.owner]) for node in nodes]
@@ -127,7 +128,7 @@ class _Draft:
             self._positions[owner] += 1
             paths += own
         self._paths = paths
-        return self._finish(residual, attended, [self._turns[node.owner] for node in nodes])
+        return self._finish(residual, attended, [self._requests[node.owner] for node in nodes])
 
     def _finish(
         self, residual: Tensor, attended: list[Tensor], requests: Sequence[DraftRequest[Eagle]]
@@ -150,3 +151,34 @@ def _shape(options: Eagle, depth: int) -> Shape:
         options.top_k or _TOP_K,
         options.max_draft_tokens or _MAX_DRAFT_TOKENS,
     )
+
+
+class EagleMemory:
+    """It follows the target's slots, so a cached prefix brings its draft keys with it.
+
+    Where the target keeps only a window, each request holds its own latest `context` positions.
+    """
+
+    def __init__(self, heads: EagleHeads, target: Target) -> None:
+        self._context = heads.context
+        shape = target.num_slots, 2, heads.config.num_key_value_heads, heads.config.head_dim
+        self._store = _zeros(shape, target.checkpoint.dtype, target.device)
+
+    def extend(self, request: DraftRequest[Any], pairs: Tensor) -> Tensor:
+        """Keeps the latest [positions, key or value, heads, head size].
+
+        Returns those that the request's draft sees, if it wants one.
+        """
+        if (slots := request.slot_mapping()) is None:
+            own = torch.cat([request.scratch.get("pairs", pairs[:0]), pairs])[-self._context :]
+            request.scratch["pairs"] = own
+            return own
+        self._store.index_copy_(0, slots[-len(pairs) :], pairs)
+        return self._store.index_select(0, slots[-self._context :]) if request.depth else pairs[:0]
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    if device != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros take no memory until they are written.
+    return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)

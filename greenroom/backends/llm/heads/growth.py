@@ -7,7 +7,7 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any
 
-from greenroom.api.llm.choices import ChoiceTree
+from greenroom.backends.llm.speculation.choices import ChoiceTree
 from greenroom.backends.llm.speculation.proposer import DraftRequest
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 

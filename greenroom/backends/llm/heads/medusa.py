@@ -1,13 +1,70 @@
-"""Medusa: one head for each depth, so a whole tree comes from one state."""
+"""Medusa: heads that each guess one later token, and the proposer that runs them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
 
-from greenroom.api.llm.choices import DEFAULT_CHOICES, ChoiceTree, choice_tree
-from greenroom.api.llm.heads import Medusa
-from greenroom.backends.llm.heads.medusa_network import MedusaHeads
+import torch
+from torch import Tensor
+
+from greenroom.backends.llm.heads.base import Heads, TargetShape, keep_rows, residual_stack
+from greenroom.backends.llm.heads.files import HeadsFile
 from greenroom.backends.llm.heads.proposer import HeadsProposer, last_states
+from greenroom.backends.llm.speculation.choices import DEFAULT_CHOICES, ChoiceTree, choice_tree
+from greenroom.backends.llm.speculation.options import Medusa
 from greenroom.backends.llm.speculation.proposer import DraftRequest
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
+
+_WHOLE_MODEL_PREFIX = "medusa_head."
+_TRAINED_HEADS = 3
+
+
+class MedusaHeads(Heads):
+    weights_file = "medusa_lm_head.safetensors"
+
+    def __init__(self, width: int, heads: int, blocks: int, vocab_size: int | None) -> None:
+        super().__init__()
+        self._blocks = blocks
+        self.stacks = [residual_stack(width, blocks, vocab_size) for _ in range(heads)]
+        for index, stack in enumerate(self.stacks):
+            self.add_module(str(index), stack)
+
+    @classmethod
+    def read(cls, file: HeadsFile, target: TargetShape) -> Self:
+        own = {
+            name.removeprefix(_WHOLE_MODEL_PREFIX): tensor
+            for name, tensor in file.tensors.items()
+            if name.startswith(_WHOLE_MODEL_PREFIX)
+        }
+        file = replace(file, tensors=own or file.tensors)
+        # Published configs miscount the heads, so the tensors decide.
+        blocks = file.count("0.{}.linear.weight")
+        vocab_size, width = file.shape(f"0.{blocks}.weight")
+        file.match("hidden size", width, target.hidden_size)
+        file.match("vocabulary", vocab_size, target.vocab_size)
+        with torch.device("meta"):
+            heads = cls(width, file.count(f"{{}}.{blocks}.weight"), blocks, vocab_size)
+        file.fill(heads, spare=["token_map"])
+        heads.token_map = file.token_map(file.tensors.get("token_map"), vocab_size)
+        for stack in heads.stacks:
+            keep_rows(stack[-1], heads.token_map)
+        return heads
+
+    @classmethod
+    def untrained(cls, target: TargetShape, features: Tensor, embedded: Tensor) -> Self:
+        return cls(target.hidden_size, _TRAINED_HEADS, 2, None)
+
+    def unroll(self, features: Tensor, embedded: Tensor) -> list[Tensor]:
+        texts, length = features.shape[:2]
+        return [
+            stack(features[: max(texts >> depth, 1), : length - depth])
+            for depth, stack in enumerate(self.stacks)
+        ]
+
+    def export(self, head: Tensor, tokens: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        config = {"medusa_num_heads": len(self.stacks), "medusa_num_layers": self._blocks}
+        outputs = {f"{index}.{self._blocks}.weight": head for index in range(len(self.stacks))}
+        return config, {**self.state_dict(), **outputs, "token_map": tokens}
 
 
 class MedusaProposer(HeadsProposer[Medusa, MedusaHeads]):

@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from greenroom.api.llm.heads import TrainedHeads
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads, TargetShape
 from greenroom.backends.llm.heads.files import read_heads
 from greenroom.backends.llm.heads.growth import Best
+from greenroom.backends.llm.speculation.options import TrainedHeads
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Layer, Proposer, Target
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.speculation.tree import Tree
@@ -78,7 +78,7 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
         raise NotImplementedError
 
     def draft(self, requests: Sequence[DraftRequest[Options]]) -> Sequence[Tree]:
-        """For turns that each want a tree."""
+        """For requests that each want a tree."""
         raise NotImplementedError
 
     def too_wide(self, top_k: int) -> str | None:
@@ -87,7 +87,7 @@ class HeadsProposer(Proposer[Options], Generic[Options, Network]):
         return f"the tree takes the best {top_k} tokens, but the heads have only {self._logits}"
 
     def best(self, logits: Tensor, count: int, requests: Sequence[DraftRequest[Options]]) -> Best:
-        """`turns` has each row's, since a colder request takes the likeliest token more often."""
+        """`requests` has each row's, since a colder one takes the likeliest token more often."""
         heats = [
             [max(request.state.sampling.temperature, GREEDY_TEMPERATURE)] for request in requests
         ]
@@ -123,5 +123,5 @@ def target_shape(checkpoint: Checkpoint) -> TargetShape:
 
 
 def last_states(requests: Sequence[DraftRequest[Any]]) -> Tensor:
-    """[turns, hidden], for a proposer that reads the last state alone."""
+    """[requests, hidden], for a proposer that reads the last state alone."""
     return torch.cat([request.hidden for request in requests if request.hidden is not None])

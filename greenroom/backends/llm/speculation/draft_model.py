@@ -6,10 +6,10 @@ from copy import copy
 
 from torch import Tensor
 
-from greenroom.api.llm.drafts import DraftModel
 from greenroom.backends.hf.checkpoint import Checkpoint, read_checkpoint
 from greenroom.backends.llm.runner import load_runner
-from greenroom.backends.llm.sampler import draw_drafts
+from greenroom.backends.llm.sampler import sample_drafts
+from greenroom.backends.llm.speculation.options import DraftModel
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.buffers import build_buffers
@@ -33,7 +33,8 @@ class _DraftSequence:
 class DraftModelProposer(Proposer[DraftModel]):
     """It reads a request's tokens only when asked for drafts, so it costs nothing otherwise."""
 
-    def __init__(self, source: str, target: Checkpoint) -> None:
+    def __init__(self, options: DraftModel, target: Checkpoint) -> None:
+        source = str(options.source)
         dtype = str(target.dtype).removeprefix("torch.")
         self._checkpoint = draft = read_checkpoint(source, dtype, on_cpu=True)
         if problem := _mismatch(draft, target):
@@ -132,7 +133,7 @@ class DraftModelProposer(Proposer[DraftModel]):
         return sequence
 
     def _step(self, sequences: list[_DraftSequence]) -> list[_DraftSequence]:
-        """Run the draft model once. Returns the seats that have not run out of blocks."""
+        """Run the draft model once. Returns the sequences that have not run out of blocks."""
         budget, step, going_on = (
             self._limits.max_num_tokens,
             dict[_DraftSequence, ScheduledTokens](),
@@ -165,7 +166,7 @@ class DraftModelProposer(Proposer[DraftModel]):
                 scheduled.allocation.computed = scheduled.stop
         sampled = [sequence for sequence, scheduled in step.items() if scheduled.samples]
         for sequence, (token, row) in zip(
-            sampled, draw_drafts(logits, [s.allocation.state for s in sampled])
+            sampled, sample_drafts(logits, [s.allocation.state for s in sampled])
         ):
             sequence.output.append(token)
             sequence.logits += [] if row is None else [row]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from greenroom.api.llm.drafts import Draft
+from greenroom.backends.llm.speculation.options import Draft
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.schedulers.generation.spec import ModelSpec

@@ -6,7 +6,7 @@ target's choice after each guess extends it, and a guess that has grown to an n-
 
 from collections.abc import Iterator, Sequence
 
-from greenroom.api.llm.drafts import Lookahead
+from greenroom.backends.llm.speculation.options import Lookahead
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer
 from greenroom_actors.schedulers.generation.speculation.tree import ROOT, Tree
 

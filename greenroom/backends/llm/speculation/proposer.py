@@ -41,7 +41,7 @@ class DraftRequest(Generic[Options]):
     options: Options
     state: GenerationState  # To read only. `tokens(0, a, b)` gives positions a to b.
     scratch: dict[str, Any]  # The proposer's. It is new whenever the request joins, or resumes.
-    start: int  # Above 0 in a first turn if a prefix was found in the cache.
+    start: int  # Above 0 at first if a prefix was found in the cache.
     stop: int
     depth: int = 0  # How deep a tree is wanted. It is 0 in a prompt, and when drafts do not pay.
     least_chance: float = 0.0  # At this load, a path less likely than this need not be proposed.
@@ -78,5 +78,5 @@ class Proposer(Generic[Options]):
         return 0
 
     def propose(self, requests: Sequence[DraftRequest[Options]]) -> Sequence[Tree | None]:
-        """A tree for each turn. Called after every step, with each request in it that goes on."""
+        """A tree for each. Called after every step, with each request in it that goes on."""
         raise NotImplementedError

@@ -1,8 +1,8 @@
-"""After the target has run: keeps the accepted drafts, and asks for the next ones."""
+"""One load's proposers: which a request gets, and how they are asked for drafts after a step."""
 
 from collections.abc import Sequence
 from copy import copy
-from functools import partial
+from functools import partial, singledispatch
 from time import perf_counter
 from typing import Any
 
@@ -12,17 +12,77 @@ from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.hf.layers.replace import linear_kind
+from greenroom.backends.llm.heads.eagle import EagleProposer
+from greenroom.backends.llm.heads.medusa import MedusaProposer
+from greenroom.backends.llm.heads.redrafter import ReDrafterProposer
 from greenroom.backends.llm.runner import ModelRunner
 from greenroom.backends.llm.sampler import argmax
-from greenroom.backends.llm.speculation.modes import Modes
+from greenroom.backends.llm.speculation.draft_model import DraftModelProposer
+from greenroom.backends.llm.speculation.external import ExternalProposer, first_drafting
+from greenroom.backends.llm.speculation.lookahead import LookaheadProposer
+from greenroom.backends.llm.speculation.options import (
+    Draft,
+    DraftModel,
+    Eagle,
+    Lookahead,
+    Medusa,
+    ReDrafter,
+)
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Layer, Proposer, Target
+from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.limits import Limits
+from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 from greenroom_actors.schedulers.generation.speculation.planner import Planner
 from greenroom_actors.schedulers.generation.speculation.verification import (
     Verification,
     plan_moves,
 )
 from greenroom_actors.schedulers.generation.step import ScheduledTokens
+
+
+@singledispatch
+def make_proposer(options: Speculation, checkpoint: Checkpoint) -> Proposer[Any]:
+    """For `gr.LLM(speculative=options)`. It may read files. Raises ConfigError."""
+    raise ConfigError(
+        f"A gr.{type(options).__name__} belongs to one request, so give it to generate or stream. "
+        "For a second model that drafts for all, load with gr.DraftModel."
+    )
+
+
+make_proposer.register(Lookahead, lambda options, checkpoint: LookaheadProposer())
+make_proposer.register(DraftModel, DraftModelProposer)
+make_proposer.register(Medusa, MedusaProposer)
+make_proposer.register(ReDrafter, ReDrafterProposer)
+make_proposer.register(Eagle, EagleProposer)
+
+
+class Modes:
+    """The load's own proposer, and those that need no weights and so are open to any request."""
+
+    def __init__(self, default: Speculation | None, checkpoint: Checkpoint) -> None:
+        """Raises ConfigError."""
+        self.default = default
+        self.proposers: dict[type, Proposer[Any]] = {
+            Draft: ExternalProposer(),
+            Lookahead: LookaheadProposer(),
+        }
+        if default is not None:
+            self.proposers[type(default)] = make_proposer(default, checkpoint)
+        self._spec = checkpoint.spec
+
+    def drafting(self, asked: Speculation | None) -> DraftState | None:
+        """Raises InvalidRequest."""
+        if asked is None:
+            return None if self.default is None else DraftState(self.default)
+        if isinstance(asked, Draft):
+            return first_drafting(asked, self._spec)
+        if (proposer := self.proposers.get(type(asked))) is None:
+            kind = type(asked).__name__
+            raise InvalidRequest(
+                f"The request asks for gr.{kind}, whose weights this model has not loaded. Load "
+                f"it with gr.LLM(..., speculative=gr.{kind}(...))."
+            )
+        return DraftState(proposer.for_request(asked))
 
 
 def describe_target(

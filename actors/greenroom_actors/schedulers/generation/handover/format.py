@@ -73,7 +73,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
 
 class Prefilled(Struct, frozen=True):
-    """What a state keeps of a hand-over. After a pre-emption it is copied in again."""
+    """What a request keeps of a hand-over. After a pre-emption it is copied in again."""
 
     cache: NDArray[np.uint8]
     cached_tokens: int

@@ -12,7 +12,7 @@ from greenroom_actors.schedulers.generation.state import GenerationState
 
 
 class BlockTable:
-    """A request's blocks in one pool, with a beam of equal length for each beam.
+    """A request's blocks in one pool, with a row of equal length for each beam.
 
     The `passed` columns that the window has left behind are cut out, after those of the sinks.
     """
@@ -24,7 +24,7 @@ class BlockTable:
         self.passed = 0
 
     def slot_mapping(self, places: NDArray[np.int64], limits: Limits) -> NDArray[np.int64]:
-        """Where the first beam keeps these places."""
+        """The slots that hold these positions of the first beam. A slot is one token's room."""
         columns, offsets = np.divmod(places, limits.block_tokens)
         columns -= (columns >= limits.sink_columns) * self.passed
         return np.asarray(np.array(self.beams[0])[columns] * limits.block_tokens + offsets)
@@ -33,7 +33,7 @@ class BlockTable:
 class BlockAllocation:
     """What one request holds while it runs.
 
-    A beam writes only to its own beam, and reads position t from beam `indirection[beam, t]`, so
+    A beam writes only to its own row, and reads position t from row `indirection[beam, t]`, so
     beams change parents without a block being copied.
     """
 

@@ -1,1 +1,6 @@
-"""Speculative decoding without tensors: trees of draft tokens, and how much of each to check."""
+"""Speculative decoding without tensors.
+
+A proposer gives a `tree` of drafts, which a request keeps in its `drafting` state. `verification`
+accepts those that match what the model samples. Between steps, `planner` asks `policy` how deep to
+draft and which nodes to check, from the measured `acceptance` rates and step `costs`.
+"""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.schedulers.generation.speculation.acceptance import Acceptance
@@ -11,24 +10,20 @@ from greenroom_actors.schedulers.generation.speculation.tree import Tree
 
 @dataclass(frozen=True)
 class Speculation:
-    """A way to propose draft tokens. docs/reference/llm.md describes each. Raises ConfigError."""
+    """A way to propose draft tokens. Raises ConfigError."""
 
     adaptive: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         Fields(self).flag("adaptive")
 
-    def _proposer(self, checkpoint: Any) -> Any:
-        """The `Proposer` for a target's `Checkpoint`. It may read files, and raise ConfigError."""
-        raise NotImplementedError
-
 
 @dataclass(eq=False, slots=True)
 class DraftState:
-    """Part of a state. It holds only tokens, so a tree is still good after a pre-emption."""
+    """It holds only tokens, so a tree is still good after a pre-emption."""
 
     options: Speculation
-    threshold: float | None = None  # Lossy: see `Guess`.
+    threshold: float | None = None  # Lossy: see `DraftToken`.
     tree: Tree | None = None
     chosen: Sequence[int] = ()  # The nodes worth checking, best first. Any start of it is a tree.
     acceptance: Acceptance | None = None

@@ -111,7 +111,7 @@ def _descend(verified: Verification, results: list[SampleResult]) -> bool:
 
 
 def _draft_token(state: GenerationState, node: int) -> DraftToken | None:
-    """The draft after `node`, if it has a say in the draw. It need not have been checked."""
+    """The draft after `node`, if it affects the sampling. It need not have been checked."""
     if (drafting := state.drafting) is None or (tree := drafting.tree) is None:
         return None
     weighs_in = drafting.threshold is not None or (tree.logits is not None and state.random)

@@ -1,14 +1,14 @@
-"""The kinds of `speculative=` that need no trained heads. docs/reference/llm.md describes them."""
+"""The kinds of `speculative=`. This module imports no PyTorch, so `import greenroom` need not."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from greenroom.backends.llm.speculation.choices import MAX_DEPTH, MAX_TOP_K, checked_choices
 from greenroom_actors.config.checks import Fields
-from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.sampling import RequestFields
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.speculation.tree import MAX_CHECKED
@@ -59,12 +59,6 @@ class Draft(Speculation):
                 fields.refuse("logits must be a dense array that holds its values")
             fields.store("logits", logits)
 
-    def _proposer(self, checkpoint: Any) -> NoReturn:
-        raise ConfigError(
-            "A gr.Draft belongs to one request, so give it to generate or stream. For a second "
-            "model that drafts for all, load with gr.DraftModel."
-        )
-
     @property
     def nbytes(self) -> int:
         """What it adds to its request, for `max_pending_bytes`."""
@@ -91,11 +85,6 @@ class DraftModel(Speculation):
                 f"num_draft_tokens is {self.num_draft_tokens}, and the limit is {MAX_CHECKED}"
             )
 
-    def _proposer(self, checkpoint: Any) -> Any:
-        from greenroom.backends.llm.speculation.draft_model import DraftModelProposer
-
-        return DraftModelProposer(str(self.source), checkpoint)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Lookahead(Speculation):
@@ -117,7 +106,82 @@ class Lookahead(Speculation):
                 f"and the limit is {MAX_CHECKED}. Lower one of them"
             )
 
-    def _proposer(self, checkpoint: Any) -> Any:
-        from greenroom.backends.llm.speculation.lookahead import LookaheadProposer
 
-        return LookaheadProposer()
+@dataclass(frozen=True)
+class TrainedHeads(Speculation):
+    """`path` is a folder, a weights file or a name on the Hub. One request's options have none."""
+
+    path: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fields = Fields(self)
+        if isinstance(self.path, os.PathLike):
+            fields.store("path", os.fspath(self.path))
+        if self.path is not None:
+            fields.text("path")
+
+    def _limit(self, name: str, most: int) -> None:
+        fields = Fields(self)
+        fields.whole(name, 1)
+        if (value := getattr(self, name)) > most:
+            fields.refuse(f"{name} may be up to {most}, not {value}")
+
+
+@dataclass(frozen=True)
+class Medusa(TrainedHeads):
+    """Heads that each guess one later token. See docs/reference/llm.md. Raises ConfigError."""
+
+    _: KW_ONLY
+    choices: Sequence[Sequence[int]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.choices is not None:
+            fields = Fields(self)
+            fields.store("choices", checked_choices(self.choices, fields))
+
+
+@dataclass(frozen=True)
+class ReDrafter(TrainedHeads):
+    """A recurrent drafter, run with beams. See docs/reference/llm.md. Raises ConfigError."""
+
+    _: KW_ONLY
+    beam_width: int = 4
+    beam_length: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._limit("beam_width", MAX_TOP_K)
+        self._limit("beam_length", MAX_DEPTH)
+        if (nodes := self.beam_width * self.beam_length) > MAX_CHECKED:
+            Fields(self).refuse(
+                f"beam_width times beam_length is {nodes}, and a tree may have {MAX_CHECKED} nodes"
+            )
+
+
+@dataclass(frozen=True)
+class Eagle(TrainedHeads):
+    """A one-layer drafter: EAGLE 1, 2 or 3. See docs/reference/llm.md. Raises ConfigError."""
+
+    _: KW_ONLY
+    choices: Sequence[Sequence[int]] | None = None
+    dynamic: bool = False
+    top_k: int | None = None
+    depth: int | None = None
+    max_draft_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fields = Fields(self)
+        fields.flag("dynamic")
+        if self.choices is not None:
+            if self.dynamic:
+                fields.refuse("choices fix the tree, so they cannot go with dynamic=True")
+            fields.store("choices", checked_choices(self.choices, fields))
+        limits = {"top_k": MAX_TOP_K, "depth": MAX_DEPTH, "max_draft_tokens": MAX_CHECKED}
+        for name, most in limits.items():
+            if getattr(self, name) is not None:
+                self._limit(name, most)
+                if not self.dynamic:
+                    fields.refuse(f"{name} shapes a dynamic tree, so it needs dynamic=True")

@@ -14,9 +14,10 @@ from greenroom.api.llm.handle import LLMHandle
 from greenroom.api.llm.model import LLM
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.llm.heads.base import Heads
-from greenroom.backends.llm.heads.distil import SHORTEST_ANSWER, Teacher, Text
 from greenroom.backends.llm.heads.proposer import target_shape
 from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, Target
+from greenroom.backends.llm.speculation.speculator import make_proposer
+from greenroom.tools.train_draft.distil import SHORTEST_ANSWER, Teacher, Text
 from greenroom_actors.core.errors import Error, InvalidRequest
 from greenroom_actors.schedulers.generation.sampling import Sampling
 from greenroom_actors.schedulers.generation.spec import ChatRequest
@@ -43,15 +44,12 @@ class _Recording(Speculation):
     teachers: list[Teacher] = field(default_factory=list)
     rows: dict[int, tuple[Tensor, Tensor, int]] = field(default_factory=dict)  # By position.
 
-    def _proposer(self, checkpoint: Checkpoint) -> "_Recorder":
-        self.checkpoints.append(checkpoint)
-        return _Recorder(self, checkpoint)
-
 
 class _Recorder(Proposer[_Recording]):
     reads = "all"
 
     def __init__(self, recording: _Recording, checkpoint: Checkpoint) -> None:
+        recording.checkpoints.append(checkpoint)
         self._teachers = recording.teachers
         self._shape = target_shape(checkpoint)
         self.inner_layers = recording.kind.default_taps(self._shape.layers)
@@ -74,6 +72,9 @@ class _Recorder(Proposer[_Recording]):
             following = request.state.tokens(0, request.start + 1, request.stop + 1)
             request.options.rows.update(enumerate(zip(features, last, following), request.start))
         return [None] * len(requests)
+
+
+make_proposer.register(_Recording, _Recorder)
 
 
 @dataclass(frozen=True, kw_only=True)
