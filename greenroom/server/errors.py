@@ -44,6 +44,7 @@ class ErrorReply(Struct, frozen=True):
     status: int
     message: str
     token_limit: int | None = None  # The model's, if the prompt was longer.
+    tokens: tuple[int, int] | None = None  # Those of that prompt and of its output.
 
     @property
     def headers(self) -> dict[str, str]:
@@ -59,8 +60,8 @@ def error_reply(error: Exception) -> ErrorReply:
         return ErrorReply(500, "The server failed unexpectedly. Its log has the cause.")
     if error.status_code == 500:
         logger.error("A request failed in its model", exc_info=error)
-    token_limit = error.token_limit if isinstance(error, InvalidRequest) else None
-    return ErrorReply(error.status_code, for_client(str(error)), token_limit)
+    lengths = (error.token_limit, error.tokens) if isinstance(error, InvalidRequest) else ()
+    return ErrorReply(error.status_code, for_client(str(error)), *lengths)
 
 
 def for_client(message: str) -> str:

@@ -15,6 +15,7 @@ class InvalidRequest(Error, ValueError):
 
     status_code = 400
     token_limit: int | None = None  # Set by `too_long`.
+    tokens: tuple[int, int] | None = None  # Those of the prompt and the output, if counted.
 
 
 class QueueFull(Error):
@@ -73,10 +74,12 @@ class InstanceLost(ModelError):
     """A process that this copy of the model needs has gone, so the copy must be replaced."""
 
 
-def too_long(message: str, *, token_limit: int) -> InvalidRequest:
+def too_long(
+    message: str, *, token_limit: int, tokens: tuple[int, int] | None = None
+) -> InvalidRequest:
     """For a prompt past the model's length, which OpenAI's clients must be told in set words."""
     error = InvalidRequest(message)
-    error.token_limit = token_limit
+    error.token_limit, error.tokens = token_limit, tokens
     return error
 
 

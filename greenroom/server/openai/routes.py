@@ -49,9 +49,15 @@ def error_body(reply: ErrorReply) -> Json:
         message = _PYTHON_NAME.sub(lambda found: _HTTP_NAMES[found[0]], message)
     if reply.token_limit is not None:  # LiteLLM looks for these words, and LangChain for the code.
         code = "context_length_exceeded"
+        asked = ""
+        if tokens := reply.tokens:
+            asked = (
+                f" However, you requested {sum(tokens)} tokens ({tokens[0]} in the messages, "
+                f"{tokens[1]} in the completion)."
+            )
         message = (
-            f"This model's maximum context length is {reply.token_limit} tokens. Please reduce "
-            f"the length of the messages or completion. {message}"
+            f"This model's maximum context length is {reply.token_limit} tokens.{asked} Please "
+            f"reduce the length of the messages or completion. {message}"
         )
     kind = "server_error" if reply.status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}

@@ -347,6 +347,7 @@ class GenerationValidator:
                 f"max_seq_len is {limits.max_seq_len}. Shorten the prompt, or lower "
                 "max_new_tokens.",
                 token_limit=limits.max_seq_len,
+                tokens=(prompt, least),
             )
 
         def shortfall(new: int) -> int:
@@ -364,6 +365,7 @@ class GenerationValidator:
                 + f" need a KV cache of {held + short * limits.block_tokens} tokens, and it holds "
                 f"{held}. Shorten the prompt, lower max_new_tokens, or raise KVCache.max_tokens.",
                 token_limit=held,
+                tokens=(prompt, least),
             )
         if asked.max_new_tokens is not None:
             return asked.max_new_tokens
