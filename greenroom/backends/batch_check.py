@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from greenroom_runtime.tensors.dtypes import describe
-from greenroom_runtime.tensors.host import Array, filled
+from greenroom_runtime.tensors.host import Array
 
 Run = Callable[[dict[str, Array]], Mapping[str, Array]]
 
@@ -24,11 +24,12 @@ log = logging.getLogger("greenroom")
 
 
 class ProbeInput(Struct, frozen=True):
-    """How to make up one input. `valid` has values that it accepts, unless it is a float."""
+    """How to make up one input. Unless it is a float, its values come from the two lists."""
 
     dtype: np.dtype[Any]
     row_shape: Sequence[int]
-    valid: Array
+    valid: Sequence[object]
+    likely_valid: Sequence[object] = ()  # To make rows differ. They are left out if a run fails.
 
     @property
     def is_float(self) -> bool:
@@ -39,9 +40,8 @@ def batching_problem(
     run: Run, inputs: Mapping[str, ProbeInput], scalars: Mapping[str, Array] | None = None
 ) -> str | None:
     """Why requests must not be joined, or None if they may. `run` must return its own arrays."""
-    # Zero makes rows differ where one value is known, but it is not valid everywhere.
-    for with_zero in True, False:
-        first, second = (_request(inputs, rows, with_zero) for rows in (1, 2))
+    for with_likely in True, False:
+        first, second = (_request(inputs, rows, with_likely) for rows in (1, 2))
         joined = {name: np.concatenate([first[name], second[name]]) for name in inputs}
         try:
             alone = [run(request | dict(scalars or {})) for request in (first, second)]
@@ -67,7 +67,10 @@ def batching_problem(
 
 def can_differ(inputs: Collection[ProbeInput]) -> bool:
     """Whether the made-up rows differ. If they are all alike, their mixing may not show."""
-    return any(all(s.row_shape) and (s.is_float or any(s.valid.tolist())) for s in inputs)
+    return any(
+        all(spec.row_shape) and (spec.is_float or len({*spec.valid, *spec.likely_valid}) > 1)
+        for spec in inputs
+    )
 
 
 def warn_unbatched(model: object, problem: str) -> None:
@@ -79,7 +82,7 @@ def warn_unbatched(model: object, problem: str) -> None:
     )
 
 
-def _request(inputs: Mapping[str, ProbeInput], rows: int, with_zero: bool) -> dict[str, Array]:
+def _request(inputs: Mapping[str, ProbeInput], rows: int, with_likely: bool) -> dict[str, Array]:
     random, made = np.random.default_rng(rows), {}
     for name, spec in inputs.items():
         shape = (rows, *spec.row_shape)
@@ -87,8 +90,8 @@ def _request(inputs: Mapping[str, ProbeInput], rows: int, with_zero: bool) -> di
             # Between 0 and 1, which nearly every model takes, and on a scale of its own.
             made[name] = (random.uniform(0.05, 1, shape) * rows**2 / 4).astype(spec.dtype)
             continue
-        zero = filled([int(with_zero or not spec.valid.size)], spec.dtype)
-        values = np.unique(np.concatenate([zero, spec.valid]))
+        listed = [*spec.valid, *(spec.likely_valid if with_likely else ())]
+        values = np.unique(np.array(listed or [0], spec.dtype))
         made[name] = random.choice(values, shape)
         made[name].flat[:1] = values[1 - rows]  # The least in one request, the most in the other.
     return made

@@ -153,12 +153,7 @@ class OnnxModel(Model):
                 break
             tried.append(shapes)
             inputs = {
-                # Many models have only one token type.
-                port.name: ProbeInput(
-                    dtype, shapes[port.name], ones((int(port.name != "token_type_ids"),), dtype)
-                )
-                for port, dtype in ports
-                if port.shape
+                p.name: _probe_input(p.name, dtype, shapes[p.name]) for p, dtype in ports if p.shape
             }
             if (problem := batching_problem(run, inputs, scalars)) in (None, MIXES):
                 break
@@ -230,6 +225,15 @@ def _trial_shape(port: GraphTensor, size: int) -> list[int]:
     """One row's shape. Exporters often leave an image's channels variable, though they are not."""
     named = zip(port.dims[1:], port.shape[1:])
     return [dim if dim != -1 else 3 if "channel" in str(name) else size for dim, name in named]
+
+
+def _probe_input(name: str, dtype: np.dtype[Any], row_shape: list[int]) -> ProbeInput:
+    if dtype.hasobject:
+        return ProbeInput(dtype, row_shape, [b"1", b"2"])
+    if name == "token_type_ids":  # Many models have only one type.
+        return ProbeInput(dtype, row_shape, [0])
+    # No zero for other numbers: older runtimes crash on dividing an integer by it.
+    return ProbeInput(dtype, row_shape, [1], [0 if "mask" in name or dtype.kind == "b" else 2])
 
 
 def _fill_rows(array: Array, rows: int) -> Array:

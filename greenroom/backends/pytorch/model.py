@@ -246,7 +246,8 @@ def _trial_inputs(config: ModelConfig, length: int) -> dict[str, Array]:
 def _probe_input(tensor: Any) -> ProbeInput:
     """Whole numbers come from the batch: on a GPU, an index out of range would lose the device."""
     array = _as_array(tensor)
-    return ProbeInput(array.dtype, array.shape[1:], np.unique(array.flat[:1024]))
+    seen, zero = array.flat[:1024].tolist(), filled([1], array.dtype).tolist()
+    return ProbeInput(array.dtype, array.shape[1:], seen, zero)
 
 
 def _as_array(tensor: Any) -> Array:

@@ -39,4 +39,4 @@ def add_schema(pool: Any, module: str) -> Any:
         match node:
             case ast.Call(ast.Attribute(attr="AddSerializedFile"), [ast.Constant(bytes(schema))]):
                 return pool.AddSerializedFile(schema)
-    raise ImportError(f"Triton's schema is not in {generated}. Install tritonclient 2.50 or later.")
+    raise ImportError(f"Triton's schema is not in {generated}. Install tritonclient 2.57 or later.")
