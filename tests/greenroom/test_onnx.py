@@ -82,6 +82,18 @@ async def test_an_output_with_its_own_first_dimension_prevents_batching(engine, 
     assert (await model.infer({"x": floats(3, 1, 3)}))["y"].tolist() == [1, 3]
 
 
+async def test_first_dimensions_need_not_share_a_name_unless_rows_are_filtered(engine, build):
+    ports = [tensor("x", FLOAT, ["rows_in"])], [tensor("y", FLOAT, ["rows_out"])]
+    model = await engine.load("m", build([node("Relu", ["x"], ["y"])], *ports))
+    assert model.config.max_batch_size == 32
+    keep = [
+        node("Greater", ["x", "zero"], ["positive"]),
+        node("Compress", ["x", "positive"], ["y"]),
+    ]
+    model = await engine.load("m", build(keep, *ports, zero=np.float32(0)))
+    assert (await model.infer({"x": floats(3, -1, 2)}))["y"].tolist() == [3, 2]
+
+
 MIXERS = {
     "softmax": [node("Softmax", ["x"], ["y"], axis=0)],
     "running sum": [node("CumSum", ["x", "zero"], ["y"])],

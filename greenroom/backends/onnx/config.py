@@ -100,14 +100,21 @@ def complete(config: ModelConfig, graph: GraphSignature) -> ModelConfig:
 
 
 def first_axis_looks_like_batch(graph: GraphSignature) -> bool:
-    """Whether every tensor starts with the same variable dimension, used for nothing else."""
+    """Whether every tensor starts with a variable dimension, which is used for nothing else."""
+    ports, names = _tensors_with_rows(graph), first_axis_names(graph)
+    return any(port.shape for port in graph.inputs.values()) and all(
+        port.dims[:1] == [-1] and not names.intersection(port.symbols) for port in ports
+    )
+
+
+def first_axis_names(graph: GraphSignature) -> set[str]:
+    firsts = {dim for port in _tensors_with_rows(graph) for dim in port.shape[:1]}
+    return {dim for dim in firsts if isinstance(dim, str) and not _UNTRACED.fullmatch(dim)}
+
+
+def _tensors_with_rows(graph: GraphSignature) -> list[GraphTensor]:
     inputs = [port for port in graph.inputs.values() if port.shape]
-    ports = inputs + [port for port in graph.outputs.values() if port.data_type]
-    if not inputs or any(port.dims[:1] != [-1] for port in ports):
-        return False
-    firsts = {port.shape[0] for port in ports}
-    names = {dim for dim in firsts if isinstance(dim, str) and not _UNTRACED.fullmatch(dim)}
-    return len(names) <= 1 and not any(names.intersection(port.symbols) for port in ports)
+    return inputs + [port for port in graph.outputs.values() if port.data_type]
 
 
 def _inputs(config: ModelConfig, graph: GraphSignature) -> list[Input]:

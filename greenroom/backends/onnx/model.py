@@ -26,6 +26,7 @@ from greenroom.backends.onnx.config import (
     GraphTensor,
     complete,
     first_axis_looks_like_batch,
+    first_axis_names,
 )
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.checks import is_whole
@@ -137,10 +138,8 @@ class OnnxModel(Model):
     def _batching_problem(self, session: Any, config: ModelConfig) -> str | None:
         trial = copy.copy(self)
         trial._attach(session, config)
-        ports = [
-            (port, numpy_type(port.data_type or ""))
-            for port in GraphSignature.of(session).inputs.values()
-        ]
+        graph = GraphSignature.of(session)
+        ports = [(port, numpy_type(port.data_type or "")) for port in graph.inputs.values()]
         scalars = {port.name: ones((), dtype) for port, dtype in ports if not port.shape}
 
         def run(inputs: dict[str, Array]) -> dict[str, Array]:
@@ -157,6 +156,9 @@ class OnnxModel(Model):
             }
             if (problem := batching_problem(run, inputs, scalars)) in (None, MIXES):
                 break
+        if problem is None and len(first_axis_names(graph)) > 1:
+            # A name of its own may mean a filter. That drops zeros, if it drops anything.
+            return batching_problem(lambda given: run(_zero_floats(given)), inputs, scalars)
         return problem
 
     def _check_file(self) -> None:
@@ -234,6 +236,10 @@ def _probe_input(name: str, dtype: np.dtype[Any], row_shape: list[int]) -> Probe
         return ProbeInput(dtype, row_shape, [0])
     # No zero for other numbers: older runtimes crash on dividing an integer by it.
     return ProbeInput(dtype, row_shape, [1], [0 if "mask" in name or dtype.kind == "b" else 2])
+
+
+def _zero_floats(arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name: np.zeros_like(a) if a.dtype.kind == "f" else a for name, a in arrays.items()}
 
 
 def _fill_rows(array: Array, rows: int) -> Array:
