@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test browser lint bench soak gpu-check
+.PHONY: demo test test-frameworks browser lint bench soak gpu-check
 # Installs into one venv, and timings on shared cores, must not overlap.
 .NOTPARALLEL:
 
@@ -17,6 +17,10 @@ demo: .venv/.demo-installed
 
 test: .venv/.dev-installed browser
 	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+
+# LangChain and LlamaIndex bring fifty packages and pins of their own, so they stay out of .venv.
+test-frameworks: .venv/.dev-installed .venv-frameworks/.installed
+	.venv-frameworks/bin/python -m pytest -c /dev/null -p no:cacheprovider tests/frameworks/clients.py
 
 # For the dashboard's tests: the machine's Chromium, else Debian's, else Playwright's own.
 browser: .venv/.dev-installed
@@ -45,7 +49,7 @@ gpu-check:
 	$(PYTHON) tests/cuda/gpu_check.py
 
 # The rule is for pip, not the folder, so that a half-made venv is made again.
-.venv/bin/pip .venv-bench/bin/pip:
+.venv/bin/pip .venv-bench/bin/pip .venv-frameworks/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("greenroom needs Python 3.11 or later, not " + sys.version.split()[0] + ". Name another: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -56,6 +60,10 @@ gpu-check:
 .venv/.dev-installed: pyproject.toml | .venv/bin/pip
 	.venv/bin/python -m pip install '$(TORCH)' -e '.[dev]'
 	@touch $@ .venv/.demo-installed
+
+.venv-frameworks/.installed: tests/frameworks/requirements.txt | .venv-frameworks/bin/pip
+	.venv-frameworks/bin/python -m pip install -r $<
+	@touch $@
 
 # The peers bring many packages and pins of their own, so they stay out of .venv.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt | .venv-bench/bin/pip

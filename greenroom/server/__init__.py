@@ -1,8 +1,8 @@
-"""An engine behind HTTP and gRPC, for the clients of Triton and OpenAI.
+"""An engine behind HTTP and gRPC, for the clients of Triton, OpenAI, TEI and Cohere.
 
 `inference_app` and `grpc_server` each make a `Frontend`, which holds the key and the limits. A
-request takes a `Permit` from it, is parsed by its protocol's folder (`kserve`, `openai`), and calls
-a model's handle as any caller would. Routes raise, and `errors` says what the client is told.
+request takes a `RequestPermit` from it, is parsed by its protocol (`kserve`, `openai`, `tei`), and
+calls a model's handle as any caller would. Routes raise, and `errors` says what the client is told.
 `http` has what all HTTP routes share, and `run` is the process behind `greenroom serve`.
 """
 
@@ -41,10 +41,10 @@ def inference_app(
     model_control: bool = False,
     limits: ServerLimits | None = None,
 ) -> "ASGIApp":
-    """An ASGI app with the KServe v2, OpenAI and /metrics routes, to run or to mount anywhere.
+    """An ASGI app with the KServe v2, OpenAI, TEI and /metrics routes, to run or to mount.
 
     Start and close the engine yourself, on the loop that serves the app. With `api_key`, every
-    route but the two health checks needs `Authorization: Bearer <key>`. With `model_control`,
+    route but the health checks needs `Authorization: Bearer <key>`. With `model_control`,
     clients may load and unload a repository's models. Needs the `http` extra.
     """
     require("starlette", extra="http", needed_for="inference_app")

@@ -12,13 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from greenroom.observe.prometheus import exposition
 from greenroom.observe.spans import joining
+from greenroom.server import tei
 from greenroom.server.errors import ErrorReply, NotFound, Unauthorized, error_reply
 from greenroom.server.frontend import Frontend
 from greenroom.server.http.requests import PERMIT
 from greenroom.server.http.responses import json_response
 from greenroom.server.kserve import http_routes
 from greenroom.server.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer
-from greenroom.server.limits import Permit
+from greenroom.server.limits import RequestPermit
 from greenroom.server.openai import routes as openai
 
 _OPEN = "/health", "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
@@ -35,6 +36,7 @@ class InferenceApp:
         routes = [
             *self._kserve.others(),
             *openai.OpenAIRoutes(frontend).routes(),
+            *tei.TeiRoutes(frontend).routes(),
             Route("/metrics", self._metrics),
         ]
         self._scraping = asyncio.Lock()
@@ -49,7 +51,7 @@ class InferenceApp:
             if frontend.has_key and path not in _OPEN:
                 frontend.check_key(dict(scope["headers"]).get(b"authorization", b""))
             if scope["method"] == "POST":  # So that probes and metrics answer under overload.
-                permit = scope[PERMIT] = Permit(frontend.capacity)
+                permit = scope[PERMIT] = RequestPermit(frontend.capacity)
             with joining(lambda: scope["headers"]):
                 if path.startswith(MODELS):
                     await self._kserve.serve_model(path[len(MODELS) :], scope, receive, send)
@@ -90,7 +92,7 @@ class InferenceApp:
         self, infer: Infer, path: str, headers: Callable[[], Headers], body: bytes
     ) -> tuple[int, Headers, bytes]:
         try:
-            permit = Permit(self._frontend.capacity)
+            permit = RequestPermit(self._frontend.capacity)
             try:
                 permit.add(len(body))
                 with joining(headers):
@@ -137,4 +139,6 @@ def error_response(error: Exception, method: str, path: str) -> Response:
     else:
         headers = (reply := error_reply(error)).headers
     error_body = openai.error_body if path.startswith("/v1/") else http_routes.error_body
+    if tei.serves(path):
+        error_body = tei.error_body
     return json_response(error_body(reply), reply.status, headers)

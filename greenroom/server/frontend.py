@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 from greenroom.api.engine import Engine
 from greenroom.api.handle import Handle
 from greenroom.server.errors import Unauthorized
-from greenroom.server.limits import Capacity, Permit, ServerLimits
+from greenroom.server.limits import Capacity, RequestPermit, ServerLimits
 from greenroom_actors.core.errors import ConfigError, Unavailable
 from greenroom_actors.endpoint.actor import Endpoint
 
@@ -51,7 +51,7 @@ class Frontend:
             )
 
     def find(
-        self, name: str, version: int | None = None, permit: Permit | None = None
+        self, name: str, version: int | None = None, permit: RequestPermit | None = None
     ) -> tuple[Endpoint, Handle]:
         """A loaded model. The request that holds `permit` counts towards its share from here on."""
         if (registry := self.engine.registry).closing:
@@ -71,6 +71,12 @@ class Frontend:
         return not any(
             endpoint.closed or endpoint.scheduler.broken for endpoint in registry.endpoints.values()
         )
+
+    def check_ready(self, name: str, version: int | None = None) -> None:
+        endpoint, _ = self.find(name, version)
+        if endpoint.closed or not endpoint.scheduler.ready:
+            why = endpoint.closed or endpoint.scheduler.broken
+            raise Unavailable(why or f"Model {name!r} is loaded, but cannot run a request yet.")
 
     async def run(
         self, large: bool, function: Callable[[*Arguments], T], *arguments: *Arguments

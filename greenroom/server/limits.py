@@ -1,6 +1,6 @@
 """What a server takes from its clients, and how much of it at once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sized
 from dataclasses import dataclass, fields
 
 from greenroom.server.errors import TooLarge
@@ -50,7 +50,7 @@ def check_prompt(length: int, limits: ServerLimits) -> None:
         )
 
 
-def check_texts(field: str, texts: Sequence[str], limits: ServerLimits) -> None:
+def check_texts(field: str, texts: Collection[Sized], limits: ServerLimits) -> None:
     """Those of one request to embed, rank or classify."""
     if not 0 < len(texts) <= MAX_TEXTS:
         raise InvalidRequest(f"{field} has {len(texts)} texts. Send 1 to {MAX_TEXTS} at a time.")
@@ -73,7 +73,7 @@ class Capacity:
         self.shares: dict[str, ModelShare] = {}
 
 
-class Permit:
+class RequestPermit:
     """One request's share of a server's capacity. Taking more than there is raises QueueFull."""
 
     __slots__ = ("_capacity", "_model", "_nbytes")

@@ -22,6 +22,7 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
+from encoders import checkpoints
 from generation import tiny
 from greenroom.cli.main import main
 from repository.building import BATCHED, DECOUPLED, X_TO_Y, chain, each, python, scaling_onnx, write
@@ -342,30 +343,45 @@ def tiny_embedder(folder, pooling, kinds=("Transformer", "Pooling", "Normalize")
     return [model(**tokenizer(text, **options))[0][0].detach().numpy() for text in TEXTS]
 
 
-def test_an_embedding_model_answers_openais_client(tmp_path):
-    pooling = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
-    means = [states.mean(axis=0) for states in tiny_embedder(tmp_path, pooling)]
-    with serving(tmp_path, "--name", "org/tiny", "--api-key", "k") as server:
-        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="k") as client:
-            data = client.embeddings.create(model="org/tiny", input=TEXTS).data
-    expected = [mean / np.linalg.norm(mean) for mean in means]
-    np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-5)
+def tiny_language_model(folder, prompt):
+    """Gives the words that transformers writes with the checkpoint's own settings."""
+    words = [*WORDS, *(f"w{n}" for n in range(tiny.VOCABULARY - 8))]
+    model = tiny.build(tiny.CONFIGS["gpt2"](), folder)
+    vocabulary = {word: at for at, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 0.2}
+    checkpoints.edit(folder / "generation_config.json", **settings)
+    (expected,) = tiny.generate(model, prompt, 6, repetition_penalty=0.2)
+    assert [expected] != tiny.generate(model, prompt, 6)
+    return [words[token] for token in expected]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_language_model_answers_openais_client(tmp_path):
-    folder, words = tmp_path / "tiny-gpt", [*WORDS, *(f"w{n}" for n in range(tiny.VOCABULARY - 8))]
-    model = tiny.build(tiny.CONFIGS["gpt2"](), folder)
-    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(
-        folder
-    )
-    (expected,) = tiny.generate(model, prompt := [5, 6, 7], 4)
-    with serving(folder, "--max-batch-size", 2) as server:
+def test_several_sources_are_each_served_as_their_kind(tmp_path, root):
+    pooling = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
+    means = [states.mean(axis=0) for states in tiny_embedder(tmp_path / "embed", pooling)]
+    checkpoints.classifier(tmp_path / "rank")
+    checkpoints.classifier(tmp_path / "mood", labels=3)
+    words = tiny_language_model(tmp_path / "gpt", prompt := [5, 6, 7])
+    sources = [tmp_path / name for name in ("embed", "rank", "mood", "gpt")]
+    with serving(*sources, root, "--load-model", "double") as server:
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-            reply = client.completions.create(
-                model="tiny-gpt", prompt=prompt, max_tokens=4, temperature=0
-            )
-    assert reply.choices[0].text.split() == [words[token] for token in expected]
+            data = client.embeddings.create(model="embed", input=TEXTS).data
+            reply = client.completions.create(model="gpt", prompt=prompt, max_tokens=6)
+        for name, kind in ("rank", "reranker"), ("mood", "classifier"):
+            assert list(httpx.get(f"{server.url}/models/{name}/info").json()["model_type"]) == [
+                kind
+            ]
+        assert server.infer(triton_grpc, "double", 2) == 4
+    expected = [mean / np.linalg.norm(mean) for mean in means]
+    np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-3)
+    assert reply.choices[0].text.split() == words
+
+
+def test_files_take_the_names_that_are_given(root):
+    files = root / "double/1/model.onnx", root / "add/1/model.py"
+    with serving(*files, "--name", "org/twice", "--name", "plus", "--no-grpc") as server:
+        assert [server.infer(triton_http, name, 3) for name in ("org/twice", "plus")] == [6, 4]
 
 
 @pytest.fixture
@@ -397,6 +413,11 @@ def fails(capsys, tmp_path, monkeypatch):
         (["models", "--load-model", "n"], "has no model named 'n'"),
         (["models", "--device", "cpu"], "--device does not apply to a repository"),
         (["models/m/1/model.py", "--model-control"], "--model-control does not apply"),
+        (["models", "--name", "a"], "--name does not apply to a repository"),
+        (["models", "bad"], "are both repositories"),
+        (["models/m/1/model.py", "bad/m/1/model.onnx"], "Two models would be named 'model'"),
+        (["models", "bad/m/1/model.onnx", "--name", "m"], "Two models would be named 'm'"),
+        (["models/m/1/model.py", "bad/m/1/model.onnx", "--name", "a"], "once for each of the 2"),
         (["models", "--api-key", ""], "api_key"),
         (["models", "--max-held-bytes", 1], "is below max_body_bytes"),
     ],

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import greenroom as gr
 from greenroom.server.kserve.grpc_bursts import Bursts
-from greenroom.server.limits import Capacity, Permit
+from greenroom.server.limits import Capacity, RequestPermit
 
 
 async def groups(gaps, leaving=()):
@@ -14,7 +14,7 @@ async def groups(gaps, leaving=()):
     bursts = Bursts(capacity)
 
     async def call(number):
-        Permit(capacity)
+        RequestPermit(capacity)
         await bursts.join()
         passed.append((turn, number))
 

@@ -102,6 +102,23 @@ async def test_a_large_json_tensor_comes_back_whole(datatype):
         assert (reply.status_code, "not None" in reply.text) == (400, True)
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("odd", [0.5, np.inf])
+async def test_a_large_nested_tensor_is_read_in_order_beside_a_small_one(indent, odd):
+    x = np.arange(60_000.0).reshape(100, 200, 3)
+    x[-1, -1, -1] = odd
+    tensors = [
+        {"name": "x", "datatype": "FP64", "shape": x.shape, "data": x.tolist()},
+        {"name": "y", "datatype": "BOOL", "shape": [1], "data": [True]},
+    ]
+    async with serving(echo) as (engine, _), direct(engine) as client:
+        sent = json.dumps({"inputs": tensors}, indent=indent)
+        outputs = (await client.post("/v2/models/m/infer", content=sent)).json()["outputs"]
+        assert [each["data"] for each in outputs] == [x.ravel().tolist(), [True]]
+        reply = await client.post("/v2/models/m/infer", content=sent.replace("100,", "99,", 1))
+        assert (reply.status_code, "but 60,000 came" in reply.text) == (400, True)
+
+
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 async def test_many_binary_strings_come_back_whole(protocol):
     words = np.array([b"%d" % n for n in range(50_000)], object)

@@ -12,6 +12,7 @@ import openai
 import pydantic
 import pytest
 import pytest_asyncio
+import transformers
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -27,6 +28,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:deprecated"),  # The client's view of the completions route.
 ]
 
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"model": "org/chat", "messages": QUESTION, "temperature": 0, "max_tokens": 12}
 STORY = {"model": "org/chat", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 6}
@@ -37,14 +39,14 @@ async def served():
     """Mounted under a prefix, and behind the kind of middleware that hides disconnects."""
     batches = []
 
-    @gr.batched(max_batch_size=8)
+    @gr.batched(max_batch_size=8, priority_levels=4)
     def embed(texts):
         batches.append(texts)
         odd = {"nan": [math.nan], "word": "text", "bad": ValueError("no"), "ragged": [[1], []]}
         return [odd.get(text, np.array([len(text), 0.5, -1], np.float32)) for text in texts]
 
     async with gr.Engine() as engine:
-        model = gr.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", threads=1, max_batch_size=4)
+        model = gr.LLM(SOURCE, threads=1, max_batch_size=4)
         config = gr.ModelConfig(max_pending_requests=8)
         llm = await engine.load("org/chat", model, config)
         await engine.load("embed", embed)
@@ -142,9 +144,10 @@ async def test_completions_of_text_and_of_ids_with_echo_and_logprobs(served):
     for token, offset in zip(plain.logprobs.tokens, plain.logprobs.text_offset, strict=True):
         assert whole[offset:].startswith(token)
     assert (await served.complete(**STORY, echo=True)).choices[0].text == whole
-    ids = served.llm.tokenizer.encode(STORY["prompt"], special_tokens=True)
+    encode = transformers.AutoTokenizer.from_pretrained(SOURCE).encode
+    ids = encode(STORY["prompt"])
     assert (await served.complete(**STORY | {"prompt": ids})).choices[0].text == plain.text
-    banned = {str(served.llm.tokenizer.encode(plain.text, special_tokens=False)[0]): -100}
+    banned = {str(encode(plain.text)[0]): -100}
     assert (await served.complete(**STORY, logit_bias=banned)).choices[0].text != plain.text
 
 
@@ -271,7 +274,7 @@ async def test_embeddings_are_batched_and_come_in_order_in_both_encodings(served
 @pytest.mark.parametrize(
     ("change", "status", "words"),
     [
-        ({"model": "org/chat"}, 400, "needs a @batched function"),
+        ({"model": "org/chat"}, 400, "or a @batched function"),
         ({"input": [[1, 2]]}, 400, "must be text"),
         ({"input": []}, 400, "1 to 2048"),
         ({"dimensions": 2}, 400, "gives 3"),
@@ -285,6 +288,14 @@ async def test_a_bad_embedding_call_says_why(served, change, status, words):
     with pytest.raises(openai.APIStatusError) as caught:
         await served.client.embeddings.create(**{"model": "embed", "input": "a"} | change)
     assert caught.value.status_code == status and words in caught.value.body["message"]
+
+
+async def test_a_priority_reaches_the_models_queue(served, tmp_path):
+    await served.chat(**CHAT | {"max_tokens": 1}, n=2, extra_body={"priority": 3})
+    await served.client.embeddings.create(model="embed", input="a", extra_body={"priority": 2})
+    served.engine.save_trace(file := tmp_path / "trace.json")
+    latest = sorted(json.loads(file.read_bytes())["requests"], key=lambda each: each["number"])[-3:]
+    assert [request["level"] for request in latest] == [3, 3, 2]
 
 
 async def test_any_value_in_any_field_is_answered_or_refused_as_the_clients_fault(served):

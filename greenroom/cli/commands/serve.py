@@ -14,16 +14,18 @@ from greenroom.triton.check import print_safely
 from greenroom_actors.core.errors import Error, ModelError
 from greenroom_runtime.extras import require
 
-HELP = "serve a model repository, a model file or a Hugging Face model over HTTP and gRPC"
+HELP = "serve Hugging Face models, model files or a model repository over HTTP and gRPC"
 
 KEY_VARIABLE = "GREENROOM_API_KEY"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source",
-        help="a Triton model repository; an .onnx, .pt, .pt2 or model.py file; or a language or "
-        "sentence-embedding model, as a folder or an OWNER/NAME on Hugging Face",
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="an embedder, reranker, classifier or language model, as a folder or an OWNER/NAME on "
+        "Hugging Face; an .onnx, .pt, .pt2 or model.py file; or a Triton model repository",
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -60,14 +62,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="start with only these models (default: all)",
     )
 
-    add = parser.add_argument_group("for one model").add_argument
-    add("--name", help="what clients call it (default: the file's, folder's or model's name)")
+    add = parser.add_argument_group("for models outside a repository").add_argument
+    add(
+        "--name",
+        action="append",
+        help="what clients call it; once for each model (default: the source's own name)",
+    )
     add("--device", help="cpu (the default), cuda or cuda:N")
     add("--max-batch-size", type=count, metavar="N", help="the most rows or texts in a batch")
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of a Hugging Face model's weights (default: float32 on a CPU)",
+        help="of a Hugging Face model's weights (default: as in Python)",
     )
 
     add = parser.add_argument_group("limits", "See docs/reference/routes.md.").add_argument

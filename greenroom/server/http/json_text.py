@@ -57,7 +57,9 @@ def parse_json(
         raise InvalidRequest(f"The request is not valid JSON in UTF-8: {error}.") from None
 
 
-def read_fields(document: dict[str, Any], kind: type[Parsed], ignored: Collection[str]) -> Parsed:
+def read_fields(
+    document: dict[str, Any], kind: type[Parsed], ignored: Collection[str] = ()
+) -> Parsed:
     """An object as a request of that kind. A field that is null or `ignored` counts as left out."""
     given = {k: value for k, value in document.items() if value is not None and k not in ignored}
     try:

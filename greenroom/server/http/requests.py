@@ -2,8 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import Collection
-from typing import TypeVar
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope
@@ -11,28 +10,21 @@ from starlette.types import Receive, Scope
 from greenroom.server.errors import BodyTimeout, TooLarge, UnknownEncoding
 from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.http.disconnect import RoughTimeout
-from greenroom.server.http.json_text import OBJECT, parse_json, read_fields
-from greenroom.server.limits import Permit, ServerLimits
+from greenroom.server.http.json_text import OBJECT, parse_json
+from greenroom.server.limits import RequestPermit, ServerLimits
 from greenroom_actors.core.errors import InvalidRequest
 
-Parsed = TypeVar("Parsed")
-
-PERMIT = "greenroom.permit"  # The key of a request's Permit in its ASGI scope.
+PERMIT = "greenroom.permit"  # The key of a request's RequestPermit in its ASGI scope.
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _PIECE_BYTES = 2**18  # About a millisecond of inflating, between turns of the loop.
 
 
-async def read_json(
-    request: Request, frontend: Frontend, kind: type[Parsed], ignored: Collection[str] = ()
-) -> Parsed:
-    """The body, checked against the limits and then against the fields of `kind`."""
+async def read_json(request: Request, frontend: Frontend) -> dict[str, Any]:
+    """A body that is a JSON object and holds no tensors."""
     scope, limits = request.scope, frontend.limits
     body = await read_body(dict(scope["headers"]), scope, request.receive, limits)
-    return await frontend.run(
-        len(body) > LARGE_BYTES,
-        lambda: read_fields(parse_json(body, OBJECT, limits), kind, ignored),
-    )
+    return await frontend.run(len(body) > LARGE_BYTES, parse_json, body, OBJECT, limits)
 
 
 async def read_body(
@@ -47,7 +39,7 @@ async def read_body(
         raise UnknownEncoding(
             f"Content-Encoding is {encoding.decode('latin-1')!r}. Use gzip, deflate or none."
         )
-    permit: Permit = scope[PERMIT]
+    permit: RequestPermit = scope[PERMIT]
     pieces, size, more = [], 0, True
     try:
         with RoughTimeout(limits.body_timeout):
@@ -71,7 +63,7 @@ async def read_body(
 
 
 async def _inflate(
-    body: bytes, encoding: bytes, limits: ServerLimits, permit: Permit
+    body: bytes, encoding: bytes, limits: ServerLimits, permit: RequestPermit
 ) -> list[bytes]:
     inflater = zlib.decompressobj(WINDOW_BITS[encoding])
     pieces, size, offset, problem = [], 0, 0, "it ends early"

@@ -23,7 +23,7 @@ class Bursts:
         self._last_size = 1
 
     async def join(self) -> None:
-        """For a call that holds its Permit. A server's only caller does not wait."""
+        """For a call that holds its RequestPermit. A server's only caller does not wait."""
         if self._last_size == self._capacity.requests == 1:
             return
         if not self._waiting:

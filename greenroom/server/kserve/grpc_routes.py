@@ -25,7 +25,7 @@ from greenroom.server.kserve.grpc_stream import InferStream
 from greenroom.server.kserve.models import Document
 from greenroom.server.kserve.service import InferenceService
 from greenroom.server.kserve.tensors import is_slow_to_write
-from greenroom.server.limits import Permit
+from greenroom.server.limits import RequestPermit
 from greenroom_actors.core.errors import Error, InvalidRequest
 
 _CODES = {
@@ -82,7 +82,7 @@ class GrpcRoutes:
         frontend = self._frontend
         try:
             self._check_key(context)
-            permit = Permit(frontend.capacity)
+            permit = RequestPermit(frontend.capacity)
             try:
                 permit.add(len(data))
                 await self._bursts.join()

@@ -18,7 +18,7 @@ from greenroom.server.kserve.grpc_messages import (
 from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.service import InferenceService
 from greenroom.server.kserve.tensors import is_slow_to_write
-from greenroom.server.limits import Permit
+from greenroom.server.limits import RequestPermit
 from greenroom_actors.core.errors import Unavailable
 
 _STOPPING = "The server is stopping."
@@ -37,7 +37,7 @@ class InferStream:
         self._context = context
         self._reply = message("ModelStreamInferResponse")
         self._writing = asyncio.Lock()
-        self._tasks: dict[asyncio.Task[None], Permit] = {}
+        self._tasks: dict[asyncio.Task[None], RequestPermit] = {}
         self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
 
     async def run(self) -> None:
@@ -65,7 +65,7 @@ class InferStream:
             request_id = request.id
             if self._stopping.done():
                 raise Unavailable(_STOPPING)
-            permit = Permit(frontend.capacity)
+            permit = RequestPermit(frontend.capacity)
             permit.add(len(data))
             model = self._service.model(request.model_name, request.model_version, permit)
             large = is_slow_to_read(request, len(data))

@@ -30,13 +30,13 @@ from greenroom.server.kserve.http_tensors import (
 from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.service import InferenceService
 from greenroom.server.kserve.tensors import is_slow_to_write
-from greenroom.server.limits import Permit
+from greenroom.server.limits import RequestPermit
 from greenroom_actors.core.errors import InvalidRequest, Unavailable
 
 MODELS = "/v2/models/"
 
 Headers = list[tuple[bytes, bytes]]
-Infer = Callable[[Permit, bytes], Awaitable[tuple[Headers, bytes]]]
+Infer = Callable[[RequestPermit, bytes], Awaitable[tuple[Headers, bytes]]]
 
 _COMPRESS_FROM_BYTES = 1024
 _JSON = b"content-type", b"application/json"
@@ -119,7 +119,7 @@ class HttpRoutes:
         await send({"type": "http.response.body", "body": body})
 
     async def _answer(
-        self, name: str, version: str, given: dict[bytes, bytes], permit: Permit, body: bytes
+        self, name: str, version: str, given: dict[bytes, bytes], permit: RequestPermit, body: bytes
     ) -> tuple[Headers, bytes]:
         model, run = self._service.model(name, version, permit), self._frontend.run
         # Most requests are small, and spare themselves the coroutine of `run`.

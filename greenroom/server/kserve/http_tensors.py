@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -18,7 +19,14 @@ from greenroom.server.kserve.calls import (
     take_flag,
     take_whole,
 )
-from greenroom.server.kserve.tensors import datatype_of, from_raw, from_values, to_json, to_raw
+from greenroom.server.kserve.tensors import (
+    datatype_of,
+    from_raw,
+    from_slices,
+    from_values,
+    to_json,
+    to_raw,
+)
 from greenroom.server.limits import ServerLimits
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.endpoint.actor import Endpoint
@@ -51,7 +59,19 @@ class _JsonRequest(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
+class _UnparsedInput(_JsonInput):
+    data: msgspec.Raw = None  # type: ignore[assignment]
+
+
+class _LargeJsonRequest(_JsonRequest):
+    """Its data stays as text, to be parsed a slice at a time."""
+
+    inputs: list[_UnparsedInput]  # type: ignore[assignment]
+
+
 _REQUEST = msgspec.json.Decoder(_JsonRequest)
+_LARGE_REQUEST = msgspec.json.Decoder(_LargeJsonRequest)
+_VALUES: msgspec.json.Decoder[list[Any] | None] = msgspec.json.Decoder(list[Any] | None)
 _encode = msgspec.json.Encoder().encode
 
 _Key = tuple[bytes, int, bool]  # The JSON after any id, the bytes after it, and if it had no id.
@@ -108,7 +128,9 @@ class CallReader:
 
 
 def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCall, Binary]:
-    request = parse_json(body[:offset], _REQUEST, limits, tensors=True)
+    text = body[:offset]
+    sliced = offset > LARGE_BYTES and b"NaN" not in text and b"Infinity" not in text
+    request = parse_json(text, _LARGE_REQUEST if sliced else _REQUEST, limits, tensors=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
     check_count(request.inputs, requested, parameters)
     inputs: dict[str, Array] = {}
@@ -117,10 +139,14 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
         is_binary = "binary_data_size" in own
         size = take_whole(own, "binary_data_size")
         check_tensor(name, inputs, own)
-        if is_binary is (tensor.data is not None):
+        data: Any = tensor.data
+        if sliced and data is not None:
+            data = _parse_data(bytes(data), limits)
+        if is_binary is (data is not None):
             raise InvalidRequest(f"Input {name!r} needs data or binary_data_size, and not both.")
-        if tensor.data is not None:
-            inputs[name] = from_values(name, tensor.datatype, tensor.shape, tensor.data, limits)
+        if data is not None:
+            convert = from_values if isinstance(data, list) else from_slices
+            inputs[name] = convert(name, tensor.datatype, tensor.shape, data, limits)
             continue
         if size > len(body) - offset:
             raise InvalidRequest(
@@ -141,6 +167,22 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
         check_tensor(output.name, binary, own)
         binary[output.name] = is_binary
     return InferCall(request.id or "", inputs, list(binary), parameters), binary or all_binary
+
+
+def _parse_data(text: bytes, limits: ServerLimits) -> list[Any] | Iterator[list[Any]] | None:
+    """A long list of numbers comes in flat slices. Anything else is parsed whole."""
+    if len(text) <= LARGE_BYTES or b'"' in text or b"{" in text or b"[]" in text:
+        return parse_json(text, _VALUES, limits, tensors=True)
+
+    def slices() -> Iterator[list[Any]]:
+        start = 0
+        while start < len(text):
+            end = text.find(b",", start + LARGE_BYTES) + 1 or len(text) + 1
+            piece = b"[%b]" % text[start : end - 1].translate(None, b"[]")
+            yield parse_json(piece, _VALUES, limits, tensors=True) or []
+            start = end
+
+    return slices()
 
 
 def write_reply(

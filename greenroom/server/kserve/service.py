@@ -5,16 +5,25 @@ from typing import Any
 import msgspec
 
 from greenroom.api.batched import FunctionHandle
+from greenroom.api.encoders.handles import ClassifierHandle, EmbedderHandle, RerankerHandle
+from greenroom.api.handle import Handle
+from greenroom.api.llm.handle import LLMHandle
 from greenroom.api.tensor import ModelHandle
 from greenroom.observe.statistics import statistics
 from greenroom.server.errors import Forbidden, NotFound, for_client
 from greenroom.server.frontend import Frontend, release
 from greenroom.server.kserve.calls import take_flag
 from greenroom.server.kserve.models import Document, ServedModel, ServedTensors
-from greenroom.server.kserve.text_models import ServedFunction, ServedLanguage
-from greenroom.server.limits import Permit
+from greenroom.server.kserve.text_models import (
+    ServedClassifier,
+    ServedEmbedder,
+    ServedFunction,
+    ServedLanguage,
+    ServedReranker,
+)
+from greenroom.server.limits import RequestPermit
 from greenroom.triton.repository.repository import load_model, model_index, unload_model
-from greenroom_actors.core.errors import InvalidRequest, Unavailable
+from greenroom_actors.core.errors import InvalidRequest
 
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -27,6 +36,14 @@ _EXTENSIONS = [
     "sequence(string_id)",
     "statistics",
 ]
+_SERVED_AS: dict[type[Handle], type[ServedModel]] = {
+    ModelHandle: ServedTensors,
+    FunctionHandle: ServedFunction,
+    LLMHandle: ServedLanguage,
+    EmbedderHandle: ServedEmbedder,
+    ClassifierHandle: ServedClassifier,
+    RerankerHandle: ServedReranker,
+}
 
 
 class InferenceService:
@@ -34,20 +51,13 @@ class InferenceService:
         self._frontend = frontend
         self._engine = frontend.engine
 
-    def model(self, name: str, version: str, permit: Permit | None = None) -> ServedModel:
+    def model(self, name: str, version: str, permit: RequestPermit | None = None) -> ServedModel:
         """An empty version is the highest."""
-        number = _version_number(name, version) if version else None
-        endpoint, handle = self._frontend.find(name, number, permit)
-        if isinstance(handle, ModelHandle):
-            return ServedTensors(endpoint, handle, self._frontend.limits)
-        kind = ServedFunction if isinstance(handle, FunctionHandle) else ServedLanguage
-        return kind(endpoint, handle, self._frontend.limits)
+        endpoint, handle = self._frontend.find(name, _version_number(name, version), permit)
+        return _SERVED_AS[type(handle)](endpoint, handle, self._frontend.limits)
 
     def check_model_ready(self, name: str, version: str) -> None:
-        endpoint = self.model(name, version).endpoint
-        if endpoint.closed or not endpoint.scheduler.ready:
-            why = endpoint.closed or endpoint.scheduler.broken
-            raise Unavailable(why or f"Model {name!r} is loaded, but cannot run a request yet.")
+        self._frontend.check_ready(name, _version_number(name, version))
 
     def metadata(self) -> Document:
         return {"name": "greenroom", "version": release(), "extensions": _EXTENSIONS}
@@ -102,7 +112,9 @@ class InferenceService:
             )
 
 
-def _version_number(name: str, version: str) -> int:
+def _version_number(name: str, version: str) -> int | None:
+    if not version:
+        return None
     if not (version.isascii() and version.isdigit() and len(version) < 20):
         raise NotFound(f"Model {name!r} has no version {version!r}; a version is a whole number.")
     return int(version)

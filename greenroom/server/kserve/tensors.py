@@ -62,19 +62,29 @@ def from_values(
     name: str, datatype: str, shape: Sequence[int], values: Sequence[Any], limits: ServerLimits
 ) -> Array:
     """From a flat or nested list. No value is rounded to a whole number, or wrapped to fit."""
+    flat = flattened(values)
+    slices = (flat[at : at + LARGE_VALUES] for at in range(0, len(flat) or 1, LARGE_VALUES))
+    return from_slices(name, datatype, shape, slices, limits)
+
+
+def from_slices(
+    name: str,
+    datatype: str,
+    shape: Sequence[int],
+    slices: Iterable[Sequence[Any]],
+    limits: ServerLimits,
+) -> Array:
+    """From one or more flat lists, none so long that converting it would keep the GIL for long."""
     dtype, count = measure(name, datatype, shape, limits)
     if count > limits.max_values:
         raise _too_many(name, limits)
-    if len(values := flattened(values)) != count:
+    parts = [_converted(name, datatype, dtype, each) for each in slices]
+    if len(flat := parts[0] if len(parts) == 1 else np.concatenate(parts)) != count:
         raise InvalidRequest(
             f"Input {name!r} has the shape {list(shape)}, which takes {count:,} values, but "
-            f"{len(values):,} came."
+            f"{len(flat):,} came."
         )
-    if count <= LARGE_VALUES:
-        return _converted(name, datatype, dtype, values[:]).reshape(shape)
-    slices = (values[at : at + LARGE_VALUES] for at in range(0, count, LARGE_VALUES))
-    parts = [_converted(name, datatype, dtype, each) for each in slices]
-    return np.concatenate(parts).reshape(shape)
+    return flat.reshape(shape)
 
 
 def _converted(name: str, datatype: str, dtype: np.dtype[Any], values: Sequence[Any]) -> Array:

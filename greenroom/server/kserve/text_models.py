@@ -1,4 +1,4 @@
-"""Language models and @batched functions, which the protocol sees as taking `text_input`."""
+"""Language models, encoders and @batched functions, which take text as BYTES tensors."""
 
 import dataclasses
 from collections.abc import AsyncGenerator
@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from greenroom.api.batched import FunctionHandle
 from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.http.json_text import OBJECT, parse_json
 from greenroom.server.kserve.calls import InferCall, Outputs, take_scheduling
 from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.tensors import datatype_of, text_tensor
-from greenroom.server.limits import check_prompt
+from greenroom.server.limits import ServerLimits, check_prompt, check_texts
 from greenroom_actors.collector.validate import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
 from greenroom_actors.core.errors import InvalidRequest, ModelError
 from greenroom_actors.core.request import checked_id
+from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.sampling import Sampling
 from greenroom_runtime.tensors.host import Array, as_tensor, on_host
@@ -47,11 +47,7 @@ class _ServedText(ServedModel):
             values[name] = array.item()
         if "text_input" not in values:
             raise InvalidRequest(f"Input 'text_input' is missing; the request has {list(values)}.")
-        try:
-            values["text_input"] = text = values["text_input"].decode()
-        except UnicodeDecodeError as error:
-            raise InvalidRequest(f"Input 'text_input' must be UTF-8 text: {error}.") from None
-        check_prompt(len(text), self.limits)
+        values["text_input"] = _text("text_input", values["text_input"], self.limits)
         return values
 
 
@@ -119,17 +115,10 @@ class ServedFunction(_ServedText):
     """Its item is the text. A result of numbers is `output`, and any other is `text_output`."""
 
     config = ModelConfig(backend="greenroom_function", inputs=[_TEXT_INPUT])
-    _handle: FunctionHandle[str, object]
 
     async def infer(self, call: InferCall) -> Outputs:
         text, name = self._values(call)["text_input"], self.endpoint.model_name
-        options: Any = take_scheduling(call, self.endpoint)
-        if call.parameters:
-            raise InvalidRequest(
-                f"Function {name!r} takes the parameters priority and timeout, not "
-                f"{list(call.parameters)}."
-            )
-        result = await self._handle.with_options(**options)(text)
+        result = await self._call(text, _only_scheduling(call, self.endpoint))
         try:
             outputs = _result_outputs(result)
         except (TypeError, ValueError, OverflowError) as error:
@@ -139,6 +128,66 @@ class ServedFunction(_ServedText):
             ) from error
         check_output_names(tuple(call.outputs), list(outputs))
         return outputs
+
+    async def _call(self, text: str, options: Any) -> object:
+        return await self._handle.with_options(**options)(text)
+
+
+class ServedEmbedder(ServedFunction):
+    config = ModelConfig(
+        backend="greenroom_encoder", inputs=[_TEXT_INPUT], outputs=[Output("output", "FP32", [-1])]
+    )
+
+    async def _call(self, text: str, options: Any) -> object:
+        return await self._handle.embed(text, **options)
+
+
+class ServedClassifier(ServedFunction):
+    config = dataclasses.replace(
+        ServedEmbedder.config, outputs=[Output("text_output", "BYTES", [1])]
+    )
+
+    async def _call(self, text: str, options: Any) -> object:
+        return await self._handle.classify(text, **options)
+
+
+class ServedReranker(ServedModel):
+    config = dataclasses.replace(
+        ServedEmbedder.config, inputs=[_TEXT_INPUT, Input("documents", "BYTES", [-1])]
+    )
+
+    async def infer(self, call: InferCall) -> Outputs:
+        check_output_names(tuple(call.outputs), ["output"])
+        given = {name: array.size for name, array in call.inputs.items() if array.dtype.hasobject}
+        if len(call.inputs) != 2 or given.get("text_input") != 1 or "documents" not in given:
+            raise InvalidRequest(
+                f"Model {self.endpoint.model_name!r} takes two BYTES inputs: one query as "
+                "text_input, and documents."
+            )
+        check_texts("documents", raw := call.inputs["documents"].ravel(), self.limits)
+        query = _text("text_input", call.inputs["text_input"].item(), self.limits)
+        documents = [_text("documents", each, self.limits) for each in raw]
+        options = _only_scheduling(call, self.endpoint)
+        return {"output": await self._handle.score(query, documents, **options)}
+
+
+def _text(name: str, raw: bytes, limits: ServerLimits) -> str:
+    try:
+        text = raw.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"Input {name!r} must be UTF-8 text: {error}.") from None
+    check_prompt(len(text), limits)
+    return text
+
+
+def _only_scheduling(call: InferCall, endpoint: Endpoint) -> Any:
+    options = take_scheduling(call, endpoint)
+    if call.parameters:
+        raise InvalidRequest(
+            f"Model {endpoint.model_name!r} takes the parameters priority and timeout, not "
+            f"{list(call.parameters)}."
+        )
+    return options
 
 
 def _echo(values: dict[str, Any]) -> str:

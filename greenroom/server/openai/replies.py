@@ -1,5 +1,6 @@
-"""Writes a generation in the shape of each OpenAI route, whole or as a stream of chunks."""
+"""Writes the reply of each OpenAI route. A generation's is whole, or a stream of chunks."""
 
+import base64
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -9,13 +10,31 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import encode
 
-from greenroom.server.openai.requests import CompletionBody, GenerationBody
+from greenroom.server.openai.requests import CompletionBody, EmbeddingBody, GenerationBody
 from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.spec import Tokenizer
+from greenroom_runtime.tensors.host import Array
 
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends for it.
+
+
+def write_embeddings(
+    body: EmbeddingBody, vectors: Iterable[Array], tokens: int, request_id: str | None
+) -> bytes:
+    def encoded(vector: Array) -> Raw:
+        if body.encoding_format == "base64":
+            return Raw(b'"%b"' % base64.b64encode(vector.astype("<f4", copy=False).tobytes()))
+        return Raw(encode(vector.tolist()))
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": encoded(vector)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    reply = {"object": "list", "model": body.model, "data": data, "usage": usage}
+    return encode(reply | {"id": request_id} if request_id else reply)
 
 
 class ReplyWriter(ABC):

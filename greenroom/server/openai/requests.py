@@ -241,13 +241,7 @@ class EmbeddingBody(_Strict, kw_only=True):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Positive | None = None
+    # Not OpenAI's.
+    prompt_name: str | None = None
+    truncate: bool | None = None
     priority: int = 0
-
-    def texts(self) -> list[str]:
-        given = [self.input] if isinstance(self.input, str) else self.input
-        if not all(isinstance(text, str) for text in given):
-            raise InvalidRequest(
-                "input must be text, since the model has a tokenizer of its own. For LangChain's "
-                "OpenAIEmbeddings, pass check_embedding_ctx_length=False."
-            )
-        return given  # type: ignore[return-value]

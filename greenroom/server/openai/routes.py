@@ -2,24 +2,25 @@
 
 import re
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from greenroom.api.batched import FunctionHandle
-from greenroom.api.encoders.handles import EmbedderHandle
+from greenroom.api.encoders.handles import EmbedderHandle, EncoderHandle
+from greenroom.api.handle import Handle
 from greenroom.api.llm.handle import LLMHandle
+from greenroom.server.embeddings import embed, embed_with_function, new_request_id, text_list
 from greenroom.server.errors import ErrorReply, NotFound
 from greenroom.server.frontend import LARGE_VALUES, Frontend
 from greenroom.server.http.disconnect import CancelOnDisconnect
+from greenroom.server.http.json_text import read_fields
 from greenroom.server.http.requests import PERMIT, read_json
 from greenroom.server.http.responses import EventStream, json_response
-from greenroom.server.limits import check_texts
-from greenroom.server.openai import embeddings
 from greenroom.server.openai.choices import Choices
-from greenroom.server.openai.replies import ChatWriter, CompletionWriter, Json
+from greenroom.server.openai.replies import ChatWriter, CompletionWriter, Json, write_embeddings
 from greenroom.server.openai.requests import (
     IGNORED_FIELDS,
     ChatBody,
@@ -29,6 +30,10 @@ from greenroom.server.openai.requests import (
     samplings,
 )
 from greenroom_actors.core.errors import InvalidRequest, too_long
+from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_runtime.tensors.host import Array
+
+Body = TypeVar("Body")
 
 _MANY = 256  # Of messages, stop strings or log-probabilities: too many to go through on the loop.
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -86,11 +91,11 @@ class OpenAIRoutes:
         return json_response(self._card(name))
 
     async def _completions(self, request: Request) -> Response:
-        body = await read_json(request, self._frontend, CompletionBody, IGNORED_FIELDS)
+        body = await self._read(request, CompletionBody)
         return await self._generate(request, body, len(body.prompt) > LARGE_VALUES)
 
     async def _chat(self, request: Request) -> Response:
-        body = await read_json(request, self._frontend, ChatBody, IGNORED_FIELDS)
+        body = await self._read(request, ChatBody)
         return await self._generate(request, body, len(body.messages) > _MANY)
 
     async def _generate(
@@ -130,31 +135,57 @@ class OpenAIRoutes:
         return [(prompt, sampling) for prompt in prompts for sampling in each]
 
     async def _embeddings(self, request: Request) -> Response:
-        frontend = self._frontend
-        body = await read_json(request, frontend, EmbeddingBody, IGNORED_FIELDS)
+        frontend, body = self._frontend, await self._read(request, EmbeddingBody)
         endpoint, model = frontend.find(body.model, permit=request.scope[PERMIT])
-        if not isinstance(model, FunctionHandle | EmbedderHandle):
-            raise InvalidRequest(
-                f"This route needs a @batched function from text to a vector, and model "
-                f"{body.model!r} is not one."
-            )
-        check_texts("input", texts := body.texts(), frontend.limits)
+        texts, request_id = text_list("input", body.input, frontend.limits), None
+        vectors: Array | list[Array]
         with CancelOnDisconnect(request.receive):
             if isinstance(model, EmbedderHandle):
-                done = await model.embed_with_usage(
-                    texts, dimensions=body.dimensions, priority=body.priority
-                )
-                vectors, tokens = list(done.result), done.tokens
+                options = {
+                    "dimensions": body.dimensions,
+                    # As OpenAI's are, a shortened vector is scaled to length 1.
+                    "normalize": body.dimensions not in (None, model.info.dimensions),
+                    "truncate": body.truncate is not False,
+                    "priority": body.priority,
+                    "request_id": (request_id := new_request_id()),
+                }
+                vectors, tokens = await embed(model, texts, body.prompt_name, options)
             else:  # A function has its own tokenizer, if any, so no count is known here.
-                vectors, tokens = await embeddings.call_function(endpoint, model, body, texts), 0
+                vectors, tokens = await _call_function(endpoint, model, body, texts), 0
             large = len(vectors) * len(vectors[0]) > LARGE_VALUES
-            return json_response(
-                await frontend.run(large, embeddings.write_reply, body, vectors, tokens)
-            )
+            reply = await frontend.run(large, write_embeddings, body, vectors, tokens, request_id)
+        return json_response(reply, headers={"x-request-id": request_id} if request_id else None)
+
+    async def _read(self, request: Request, kind: type[Body]) -> Body:
+        document = await read_json(request, self._frontend)
+        large = isinstance(messages := document.get("messages"), list) and len(messages) > _MANY
+        return await self._frontend.run(large, read_fields, document, kind, IGNORED_FIELDS)
 
     def _names(self) -> list[str]:
-        handles = self._frontend.handles().items()
-        return sorted(n for n, handle in handles if isinstance(handle, LLMHandle | FunctionHandle))
+        kinds = LLMHandle, FunctionHandle, EncoderHandle
+        return sorted(n for n, each in self._frontend.handles().items() if isinstance(each, kinds))
 
     def _card(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}
+
+
+async def _call_function(
+    endpoint: Endpoint, model: Handle, body: EmbeddingBody, texts: list[str]
+) -> list[Array]:
+    if not isinstance(model, FunctionHandle):
+        raise InvalidRequest(
+            "This route needs a gr.Embedder or a @batched function from text to a vector, and "
+            f"model {body.model!r} is neither."
+        )
+    if body.prompt_name is not None or body.truncate is not None:
+        raise InvalidRequest(
+            f"Model {body.model!r} is a function, so it takes no prompt_name or truncate."
+        )
+    vectors = await embed_with_function(endpoint, model, texts, body.priority)
+    for vector in vectors:
+        if body.dimensions not in (None, len(vector)):
+            raise InvalidRequest(
+                f"dimensions is {body.dimensions}, and model {body.model!r} gives {len(vector)}. "
+                "Leave it out."
+            )
+    return vectors

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from greenroom.api.encoders.models import Embedder
+from greenroom.api.encoders.models import Classifier, Embedder, Reranker
 from greenroom.api.engine import Engine
 from greenroom.api.llm.model import LLM
 from greenroom.backends.encoder.files import checkpoint_kind
@@ -23,35 +23,70 @@ from greenroom_actors.registry import read_off_loop
 Loader = Callable[[Engine], Awaitable[None]]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_REPOSITORY_FLAGS = "model_control", "load_model"
-_MODEL_FLAGS = "name", "device", "max_batch_size", "dtype"
+_KINDS: dict[str, Any] = {
+    "embedder": Embedder,
+    "reranker": Reranker,
+    "classifier": Classifier,
+    "llm": LLM,
+}
+
+
+class ModelSource(NamedTuple):
+    """One model on the command line: its default name, and what loads it under a name."""
+
+    name: str
+    load: Callable[[str, Engine], Awaitable[None]]
 
 
 def choose_loader(options: Namespace) -> Loader:
     """Raises ConfigError at once, before a port is taken or a library is imported."""
-    source: str = options.source
+    found = [_identify(options, source) for source in options.sources]
+    roots = [each for each in found if isinstance(each, Path)]
+    models = [each for each in found if isinstance(each, ModelSource)]
+    if len(roots) > 1:
+        raise ConfigError(f"{roots[0]} and {roots[1]} are both repositories. Give one at most.")
+    if not roots:
+        _refuse(options, ("model_control", "load_model"), "models that are in no repository")
+    if not models:
+        _refuse(options, ("name",), "a repository, whose models have folders with their names")
+    names = options.name or [model.name for model in models]
+    if len(names) != len(models):
+        raise ConfigError(f"Give --name once for each of the {len(models)} models, or not at all.")
+    for name in names:
+        if names.count(name) > 1 or any(os.path.isdir(root / name) for root in roots):
+            raise ConfigError(f"Two models would be named {name!r}. Tell them apart with --name.")
+
+    async def load(engine: Engine) -> None:
+        for name, model in zip(names, models):
+            await model.load(name, engine)
+        for root in roots:
+            await _load_repository(options, root, engine)
+
+    return load
+
+
+def _identify(options: Namespace, source: str) -> ModelSource | Path:
+    """A path is a repository's."""
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         if path.name == folders.CONFIG_FILE:
             folders.checked_root(path.parent)
-        _refuse(options, (*_REPOSITORY_FLAGS, "dtype"), "a model file")
-        return partial(_load_file, options, path.absolute(), backend_of(path))
-    if source and os.path.isdir(path) and not os.path.isfile(path / "config.json"):
-        _refuse(options, _MODEL_FLAGS, "a repository, whose models have configs of their own")
-        return partial(_load_repository, options, folders.checked_root(path))
+        _refuse(options, ("dtype",), "a model file")
+        backend = backend_of(path)
+        return ModelSource(path.stem, partial(_load_file, options, path.absolute(), backend))
     if source and os.path.isdir(path):
-        source, name = str(path), Path(os.path.abspath(path)).name
-    elif _HUB_NAME.fullmatch(source) and not (
-        path.suffix in SUFFIXES or os.path.isdir(path.parent)
-    ):
-        name = source
-    else:
-        raise ConfigError(
-            f"{source!r} does not exist. Give the path of a model repository or of a model file, "
-            "or a Hugging Face name with its owner, such as openai-community/gpt2."
-        )
-    _refuse(options, _REPOSITORY_FLAGS, "a Hugging Face model")
-    return partial(_load_checkpoint, options, source, options.name or name)
+        if any(os.path.isfile(path / name) for name in ("config.json", "modules.json")):
+            name = Path(os.path.abspath(path)).name
+            return ModelSource(name, partial(_load_checkpoint, options, str(path)))
+        flags = "device", "max_batch_size", "dtype"
+        _refuse(options, flags, "a repository, whose models have configs of their own")
+        return folders.checked_root(path)
+    if _HUB_NAME.fullmatch(source) and not (path.suffix in SUFFIXES or os.path.isdir(path.parent)):
+        return ModelSource(source, partial(_load_checkpoint, options, source))
+    raise ConfigError(
+        f"{source!r} does not exist. Give the path of a model repository or of a model file, "
+        "or a Hugging Face name with its owner, such as openai-community/gpt2."
+    )
 
 
 def _refuse(options: Namespace, flags: tuple[str, ...], what: str) -> None:
@@ -61,8 +96,9 @@ def _refuse(options: Namespace, flags: tuple[str, ...], what: str) -> None:
 
 
 async def _load_repository(options: Namespace, root: Path, engine: Engine) -> None:
+    others = len(engine.stats().models)
     repository = await engine.load_repository(root, models=options.load_model)
-    if options.model_control or engine.stats().models:
+    if options.model_control or len(engine.stats().models) > others:
         return
     if repository.errors:
         raise ConfigError(f"No model of {root} loaded, for the reasons above.")
@@ -72,8 +108,9 @@ async def _load_repository(options: Namespace, root: Path, engine: Engine) -> No
     )
 
 
-async def _load_file(options: Namespace, file: Path, backend: str, engine: Engine) -> None:
-    name = options.name or file.stem
+async def _load_file(
+    options: Namespace, file: Path, backend: str, name: str, engine: Engine
+) -> None:
     config = ModelConfig(
         backend=backend,
         default_model_filename=file.name,
@@ -88,8 +125,5 @@ async def _load_file(options: Namespace, file: Path, backend: str, engine: Engin
 
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:
     given = {flag: getattr(options, flag) for flag in ("device", "max_batch_size", "dtype")}
-    chosen: dict[str, Any] = {flag: value for flag, value in given.items() if value}
-    if await read_off_loop(name, partial(checkpoint_kind, source), "while loading") == "embedder":
-        await engine.load(name, Embedder(source, **chosen))
-    else:
-        await engine.load(name, LLM(source, **chosen))
+    kind = await read_off_loop(name, partial(checkpoint_kind, source), "while loading")
+    await engine.load(name, _KINDS[kind](source, **{k: v for k, v in given.items() if v}))

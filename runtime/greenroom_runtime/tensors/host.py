@@ -169,6 +169,8 @@ def _native(array: Array) -> Array:
 
 def _as_byte_strings(array: Array) -> Array:
     items = array.ravel().tolist()
+    if array.dtype.hasobject and set(map(type, items)) == {bytes}:  # Far quicker than the loop.
+        return array.copy()
     for index, item in enumerate(items):
         if isinstance(item, str):
             items[index] = item.encode()
