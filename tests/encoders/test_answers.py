@@ -23,6 +23,7 @@ from encoders.checkpoints import (
     transformer,
 )
 from greenroom.backends.encoder.files import checkpoint_kind
+from greenroom.backends.encoder.native.families import FAMILIES
 
 BACKENDS = "torch", "auto"
 TEMPLATE = "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}yes no"
@@ -33,10 +34,15 @@ def close(got, expected):
     np.testing.assert_allclose(got, expected, atol=3e-5, rtol=1e-4)
 
 
+def runs_on(model):
+    return "native" if model.info.architecture in FAMILIES else "torch"
+
+
 async def embeds_alike(folder, texts=TEXTS, prompt=None):
     expected = SentenceTransformer(str(folder)).encode(texts, prompt_name=prompt, batch_size=1)
     for backend in BACKENDS:
         async with loaded(gr.Embedder(folder, dtype="float32", backend=backend)) as model:
+            assert model.info.backend == backend.replace("auto", runs_on(model))
             close(await model.embed(texts, prompt=prompt), expected)
             close(await model.embed(texts[1], prompt=prompt), expected[1])
 
@@ -46,6 +52,7 @@ async def scores_alike(folder, query="green room", documents=TEXTS):
     expected = CrossEncoder(str(folder)).predict(pairs, batch_size=1)
     for backend in BACKENDS:
         async with loaded(gr.Reranker(folder, dtype="float32", backend=backend)) as model:
+            assert model.info.backend == backend.replace("auto", runs_on(model))
             close(await model.score(query, documents), expected)
 
 

@@ -26,7 +26,6 @@ from greenroom_runtime.threads import usable_cores
 H = TypeVar("H", bound=EncoderHandle)
 
 _PRIORITY_LEVELS = 16
-_MOST_INSTANCES = 4
 _CONFIG_FIELDS = (
     "name",
     "dynamic_batching",
@@ -100,7 +99,7 @@ class Encoder(Loadable[H]):
         for module in "transformers", "safetensors":
             require(module, extra="encoders", needed_for=f"gr.{type(self).__name__}")
         from greenroom.backends.encoder.checkpoint import CheckpointReader
-        from greenroom.backends.encoder.model import EncoderModel
+        from greenroom.backends.encoder.model import EncoderModel, choose_network
 
         groups = [
             replace(group, device=self.device) if group.device == "cpu" else group
@@ -109,9 +108,10 @@ class Encoder(Loadable[H]):
         on_cpu = all(placement.device == "cpu" for placement in placements(groups))
         reader = CheckpointReader(str(self.source), self._kind, self.max_seq_len)
         checkpoint, threads = reader.checkpoint, self.threads or usable_cores()
-        backend, dtype = "torch", self.dtype.replace("auto", "float32")
+        backend, dtype = choose_network(checkpoint, self.backend, self.dtype, on_cpu=on_cpu)
         if backend == "native" and not config.instance_group:
-            groups = [InstanceGroup(min(threads, _MOST_INSTANCES))]
+            # In a crowd, cores do best on batches of their own. A lone batch borrows the others.
+            groups = [InstanceGroup(min(threads, max(4, threads // 4)))]
         labels = checkpoint.config.id2label if self._kind == "classifier" else {}
         info = EncoderInfo(
             kind=self._kind,

@@ -12,8 +12,8 @@ import transformers
 from safetensors.numpy import load_file
 
 from greenroom.backends.encoder import head
-from greenroom.backends.encoder.families import FAMILIES
 from greenroom.backends.encoder.files import CheckpointFiles
+from greenroom.backends.encoder.native.families import FAMILIES
 from greenroom.backends.encoder.tokenizer import ChatFormat, EncoderTokenizer
 from greenroom_actors.config.checks import is_whole
 from greenroom_actors.core.errors import ConfigError
@@ -23,6 +23,9 @@ from greenroom_runtime.tensors.host import Array
 Task = Literal["feature-extraction", "sequence-classification", "text-generation"]
 
 _LONGEST = 8192  # Tokens, for a checkpoint that states no limit.
+_EXAMPLE = (
+    "A green room is where 12 performers wait, quietly. Is the stage ready for them? Not yet!"
+)
 _OUTPUTS = {
     "feature-extraction": "last_hidden_state",
     "sequence-classification": "logits",
@@ -57,6 +60,7 @@ class EncoderCheckpoint:
     score_tokens: tuple[int, ...] = ()  # A score is the first one's logit, less the second one's.
     layers: list[head.Layer] = field(default_factory=list)
     adapted: bool = False  # It has a LoRA adapter to merge.
+    example: tuple[int, ...] = ()  # A text's tokens, to check a network with.
 
 
 class CheckpointReader:
@@ -293,6 +297,8 @@ class CheckpointReader:
                 f"{max(positions, longest)} tokens."
             )
         checkpoint.max_tokens = limit or longest
+        example = tokenizer(_EXAMPLE, verbose=False)["input_ids"][: checkpoint.max_tokens]
+        checkpoint.example = tuple(token % config.vocab_size for token in example)
         return EncoderTokenizer(
             tokenizer,
             max_tokens=checkpoint.max_tokens,

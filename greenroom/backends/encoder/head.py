@@ -97,7 +97,8 @@ class Dense:
 class LayerNorm:
     weight: Array
     bias: Array
+    epsilon: float = 1e-5
 
     def __call__(self, x: Floats) -> Floats:
         x = x - x.mean(axis=1, keepdims=True)
-        return x / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5) * self.weight + self.bias
+        return x / np.sqrt(x.var(axis=1, keepdims=True) + self.epsilon) * self.weight + self.bias

@@ -1,5 +1,6 @@
 """The model that an encoder's instances run: packed tokens in, one row for each text out."""
 
+import logging
 import threading
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -7,10 +8,40 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from greenroom.backends.encoder.checkpoint import EncoderCheckpoint
+from greenroom.backends.encoder.native.architecture import unsupported
+from greenroom.backends.encoder.native.network import ENCODER_KERNELS, NativeNetwork
 from greenroom.backends.encoder.validator import EncoderInfo
+from greenroom.backends.hf.native.library import NoKernels
 from greenroom_actors.core.batch import Batch
+from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_runtime.extras import require
 from greenroom_runtime.tensors.host import Array
+
+_log = logging.getLogger("greenroom")
+
+
+def choose_network(
+    checkpoint: EncoderCheckpoint, backend: str, dtype: str, *, on_cpu: bool
+) -> tuple[str, str]:
+    """The backend, and the type of its products, in place of any "auto". Raises ConfigError."""
+    source, why = checkpoint.files.source, unsupported(checkpoint)
+    if not on_cpu or dtype not in ("auto", "float32"):
+        why = "they run on a CPU, with dtype auto or float32"
+    if backend != "torch" and why is None:
+        try:
+            integer = ENCODER_KERNELS.load().prefers_integers()
+            return "native", "int16" if integer and dtype == "auto" else "float32"
+        except NoKernels as error:
+            why = str(error)
+            if backend == "auto":
+                _log.warning("Encoding in PyTorch. The native kernels are quicker, but %s", why)
+    if backend == "native":
+        raise ConfigError(f"The native kernels cannot run {source!r}, since {why}.")
+    require("torch", extra="encoders", needed_for=f"Without the native kernels, {source!r}")
+    if dtype == "auto":
+        dtype = "float32" if on_cpu else str(checkpoint.config.dtype or "float32")
+    return "torch", dtype.removeprefix("torch.")
 
 
 class EncoderNetwork(Protocol):
@@ -42,6 +73,8 @@ class EncoderModel(Model):
     def load(self, instance: InstanceInfo) -> None:
         groups = instance.config.instance_group
         share = max(self._threads // sum(group.count for group in groups), 1)
+        # Instances in this process share the cores as they go. Workers cannot see each other.
+        threads = share if any(group.placement for group in groups) else self._threads
         if self._info.backend == "torch":
             import torch
 
@@ -49,7 +82,9 @@ class EncoderModel(Model):
             torch.set_num_threads(share)
         with self._shared.lock:
             if (network := self._shared.by_device.get(instance.device)) is None:
-                network = self._shared.by_device[instance.device] = self._open(instance.device)
+                network = self._shared.by_device[instance.device] = self._open(
+                    instance.device, threads
+                )
         self._network = network
 
     def execute(self, batch: Batch) -> dict[str, Array]:
@@ -65,7 +100,9 @@ class EncoderModel(Model):
     def unload(self) -> None:
         self._network = None
 
-    def _open(self, device: str) -> EncoderNetwork:
+    def _open(self, device: str, threads: int) -> EncoderNetwork:
+        if self._info.backend == "native":
+            return NativeNetwork(self._checkpoint, self._info.dtype, threads)
         from greenroom.backends.encoder.padded import PaddedNetwork
 
         return PaddedNetwork(self._checkpoint, device, self._info.dtype, self._info.max_num_tokens)

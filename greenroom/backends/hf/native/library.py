@@ -6,6 +6,8 @@ holds a hash of all that went in and a hash of what came out. So finding it need
 a damaged file is noticed before it is mapped.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import hashlib
@@ -19,8 +21,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch  # Before any kernel, so that both use its OpenMP threads.
-from torch import Tensor
+with suppress(ImportError):  # Encoders run without it.
+    import torch  # Before any kernel, so that both use its OpenMP threads.
+    from torch import Tensor
 
 _HERE = Path(__file__).parent
 _FLAGS = "-O3 -ffp-contract=fast -fno-math-errno -fopenmp -fPIC -Wno-psabi -shared"
