@@ -52,7 +52,7 @@ def error_body(reply: ErrorReply) -> Json:
     message, code = reply.message, _ERROR_CODES.get(reply.status)
     if reply.status == 400:
         message = _PYTHON_NAME.sub(lambda found: _HTTP_NAMES[found[0]], message)
-    if reply.token_limit is not None:  # LiteLLM looks for these words, and LangChain for the code.
+    if reply.token_limit is not None:  # LiteLLM searches for the words, LangChain for the code.
         code = "context_length_exceeded"
         asked = ""
         if tokens := reply.tokens:
@@ -62,7 +62,7 @@ def error_body(reply: ErrorReply) -> Json:
             )
         message = (
             f"This model's maximum context length is {reply.token_limit} tokens.{asked} Please "
-            f"reduce the length of the messages or completion. {message}"
+            f"reduce the length of the messages or completion. {message} ({code})"
         )
     kind = "server_error" if reply.status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
