@@ -22,7 +22,6 @@ import greenroom as gr
 from greenroom_actors.core.policy import Dispatch, Reject
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import InputSpec, Request
-from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
 from greenroom_actors.schedulers.dynamic.scheduler import make_policy
 from harness import print_median, print_table
 
@@ -63,8 +62,7 @@ def count_misses(config: gr.ModelConfig, load: Load, rate: float, stop_after: fl
     arrivals = [*load.arrivals_ns(rate), inf]
     running: list[tuple[int, int, BatchRecord]] = []
     free = list(range(load.instances))
-    if isinstance(policy, LatencyPolicy):
-        policy.survey(load.instances, load.instances)
+    policy.survey(load.instances, load.instances)
     misses = arrived = now = 0
     while now != inf and misses <= stop_after:
         while arrivals[arrived] <= now:
@@ -74,9 +72,9 @@ def count_misses(config: gr.ModelConfig, load: Load, rate: float, stop_after: fl
         while running and running[0][0] <= now:
             _, instance, record = heappop(running)
             heappush(free, instance)
-            policy.observe(record)
+            policy.observe(record, now)
         alarm = inf
-        while free and len(policy) and alarm == inf:
+        while free and policy.waiting and alarm == inf:
             decision = policy.decide(now, False)
             if isinstance(decision, Dispatch):
                 policy.take(decision)

@@ -18,7 +18,7 @@ def no_hidden_crashes(request):
 
     class Collect(logging.Handler):
         def emit(self, record):
-            if record.name == "asyncio" or record.msg == "Actor %s crashed":
+            if record.name == "asyncio" or record.getMessage().startswith("Actor "):
                 records.append(self.format(record))
 
     handler = Collect(logging.ERROR)

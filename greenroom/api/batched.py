@@ -141,7 +141,7 @@ class Batched(Loadable[FunctionHandle[Item, Result]], _Function[Item, Result]):
         if (
             endpoint
             and (scheduler := endpoint.scheduler).name is route.load
-            and not endpoint.closed
+            and not endpoint.requests.closed
         ):
             try:
                 request = scheduler.submit(item, self._options)

@@ -7,13 +7,12 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any
 
-from greenroom_actors.batcher.admission import Admission
+from greenroom_actors.batcher.admission import Admission, batching_of
 from greenroom_actors.collector.items import ITEM
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error, Unavailable
 from greenroom_actors.core.request import Options, Request
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.schedulers.dynamic.scheduler import batching_of
 from greenroom_runtime.clock import to_ns
 
 _BATCHES_IN_FLIGHT = 4  # For each instance: one running, one staged, and some to choose from.
@@ -132,7 +131,7 @@ def ordered_map(
     def submit(item: Any) -> Submitted:
         return endpoint.scheduler.submit(item, options), endpoint.cancel
 
-    config, instances = endpoint.scheduler.config, len(endpoint.scheduler.instances)
+    config, instances = endpoint.scheduler.config, endpoint.scheduler.instance_count
     return map_through(
         partial(Window, submit, config, instances, options, return_exceptions), items
     )

@@ -21,7 +21,7 @@ from greenroom_actors.core.request import (
 )
 from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.schedulers.sequence.record import Sequence
+from greenroom_actors.schedulers.sequence.record import EndSequence, HeldStep, Sequence, Why
 from greenroom_actors.schedulers.sequence.scheduler import NO_ROWS, SequenceScheduler
 from greenroom_actors.schedulers.sequence.snapshot import Snapshot, decode, encode
 from greenroom_runtime.tensors.host import IndirectTensor, on_host
@@ -76,10 +76,8 @@ class SequenceHandle:
     ) -> None:
         self._open = False
         if (sequence := self._sequence) is not None:
-            if error is None:
-                sequence.scheduler.roster.close(sequence, "closed")
-            else:
-                sequence.scheduler.roster.end(sequence, "cancelled")
+            why: Why = "closed" if error is None else "cancelled"
+            sequence.owner.deliver(EndSequence(sequence, why, at_once=error is not None))
 
     async def infer(
         self,
@@ -96,7 +94,7 @@ class SequenceHandle:
         if sequence is None or end or not plain:
             request = self._submit(inputs, end, outputs, queue_timeout, request_id)
         else:
-            request = sequence.scheduler.submit(inputs, self._plain, sequence)
+            request = sequence.owner.submit(HeldStep(inputs, sequence), self._plain)
         try:
             return await request.reply  # type: ignore[misc, no-any-return]
         except BaseException:
@@ -125,7 +123,7 @@ class SequenceHandle:
     async def snapshot(self) -> bytes:
         """The state between two steps, for `model.sequence(resume=...)` in any engine."""
         if self._sequence is not None:
-            return await _snapshot(self._sequence)
+            return await _snapshot(self._endpoint, self._sequence)
         if self._resume is None:
             raise InvalidRequest("The sequence has no state to save until it has run a step.")
         return encode(self._resume)
@@ -145,11 +143,11 @@ class SequenceHandle:
             request_id, 0, queue_timeout, outputs, b"", self._id, first, end, stream=stream
         )
         if sequence is not None:
-            return sequence.scheduler.submit(inputs, options, sequence)
+            return sequence.owner.submit(HeldStep(inputs, sequence), options)
         if not self._open:
             raise InvalidRequest("Use the sequence inside `async with model.sequence() as s`.")
         scheduler = _scheduler(self._endpoint, None)
-        request = scheduler.submit(inputs, options, held=True, resume=self._resume)
+        request = scheduler.submit(HeldStep(inputs, None, self._resume), options)
         assert request.step is not None
         self._sequence, self._resume = request.step.sequence, None
         return request
@@ -168,17 +166,17 @@ class SyncSequenceHandle(Sync[SequenceHandle]):
 
 def cancel_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> None:
     sequence = _find(endpoint, sequence_id, even_if_closed=True)
-    sequence.scheduler.roster.end(sequence, "cancelled")
+    sequence.owner.deliver(EndSequence(sequence, "cancelled", at_once=True))
 
 
 async def snapshot_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> bytes:
-    return await _snapshot(_find(endpoint, sequence_id))
+    return await _snapshot(endpoint, _find(endpoint, sequence_id))
 
 
 def _find(endpoint: Endpoint, sequence_id: SequenceId, *, even_if_closed: bool = False) -> Sequence:
     endpoint.check_caller(even_if_closed=True)
     sequence_id = checked_id("sequence_id", sequence_id)
-    return _scheduler(endpoint, sequence_id).roster.find(sequence_id, even_if_closed=even_if_closed)
+    return _scheduler(endpoint, sequence_id).find(sequence_id, even_if_closed=even_if_closed)
 
 
 def _scheduler(endpoint: Endpoint, sequence_id: SequenceId | None) -> SequenceScheduler:
@@ -190,17 +188,12 @@ def _scheduler(endpoint: Endpoint, sequence_id: SequenceId | None) -> SequenceSc
     return scheduler
 
 
-async def _snapshot(sequence: Sequence) -> bytes:
-    scheduler = sequence.scheduler
-    scheduler.roster.check_open(sequence)
-    if sequence.current is not None or sequence.waiting:
-        raise InvalidRequest(f"Sequence {sequence.id!r} has a step in flight. Await it first.")
-    if sequence.owes_start:
-        raise InvalidRequest(f"Sequence {sequence.id!r} has no state yet: its first step failed.")
+async def _snapshot(endpoint: Endpoint, sequence: Sequence) -> bytes:
+    sequence.owner.check_between_steps(sequence)
     # Encoded now, since the next step may change the dict. Implicit state is never changed.
     state = decode(encode(Snapshot({}, sequence.state))).state
     spec = sequence.last_spec or InputSpec()
-    tensors, batched = sequence.tensors, scheduler.config.max_batch_size > 0
+    tensors, batched = sequence.tensors, _scheduler(endpoint, sequence.id).config.max_batch_size > 0
 
     def save() -> bytes:
         arrays = {name: on_host(tensor) for name, tensor in tensors.items()}

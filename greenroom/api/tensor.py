@@ -165,10 +165,7 @@ class ModelHandle(Handle):
 
     async def update(self, *, instance_group: Sequence[InstanceGroup]) -> None:
         """Change the instances under load. Those that go first finish what they hold."""
-        self._endpoint.check_caller()
-        async with self._engine.registry.lock(self.name):
-            self._endpoint.check_caller()
-            await self._endpoint.scheduler.place(instance_group)
+        await self._engine.registry.resize(self._endpoint, instance_group)
 
     def submit(self, inputs: Inputs, options: Options) -> Request:
         """For greenroom's servers, which make options of their own."""

@@ -62,7 +62,9 @@ def make_app(source: Source) -> ASGIApp:
 
     async def download(name: str, request: Request) -> Response:
         if downloading.locked():
-            return json(to_json({"error": "A trace is being written. Try again in a moment."}), 429)
+            return json(
+                to_json({"error": "A trace is being written. Try again in a snapshot."}), 429
+            )
         async with downloading:
             trace = await source.trace()
             content = await asyncio.to_thread(lambda: to_json(_DOWNLOADS[name](trace)))

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from greenroom.dashboard.views import label, latest
 from greenroom.observe.tracefile.format import ActorEntry, ModelEntry, model_key
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import duration
-from greenroom_actors.core.records import BatchRecord, Refused, Waited
-from greenroom_actors.core.request import Request
+from greenroom_actors.core.records import BatchRecord, Waited
+from greenroom_actors.core.request import Refused, Request
 from greenroom_actors.endpoint.history import SECOND_NS
 
 ENOUGH_REQUESTS = 20
@@ -236,29 +236,29 @@ RULES: dict[Callable[[Evidence], Verdict | None], str] = {
 TITLES = {rule.__name__: title for rule, title in RULES.items()}
 
 
-def findings(moment: Moment) -> list[Finding]:
+def findings(snapshot: EngineSnapshot) -> list[Finding]:
     """The gravest kind first."""
-    evidence = list(_evidence(moment))
+    evidence = list(_evidence(snapshot))
     return [
-        Finding(v.evidence, v.remedy, rule.__name__, title, label(moment, seen.model.key))
+        Finding(v.evidence, v.remedy, rule.__name__, title, label(snapshot, seen.model.key))
         for rule, title in RULES.items()
         for seen in evidence
         if (v := rule(seen)) is not None
     ]
 
 
-def _evidence(moment: Moment) -> Iterator[Evidence]:
+def _evidence(snapshot: EngineSnapshot) -> Iterator[Evidence]:
     actors: dict[str, list[ActorEntry]] = {}
-    for actor in moment.actors:
+    for actor in snapshot.actors:
         actors.setdefault(model_key(actor.name), []).append(actor)
-    for model in moment.models:
-        memory = moment.memories[model.key]
+    for model in snapshot.models:
+        memory = snapshot.memories[model.key]
         # What an earlier load did says nothing about the settings of this one.
         load = f"{model.settings.load}/"
         ran = [
             (request, request.batch)
-            for request in latest(moment, model.key)
-            if request.batch and request.queue.startswith(load)
+            for request in latest(snapshot, model.key)
+            if request.batch and f"{request.queue}/".startswith(load)
         ]
         own = actors.get(model.key, [])
         failures = [
@@ -267,4 +267,6 @@ def _evidence(moment: Moment) -> Iterator[Evidence]:
             else (each.request.ended_ns, each.request.failure)
             for each in memory.failures
         ]
-        yield Evidence(model, moment.now_ns, ran, memory.waits, memory.known_from_ns, own, failures)
+        yield Evidence(
+            model, snapshot.now_ns, ran, memory.waits, memory.known_from_ns, own, failures
+        )

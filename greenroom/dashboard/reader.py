@@ -13,119 +13,124 @@ from greenroom.dashboard.views.slots import slots
 from greenroom.dashboard.views.timeline import timeline
 from greenroom.observe.explain import find, steps_of
 from greenroom.observe.tracefile.format import ActorEntry
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom_actors.core.errors import UnknownRequest
-from greenroom_actors.core.records import Refused
-from greenroom_actors.core.request import Request
-from greenroom_actors.endpoint.history import SECOND_NS, Story
+from greenroom_actors.core.request import Refused, Request
+from greenroom_actors.endpoint.history import SECOND_NS, RequestTimeline
 
 MAX_PINNED = 2048
 TIMELINES_KEPT = 3
 
 
 class Reader:
-    """`look` gives the present moment, with the whole trace or only as much as a poll may read."""
+    """`look` gives the present snapshot, with the whole trace or only as much as a poll may read."""
 
-    def __init__(self, look: Callable[[bool], Moment]) -> None:
+    def __init__(self, look: Callable[[bool], EngineSnapshot]) -> None:
         self._look = look
-        self._pinned: OrderedDict[str, Story | Refused | Request] = OrderedDict()
-        self._shown: deque[Moment] = deque(maxlen=TIMELINES_KEPT)
-        self._opened: deque[Moment] = deque(maxlen=1)  # Safe from other viewers' polls.
+        self._pinned: OrderedDict[str, RequestTimeline | Refused | Request] = OrderedDict()
+        self._shown: deque[EngineSnapshot] = deque(maxlen=TIMELINES_KEPT)
+        self._opened: deque[EngineSnapshot] = deque(maxlen=1)  # Safe from other viewers' polls.
         self._actors: deque[tuple[int, dict[str, ActorEntry]]] = deque(maxlen=RATE_SECONDS)
 
-    def overview(self, moment: Moment) -> Json:
-        return overview(moment)
+    def overview(self, snapshot: EngineSnapshot) -> Json:
+        return overview(snapshot)
 
-    def slots(self, moment: Moment) -> Json:
-        return slots(moment)
+    def slots(self, snapshot: EngineSnapshot) -> Json:
+        return slots(snapshot)
 
-    def findings(self, moment: Moment) -> Json:
-        return {"findings": findings(moment), "rules": TITLES}
+    def findings(self, snapshot: EngineSnapshot) -> Json:
+        return {"findings": findings(snapshot), "rules": TITLES}
 
-    def actors(self, moment: Moment) -> Json:
-        earlier, now_ns = self._actors, moment.now_ns
+    def actors(self, snapshot: EngineSnapshot) -> Json:
+        earlier, now_ns = self._actors, snapshot.now_ns
         recent = (each for at_ns, each in earlier if now_ns - at_ns < 2 * RATE_SECONDS * SECOND_NS)
-        view = actors(moment, next(recent, {}))
+        view = actors(snapshot, next(recent, {}))
         if not earlier or now_ns - earlier[-1][0] > SECOND_NS // 2:
-            earlier.append((now_ns, {entry.name: entry for entry in moment.actors}))
+            earlier.append((now_ns, {entry.name: entry for entry in snapshot.actors}))
         return view
 
-    def timeline(self, moment: Moment, before: int | None = None) -> Json:
+    def timeline(self, snapshot: EngineSnapshot, before: int | None = None) -> Json:
         if before is None:
-            moment.detach()
-            self._shown.append(moment)
-            return timeline(moment)
-        then = self._holding(moment, before)
+            snapshot.detach()
+            self._shown.append(snapshot)
+            return timeline(snapshot)
+        then = self._holding(snapshot, before)
         return {"time": then.unix_time} | timeline(then, before)  # `ago` counts back from it.
 
-    def batch(self, moment: Moment, number: int) -> Json:
-        then = self._holding(moment, number)
+    def batch(self, snapshot: EngineSnapshot, number: int) -> Json:
+        then = self._holding(snapshot, number)
         batch = find_batch(then, number)
         assert batch is not None
         members, following = company(then, batch)
         for request in *members, *filter(None, [following]):
-            self._pin(_fuller(moment.story(request), then.story(request)))
+            self._pin(_fuller(snapshot.story(request), then.story(request)))
         return batch_view(then, batch, members, following)
 
-    def requests(self, moment: Moment, model: str | None = None) -> Json:
-        lists = notable(moment, model)
+    def requests(self, snapshot: EngineSnapshot, model: str | None = None) -> Json:
+        lists = notable(snapshot, model)
         for stories in lists.values():
             for story in stories:
                 self._pin(story)
-        return requests_view(moment, lists)
+        return requests_view(snapshot, lists)
 
-    def request(self, moment: Moment, key: str | None = None, id: str | None = None) -> Json:
-        story = self._by_id(moment, id or "") if key is None else self._by_key(moment, key)
+    def request(
+        self, snapshot: EngineSnapshot, key: str | None = None, id: str | None = None
+    ) -> Json:
+        story = self._by_id(snapshot, id or "") if key is None else self._by_key(snapshot, key)
         self._pin(story)
-        for step in steps_of(moment, story.request) if isinstance(story, Story) else ():
-            self._pin(moment.story(step))
-        return waterfall(moment, story)
+        for step in steps_of(snapshot, story.request) if isinstance(story, RequestTimeline) else ():
+            self._pin(snapshot.story(step))
+        return waterfall(snapshot, story)
 
-    def _pin(self, story: Story | Refused) -> None:
+    def _pin(self, story: RequestTimeline | Refused) -> None:
         # A live request's story goes on, so it is read again when it is opened.
-        live = story.request if isinstance(story, Story) and story.request.ended_ns < 0 else None
+        live = (
+            story.request
+            if isinstance(story, RequestTimeline) and story.request.ended_ns < 0
+            else None
+        )
         self._pinned[key := key_of(story)] = live or story
         self._pinned.move_to_end(key)
         if len(self._pinned) > MAX_PINNED:
             self._pinned.popitem(last=False)
 
-    def _moments(self, moment: Moment) -> Iterator[Moment]:
-        yield from (*self._opened, *reversed(self._shown), moment)
+    def _moments(self, snapshot: EngineSnapshot) -> Iterator[EngineSnapshot]:
+        yield from (*self._opened, *reversed(self._shown), snapshot)
         yield self._look(True)
 
-    def _holding(self, moment: Moment, number: int) -> Moment:
-        """The moment that shows most of what was around a batch."""
-        for then in self._moments(moment):
+    def _holding(self, snapshot: EngineSnapshot, number: int) -> EngineSnapshot:
+        """The snapshot that shows most of what was around a batch."""
+        for then in self._moments(snapshot):
             if any(batch.number == number for batch in then.batches):
                 then.detach()
                 self._opened.append(then)
                 return then
-        for then in moment, *self._shown:
+        for then in snapshot, *self._shown:
             if find_batch(then, number):
                 return then
         raise UnknownRequest(
             f"The trace no longer holds batch {number}. Engine(trace_capacity=...) keeps more."
         )
 
-    def _by_key(self, moment: Moment, key: str) -> Story | Refused:
+    def _by_key(self, snapshot: EngineSnapshot, key: str) -> RequestTimeline | Refused:
         pinned = self._pinned.get(key)
-        if isinstance(pinned, Story | Refused):
+        if isinstance(pinned, RequestTimeline | Refused):
             return pinned
-        for memory in moment.memories.values():
+        for memory in snapshot.memories.values():
             for story in *memory.slowest, *memory.failures:
                 if key_of(story) == key:
                     return story
         if pinned is not None:
-            return moment.story(pinned)
+            return snapshot.story(pinned)
         number = int(key) if key.isdecimal() and len(key) < 20 else -1
-        sampled = [request for memory in moment.memories.values() for request in memory.sample]
-        for then in self._moments(moment):
+        sampled = [request for memory in snapshot.memories.values() for request in memory.sample]
+        for then in self._moments(snapshot):
             for request in *then.requests(), *sampled:
                 if request.number == number:
-                    return _fuller(moment.story(request), then.story(request))
+                    return _fuller(snapshot.story(request), then.story(request))
         raise UnknownRequest("The trace no longer holds that request.")
 
-    def _by_id(self, moment: Moment, text: str) -> Story | Refused:
+    def _by_id(self, snapshot: EngineSnapshot, text: str) -> RequestTimeline | Refused:
         """What is typed has no type, so digits may mean a string or a number."""
         whole = self._look(True)
         ids: list[str | int] = [text]
@@ -138,11 +143,11 @@ class Reader:
             except UnknownRequest as error:
                 errors.append(error)
         for key, pinned in reversed(self._pinned.items()):
-            shown = pinned.request if isinstance(pinned, Story) else pinned
+            shown = pinned.request if isinstance(pinned, RequestTimeline) else pinned
             if (shown.request_id if isinstance(shown, Refused) else shown.id) in ids:
-                return self._by_key(moment, key)
+                return self._by_key(snapshot, key)
         raise errors[0]
 
 
-def _fuller(now: Story, then: Story) -> Story:
+def _fuller(now: RequestTimeline, then: RequestTimeline) -> RequestTimeline:
     return now if now.known_from_ns <= max(now.request.queued_ns, then.known_from_ns) else then

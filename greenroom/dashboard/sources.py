@@ -11,8 +11,8 @@ from greenroom.dashboard.reader import Reader
 from greenroom.observe.tracefile.files import to_json
 from greenroom.observe.tracefile.flatten import flatten
 from greenroom.observe.tracefile.format import SavedTrace
-from greenroom.observe.tracefile.moment import TRACE_OFF, Moment, look
 from greenroom.observe.tracefile.revive import revive
+from greenroom.observe.tracefile.snapshot import TRACE_OFF, EngineSnapshot, look
 from greenroom_actors.core.errors import ConfigError, Unavailable
 from greenroom_actors.endpoint.history import SECOND_NS
 from greenroom_actors.registry import Registry
@@ -38,8 +38,8 @@ class Source(ABC):
 class FileSource(Source):
     def __init__(self, trace: SavedTrace, name: str) -> None:
         self._trace, self._name = trace, name
-        self._moment = moment = revive(trace)
-        self._reader = Reader(lambda whole: moment)
+        self._moment = snapshot = revive(trace)
+        self._reader = Reader(lambda whole: snapshot)
 
     async def answer(self, view: str, arguments: dict[str, Any]) -> bytes:
         return _answer(self._reader, self._moment, view, arguments, self._name)
@@ -63,28 +63,28 @@ class LiveSource(Source):
         return await self._on_its_loop(lambda: self._answer(view, arguments))
 
     async def trace(self) -> SavedTrace:
-        moment = await self._on_its_loop(self._frozen)
-        return await asyncio.to_thread(flatten, moment)
+        snapshot = await self._on_its_loop(self._frozen)
+        return await asyncio.to_thread(flatten, snapshot)
 
-    def _look(self, whole: bool) -> Moment:
+    def _look(self, whole: bool) -> EngineSnapshot:
         return look(self._engine.registry, None if whole else MAX_POLLED_RECORDS)
 
-    def _frozen(self) -> Moment:
-        if not (moment := self._look(True)).capacity:
+    def _frozen(self) -> EngineSnapshot:
+        if not (snapshot := self._look(True)).capacity:
             raise ConfigError(TRACE_OFF)
-        moment.freeze()
-        return moment
+        snapshot.freeze()
+        return snapshot
 
     def _answer(self, view: str, arguments: dict[str, Any]) -> bytes:
         if (registry := self._engine.registry) is not self._registry:  # It has started again.
             self._registry, self._reader = registry, Reader(self._look)
             self._answers.clear()
-        began_ns, moment = thread_time_ns(), self._look(False)
+        began_ns, snapshot = thread_time_ns(), self._look(False)
         until_ns, asked, answer = self._answers.get(view, (-1, {}, b""))
-        if moment.now_ns >= until_ns or asked != arguments:
-            answer = _answer(self._reader, moment, view, arguments, None)
+        if snapshot.now_ns >= until_ns or asked != arguments:
+            answer = _answer(self._reader, snapshot, view, arguments, None)
             life_ns = min((thread_time_ns() - began_ns) * REUSE_FACTOR, MAX_REUSE_NS)
-            self._answers[view] = moment.now_ns + life_ns, arguments, answer
+            self._answers[view] = snapshot.now_ns + life_ns, arguments, answer
         return answer
 
     async def _on_its_loop(self, read: Callable[[], T]) -> T:
@@ -111,12 +111,12 @@ class LiveSource(Source):
 
 
 def _answer(
-    reader: Reader, moment: Moment, view: str, arguments: dict[str, Any], file: str | None
+    reader: Reader, snapshot: EngineSnapshot, view: str, arguments: dict[str, Any], file: str | None
 ) -> bytes:
     about = {
         "version": API_VERSION,
         "file": file,
-        "time": moment.unix_time,
-        "tracing": bool(moment.capacity),
+        "time": snapshot.unix_time,
+        "tracing": bool(snapshot.capacity),
     }
-    return to_json(about | getattr(reader, view)(moment, **arguments))
+    return to_json(about | getattr(reader, view)(snapshot, **arguments))

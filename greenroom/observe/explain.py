@@ -9,12 +9,12 @@ from textwrap import indent
 from msgspec import Struct
 
 from greenroom.observe.tracefile.format import model_key
-from greenroom.observe.tracefile.moment import TRACE_OFF, Moment, look
+from greenroom.observe.tracefile.snapshot import TRACE_OFF, EngineSnapshot, look
 from greenroom.observe.words import duration, left, waited
 from greenroom_actors.core.errors import UnknownRequest
-from greenroom_actors.core.records import BatchRecord, Held, Progress, Refused, WaitReason
-from greenroom_actors.core.request import Request, RequestId
-from greenroom_actors.endpoint.history import HOLDS_KEPT, Story
+from greenroom_actors.core.records import BatchRecord, Held, Progress, WaitReason
+from greenroom_actors.core.request import Refused, Request, RequestId
+from greenroom_actors.endpoint.history import HOLDS_KEPT, RequestTimeline
 from greenroom_actors.registry import Registry
 
 Span = tuple[WaitReason, int, int]
@@ -90,11 +90,11 @@ def explain(registry: Registry, request_id: RequestId) -> Explanation:
     return tell(moment, find(moment, request_id))
 
 
-def find(moment: Moment, request_id: RequestId) -> Story | Refused:
+def find(moment: EngineSnapshot, request_id: RequestId) -> RequestTimeline | Refused:
     """The latest request with this id. Raises UnknownRequest."""
     memories = moment.memories.values()
     kept = [each for memory in memories for each in (*memory.slowest, *memory.failures)]
-    stories = {each.request: each for each in kept if isinstance(each, Story)}
+    stories = {each.request: each for each in kept if isinstance(each, RequestTimeline)}
     refusals = [each for each in chain(moment.all(Refused), kept) if isinstance(each, Refused)]
     refusal = max(
         (each for each in reversed(refusals) if each.request_id == request_id is not None),
@@ -118,7 +118,7 @@ def find(moment: Moment, request_id: RequestId) -> Story | Refused:
     )
 
 
-def tell(moment: Moment, story: Story | Refused) -> Explanation:
+def tell(moment: EngineSnapshot, story: RequestTimeline | Refused) -> Explanation:
     if isinstance(story, Refused):
         return Explanation(
             id="" if story.request_id is None else story.request_id,
@@ -164,7 +164,7 @@ def tell(moment: Moment, story: Story | Refused) -> Explanation:
     )
 
 
-def waits_of(moment: Moment, story: Story) -> list[Span]:
+def waits_of(moment: EngineSnapshot, story: RequestTimeline) -> list[Span]:
     request = story.request
     end_ns = moment.end_ns(request)
     batches = attempts(request)
@@ -196,7 +196,7 @@ def runs_of(request: Request) -> list[BatchRecord]:
     ]
 
 
-def steps_of(moment: Moment, request: Request) -> list[Request]:
+def steps_of(moment: EngineSnapshot, request: Request) -> list[Request]:
     """An ensemble's calls to its models."""
     if not any(hold.reason == "ensemble_steps" for hold in request.holds or ()):
         return []
@@ -212,7 +212,7 @@ def stopped_ns(batch: BatchRecord, otherwise_ns: int) -> int:
     return max(over_ns if over_ns >= 0 else otherwise_ns, batch.started_ns)
 
 
-def own_waits(moment: Moment, request: Request) -> list[Span]:
+def own_waits(moment: EngineSnapshot, request: Request) -> list[Span]:
     end_ns = moment.end_ns(request)
     if len(holds := request.holds or []) > HOLDS_KEPT:
         since_ns = holds[-1].at_ns

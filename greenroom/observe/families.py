@@ -74,8 +74,8 @@ FAMILIES = {
 
 
 def describe_actors(supervisor: Supervisor) -> Iterator[Sample]:
-    actors = list(supervisor.actors)
-    yield "greenroom_actor_messages_waiting", "", {}, sum(len(actor.mailbox) for actor in actors)
+    actors = supervisor.snapshots()
+    yield "greenroom_actor_messages_waiting", "", {}, sum(actor.mailbox for actor in actors)
     yield "greenroom_actor_restarts", "", {}, sum(actor.restarts for actor in actors)
 
 
@@ -113,7 +113,7 @@ def _as_in_triton(endpoint: Endpoint, stats: ModelStats, recent: list[Request]) 
         yield from _by(family, "", "quantile", dict(zip(map(str, _QUANTILES), quantiles)))
         yield family, "_count", {}, duration.count
         yield family, "_sum", {}, duration.ns // 1000
-    if any((first := endpoint.counters.first_response).counts):
+    if any((first := endpoint.recorder.counters.first_response).counts):
         yield from _durations("nv_inference_first_response_histogram_ms", first, 10**6)
     if endpoint.scheduler.config.response_cache:
         yield "nv_cache_num_hits_per_model", "", {}, times.cache_hit.count
@@ -133,7 +133,7 @@ def _times_ns(requests: list[Request]) -> list[list[int]]:
 
 
 def _batching(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:
-    counters = endpoint.counters
+    counters = endpoint.recorder.counters
     yield "greenroom_model_ready", "", {}, stats.ready
     states = Counter(loading=0, idle=0, busy=0, retiring=0)
     states.update(instance.state for instance in stats.instances)
@@ -164,7 +164,7 @@ def _state(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:
         yield from _by("greenroom_sequence_slots", "", "state", slots)
     if generation := stats.generation:
         tokens = {"prompt": 0, "cached": 0, "generated": 0}
-        for name, count in endpoint.counters.generation.items():
+        for name, count in endpoint.recorder.counters.generation.items():
             if name.endswith("_tokens"):
                 tokens[name.removesuffix("_tokens")] = count
         yield from _by("greenroom_llm_tokens", "_total", "kind", tokens)

@@ -15,8 +15,7 @@ from opentelemetry.trace import Link, Span, StatusCode, TracerProvider
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord, Progress
 from greenroom_actors.core.request import Options, Request
-from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.endpoint.observer import observers
+from greenroom_actors.endpoint.recorder import Recorder, observers
 from greenroom_actors.schedulers.generation.step import GenerationEntry
 from greenroom_runtime.supervisor import Supervisor
 
@@ -74,18 +73,18 @@ class SpanRecorder:
         self.close()
 
     @_harmless
-    def admitted(self, endpoint: Endpoint, request: Request) -> None:
+    def admitted(self, recorder: Recorder, request: Request) -> None:
         epoch_ns = time.time_ns() - request.arrived_ns
-        span = self._start(endpoint, request.options, request.arrived_ns + epoch_ns)
+        span = self._start(recorder, request.options, request.arrived_ns + epoch_ns)
         if span.is_recording():
             span.set_attributes(
                 {"greenroom.request.id": str(request.id), "greenroom.rows": request.spec.rows}
             )
-            self._open[endpoint.supervisor, request.number] = _Followed(span, epoch_ns)
+            self._open[recorder.supervisor, request.number] = _Followed(span, epoch_ns)
 
     @_harmless
-    def refused(self, endpoint: Endpoint, options: Options | None, failure: str) -> None:
-        span = self._start(endpoint, options, None)
+    def refused(self, recorder: Recorder, options: Options | None, failure: str) -> None:
+        span = self._start(recorder, options, None)
         span.set_attribute("greenroom.outcome", "refused")
         if options is not None and options.request_id is not None:
             span.set_attribute("greenroom.request.id", str(options.request_id))
@@ -93,10 +92,10 @@ class SpanRecorder:
         span.end()
 
     @_harmless
-    def ran(self, endpoint: Endpoint, job: Job) -> None:
+    def ran(self, recorder: Recorder, job: Job) -> None:
         batch, members = job.record, []
         for request, payload in zip(job.requests, job.payloads):
-            followed = self._open.get((endpoint.supervisor, request.number))
+            followed = self._open.get((recorder.supervisor, request.number))
             followed = followed or self._left_early.pop(request, None)
             # A generation would otherwise have a span for every token.
             if followed and (not followed.linked or batch.retry_of or batch.failure):
@@ -105,42 +104,42 @@ class SpanRecorder:
                     followed.progress = payload.progress
                 members.append(followed)
         if members:
-            self._record_batch(endpoint, batch, members)
+            self._record_batch(recorder, batch, members)
 
-    def ended(self, endpoint: Endpoint, requests: Sequence[Request]) -> None:
+    def ended(self, recorder: Recorder, requests: Sequence[Request]) -> None:
         for request in requests:
-            if followed := self._open.pop((endpoint.supervisor, request.number), None):
+            if followed := self._open.pop((recorder.supervisor, request.number), None):
                 self._end(request, followed)
 
-    def _start(self, endpoint: Endpoint, options: Options | None, at_ns: int | None) -> Span:
-        attributes = _model(endpoint)
+    def _start(self, recorder: Recorder, options: Options | None, at_ns: int | None) -> Span:
+        attributes = _model(recorder)
         if options is not None and options.priority:
             attributes["greenroom.priority"] = options.priority
         if options is not None and options.sequence_id is not None:
             attributes["greenroom.sequence.id"] = str(options.sequence_id)
         context = None
         if options is not None and options.parent:  # An ensemble's step, made by the engine.
-            if (outer := self._open.get((endpoint.supervisor, options.parent))) is None:
+            if (outer := self._open.get((recorder.supervisor, options.parent))) is None:
                 return trace.INVALID_SPAN
             context = trace.set_span_in_context(outer.span, Context())
-        name = f"infer {endpoint.model_name}"
+        name = f"infer {recorder.model_name}"
         return self._tracer.start_span(name, context, attributes=attributes, start_time=at_ns)
 
     def _record_batch(
-        self, endpoint: Endpoint, batch: BatchRecord, members: list[_Followed]
+        self, recorder: Recorder, batch: BatchRecord, members: list[_Followed]
     ) -> None:
         # As the child of a sampled request it is sampled too, which a root would seldom be.
         parent, epoch_ns = members[0].span, members[0].epoch_ns
         span = self._tracer.start_span(
-            f"batch {endpoint.model_name}",
+            f"batch {recorder.model_name}",
             context=trace.set_span_in_context(parent, Context()),
             links=[Link(member.span.get_span_context()) for member in members],
-            attributes=_model(endpoint) | _batch(batch),
+            attributes=_model(recorder) | _batch(batch),
             start_time=max(batch.started_ns, batch.formed_ns) + epoch_ns,
         )
         if batch.failure:
             _mark_failed(span, batch.failure)
-        ended_ns = batch.split_ns if batch.split_ns >= 0 else endpoint.supervisor.clock.now()
+        ended_ns = batch.split_ns if batch.split_ns >= 0 else recorder.supervisor.clock.now()
         span.end(ended_ns + epoch_ns)
         for member in members:
             if member.span.is_recording():
@@ -172,10 +171,10 @@ class SpanRecorder:
         span.end(request.ended_ns + followed.epoch_ns)
 
 
-def _model(endpoint: Endpoint) -> dict[str, Any]:
+def _model(recorder: Recorder) -> dict[str, Any]:
     return {
-        "greenroom.model.name": endpoint.model_name,
-        "greenroom.model.version": endpoint.version,
+        "greenroom.model.name": recorder.model_name,
+        "greenroom.model.version": recorder.version,
     }
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from greenroom_actors.core.errors import ConfigError
-from greenroom_actors.endpoint.observer import observers
+from greenroom_actors.endpoint.recorder import observers
 from greenroom_runtime.extras import require
 
 if TYPE_CHECKING:

@@ -47,7 +47,7 @@ class Statistics(Struct, frozen=True, kw_only=True):
 
 def statistics(endpoint: Endpoint) -> Statistics:
     """`msgspec.to_builtins` turns it into one entry of the route's `model_stats`."""
-    counters, last_ms = endpoint.counters, 0
+    counters, last_ms = endpoint.recorder.counters, 0
     if counters.last_ended_ns is not None:
         ago_ns = endpoint.supervisor.clock.now() - counters.last_ended_ns
         last_ms = (time.time_ns() - ago_ns) // 10**6

@@ -4,11 +4,14 @@ from collections import Counter
 
 from msgspec import Struct
 
-from greenroom.observe.llm_stats import GenerationStats, generation_stats
+from greenroom_actors.core.snapshots import (
+    KVCacheSnapshot,
+    PoolStats,
+    SchedulerSnapshot,
+    SequencesSnapshot,
+)
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.instance.actor import Instance
 from greenroom_actors.registry import Registry
-from greenroom_actors.schedulers.sequence.scheduler import SequenceScheduler
 
 
 class InstanceStats(Struct, frozen=True, kw_only=True):
@@ -22,6 +25,36 @@ class SequenceStats(Struct, frozen=True, kw_only=True):
     backlog: int
     slots: int
     slots_in_use: int
+
+
+class GenerationStats(Struct, frozen=True, kw_only=True):
+    prompt_tokens: int
+    cached_tokens: int  # Those of the prompts that were found in the cache.
+    generated_tokens: int
+    preemptions: int
+    draft_steps: int  # How often a request had drafts checked.
+    draft_tokens: int
+    accepted_tokens: int
+    slots_in_use: int
+    tokens_per_block: int
+    pools: tuple[PoolStats, ...]  # The newest load's come first.
+
+    @property
+    def blocks_in_use(self) -> int:
+        return sum(pool.used for pool in self.pools)
+
+    @property
+    def prefix_hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.accepted_tokens / self.draft_tokens if self.draft_tokens else None
+
+    @property
+    def accepted_length(self) -> float | None:
+        """The tokens that a request gets from a step with drafts: its own, and those accepted."""
+        return 1 + self.accepted_tokens / self.draft_steps if self.draft_steps else None
 
 
 class ModelStats(Struct, frozen=True, kw_only=True):
@@ -83,19 +116,19 @@ def engine_stats(registry: Registry | None) -> EngineStats:
     actors = tuple(
         ActorStats(
             name=actor.name,
-            mailbox=len(actor.mailbox),
-            messages=actor.handled,
+            mailbox=actor.mailbox,
+            messages=actor.messages,
             restarts=actor.restarts,
             last_error=actor.last_error,
         )
-        for actor in registry.supervisor.actors
+        for actor in registry.supervisor.snapshots()
     )
     return EngineStats(models=models, actors=actors)
 
 
-def model_stats(endpoint: Endpoint) -> ModelStats:
-    counters, schedulers = endpoint.counters, endpoint.schedulers
-    running = sum(scheduler.running for scheduler in schedulers)
+def model_stats(endpoint: Endpoint, loads: list[SchedulerSnapshot] | None = None) -> ModelStats:
+    counters, loads = endpoint.recorder.counters, loads or loads_of(endpoint)
+    running = sum(load.running for load in loads)
     sizes: Counter[int] = Counter()
     reasons: Counter[str] = Counter()
     for (rows, reason), count in counters.batches.items():
@@ -105,11 +138,15 @@ def model_stats(endpoint: Endpoint) -> ModelStats:
     return ModelStats(
         name=endpoint.model_name,
         version=endpoint.version,
-        ready=not endpoint.closed and endpoint.scheduler.ready,
-        instances=tuple(_instance(i) for scheduler in schedulers for i in scheduler.instances),
-        pending=len(endpoint.live) - running,
+        ready=not endpoint.closed and loads[-1].ready,
+        instances=tuple(
+            InstanceStats(index=each.index, device=each.device, state=each.state)
+            for load in loads
+            for each in load.instances
+        ),
+        pending=len(endpoint.requests.live) - running,
         running=running,
-        pending_bytes=endpoint.live_bytes,
+        pending_bytes=endpoint.requests.live_bytes,
         succeeded=counters.succeeded,
         cancelled=counters.cancelled,
         failed=dict(counters.failed),
@@ -127,25 +164,37 @@ def model_stats(endpoint: Endpoint) -> ModelStats:
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,
         truncated=counters.truncated,
-        sequences=_sequences([s for s in schedulers if isinstance(s, SequenceScheduler)]),
-        generation=generation_stats(endpoint),
-        steps=tuple(step.model_name for step in endpoint.scheduler.config.ensemble_scheduling),
+        sequences=_sequences([load.sequences for load in loads if load.sequences]),
+        generation=_generation(
+            [load.kv_cache for load in loads if load.kv_cache], counters.generation
+        ),
+        steps=tuple(step.model_name for step in loads[-1].config.ensemble_scheduling),
     )
 
 
-def _sequences(schedulers: list[SequenceScheduler]) -> SequenceStats | None:
-    if not schedulers:
+def loads_of(endpoint: Endpoint) -> list[SchedulerSnapshot]:
+    """Oldest first. A model that has stopped still shows its last."""
+    return [scheduler.snapshot() for scheduler in [*endpoint.schedulers] or [endpoint.scheduler]]
+
+
+def _sequences(loads: list[SequencesSnapshot]) -> SequenceStats | None:
+    names = SequenceStats.__struct_fields__
+    totals = {name: sum(getattr(load, name) for load in loads) for name in names}
+    return SequenceStats(**totals) if loads else None
+
+
+def _generation(caches: list[KVCacheSnapshot], totals: Counter[str]) -> GenerationStats | None:
+    if not caches:
         return None
-    return SequenceStats(
-        live=sum(not sequence.finished for s in schedulers for sequence in s.roster.sequences),
-        backlog=sum(len(s.roster.slots.backlog) for s in schedulers),
-        slots=sum(s.roster.slots.per_place * len(s.batchers) for s in schedulers),
-        slots_in_use=sum(s.roster.slots.in_use(b) for s in schedulers for b in s.batchers),
+    return GenerationStats(
+        prompt_tokens=totals["prompt_tokens"],
+        cached_tokens=totals["cached_tokens"],
+        generated_tokens=totals["generated_tokens"],
+        preemptions=totals["preemptions"],
+        draft_steps=totals["draft_steps"],
+        draft_tokens=totals["draft_tokens"],
+        accepted_tokens=totals["accepted_tokens"],
+        slots_in_use=sum(cache.requests for cache in caches),
+        tokens_per_block=caches[-1].tokens_per_block,
+        pools=tuple(pool for cache in reversed(caches) for pool in cache.pools),
     )
-
-
-def _instance(instance: Instance) -> InstanceStats:
-    state = "busy" if instance.jobs else "idle"
-    if instance.retiring or not instance.ready:
-        state = "retiring" if instance.retiring else "loading"
-    return InstanceStats(index=instance.index, device=instance.placement.device, state=state)

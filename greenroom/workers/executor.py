@@ -45,7 +45,7 @@ class RemoteExecutor(ThreadExecutor):
         if job.responses is not None:
             super().submit(job)
             return
-        if job.record.thinned and job.steps is None:
+        if job.record.has_cancelled and job.steps is None:
             drop_ended(job)  # Not on a thread: the job may be handed back at any moment.
         before, self._last_sent = self._last_sent, threading.Lock()
         self._last_sent.acquire()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 from greenroom_runtime.timers import LoopTimer, SwitchingTimer, Timer, precise_timer
 
@@ -44,6 +45,13 @@ class Clock:
             self._due.clear()
             self._timer.close()
 
+    def move_alarm(self, alarm: "Alarm", at_ns: int | None) -> None:
+        if at_ns is None:
+            self._due.pop(alarm, None)
+        else:
+            self._due[alarm] = at_ns
+            self._arm(at_ns)
+
     def _arm(self, at_ns: int) -> None:
         # A timer left armed too early costs one idle wake-up; moving it costs a system call.
         if not self._closed and (self._armed_ns is None or at_ns < self._armed_ns):
@@ -65,19 +73,11 @@ class Clock:
 class Alarm:
     """Calls `callback` on the loop, once, no earlier than the time it was last set to."""
 
-    __slots__ = ("_clock", "callback")
+    __slots__ = ("callback", "set")
 
     def __init__(self, clock: Clock, callback: Callable[[], None]) -> None:
-        self._clock = clock
         self.callback = callback
-
-    def set(self, at_ns: int | None) -> None:
-        """Move the alarm, or clear it with None."""
-        if at_ns is None:
-            self._clock._due.pop(self, None)
-        else:
-            self._clock._due[self] = at_ns
-            self._clock._arm(at_ns)
+        self.set: Callable[[int | None], None] = partial(clock.move_alarm, self)  # None clears it.
 
 
 def _keeps_its_own_time(loop: asyncio.AbstractEventLoop) -> bool:

@@ -1,26 +1,25 @@
 """The owner of an engine's actors, background tasks, clock and trace."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 import anyio
 
-from greenroom_runtime.actor import Actor
+from greenroom_runtime.actor import Actor, ActorSnapshot, Address, Message
 from greenroom_runtime.clock import Clock
+from greenroom_runtime.logs import log_exception
 from greenroom_runtime.trace import ActorCrashed, Trace
 
 T = TypeVar("T")
 
 MAX_RESTARTS = 5
 RESTART_WINDOW_NS = 60 * 10**9
-PARTING_SECONDS = 5.0
+CLEAN_UP_SECONDS = 5.0  # How long stopping waits for what `run_shielded` runs.
 GIVEN_UP_KEPT = 16
-
-log = logging.getLogger("greenroom")
 
 
 class Supervisor:
@@ -44,40 +43,43 @@ class Supervisor:
         self._more: asyncio.Future[None] = self.loop.create_future()
         self._unstarted: dict[asyncio.Future[Any], Coroutine[Any, Any, None]] = {}
         self._results: set[asyncio.Future[Any]] = set()
-        self._parting: set[asyncio.Task[None]] = set()
-        self._task = self.loop.create_task(self._supervise(), name="greenroom", context=Context())
+        self._shielded: set[asyncio.Task[None]] = set()
+        self._task = self._start_task(self._supervise())
         self._task.add_done_callback(self._ended, context=Context())
-        # A loop closed without cancelling its tasks is the host's choice, not worth a warning.
-        self._task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+    def on_loop(self) -> bool:
+        """Whether its loop is the one that runs the caller."""
+        try:
+            return asyncio.get_running_loop() is self.loop
+        except RuntimeError:
+            return False
 
     def adopt(self, actor: Actor[Any]) -> None:
         self.actors[actor] = deque(maxlen=MAX_RESTARTS)
 
+    def snapshots(self) -> list[ActorSnapshot]:
+        return [actor.actor_snapshot() for actor in list(self.actors)]
+
+    def addresses(self, kind: type[Actor[Message]]) -> list[Address[Message]]:
+        return [actor for actor in self.actors if isinstance(actor, kind)]
+
     def forget(self, actor: Actor[Any]) -> None:
         self.actors.pop(actor, None)
 
-    def crashed(self, actor: Actor[Any], error: Exception) -> None:
-        log.error("Actor %s crashed", actor.name, exc_info=error)
+    def report_crash(self, actor: Actor[Any], error: BaseException) -> tuple[str, bool]:
+        log_exception(f"Actor {actor.name!r} crashed", error)
+        # The exception's message may quote a request, so the trace says only where it was raised.
+        places = [frame.f_code.co_qualname for frame, _ in walk_tb(error.__traceback__)]
+        described = " in ".join([type(error).__name__, *places[-1:]])
         if (crashes := self.actors.get(actor)) is None:
-            return
+            return described, False
         now = self.clock.now()
-        restart = len(crashes) < MAX_RESTARTS or now - crashes[0] > RESTART_WINDOW_NS
+        restarts = len(crashes) < MAX_RESTARTS or now - crashes[0] > RESTART_WINDOW_NS
         crashes.append(now)
-        actor.last_error = f"{type(error).__name__}: {error}"
-        self.trace.record(crash := ActorCrashed(actor.name, now, actor.last_error, restart))
-        if not restart:
+        self.trace.record(crash := ActorCrashed(actor.name, now, described, restarts))
+        if not restarts:
             self.given_up.append(crash)
-            try:
-                actor.give_up(error)
-            finally:
-                actor.stop()
-            return
-        actor.restarts += 1
-        try:
-            actor.restart()
-        except Exception as again:
-            self.crashed(actor, again)
-        actor.wake()
+        return described, restarts
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Run `work` in the background. Cancelling the future that comes back does not stop it."""
@@ -105,14 +107,24 @@ class Supervisor:
             self._more.set_result(None)
         return result
 
-    def see_out(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Future[None]:
+    def spawn_for(self, actor: Actor[Any], work: Callable[[], Awaitable[object]]) -> None:
+        """Run an actor's own coroutine. What it raises is that actor's crash."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Exception as error:
+                actor.crashed(error)
+
+        self.spawn(run)
+
+    def run_shielded(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Future[None]:
         """Run clean-up that `stop` does not cancel. The supervisor's task stays a while for it."""
         if self.loop.is_closed():
             return self.loop.create_future()
-        task = self.loop.create_task(work(), context=Context())
-        task._log_destroy_pending = False  # type: ignore[attr-defined]
-        self._parting.add(task)
-        task.add_done_callback(self._parting.discard)
+        task = self._start_task(work())
+        self._shielded.add(task)
+        task.add_done_callback(self._shielded.discard)
         return task
 
     def stop(self) -> None:
@@ -136,6 +148,12 @@ class Supervisor:
         """Wait until the supervisor's task has ended."""
         await asyncio.wait([self._task])
 
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self.loop.create_task(work, name="greenroom", context=Context())
+        # A loop closed without cancelling its tasks is the host's choice, not worth a warning.
+        task._log_destroy_pending = False  # type: ignore[attr-defined]
+        return task
+
     def _ended(self, _: object) -> None:
         self.stop()
         while self._unstarted:  # Cancelled before their first step, as the loop shut down.
@@ -153,6 +171,6 @@ class Supervisor:
                 finally:
                     self.stop()  # Before the group waits for work that may be waiting for this.
         finally:
-            if self._parting and asyncio._get_running_loop() is self.loop:
-                for task in (await asyncio.wait(self._parting, timeout=PARTING_SECONDS))[1]:
+            if self._shielded and self.on_loop():
+                for task in (await asyncio.wait(self._shielded, timeout=CLEAN_UP_SECONDS))[1]:
                     task.cancel()

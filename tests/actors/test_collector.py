@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import greenroom as gr
+import probes
 from greenroom_actors.collector import gather
 from greenroom_runtime.tensors.dtypes import numpy_type
 from support import Gate, batching, rows, serving
@@ -155,7 +156,7 @@ async def test_pooled_memory_is_reused_unless_the_model_keeps_it():
     async with serving(model, batching()) as (_, handle):
         for value in range(5):
             await handle.infer({"x": np.full((1, 300_000), value, np.float32)})
-        pool = handle._endpoint.scheduler.instances[0]._executor.runner.collector.pool
+        pool = probes.collector(handle).pool
     assert addresses[0] == addresses[1] == addresses[2] != addresses[3] == addresses[4]
     assert (kept[0] == 2).all()
     assert (pool.lent_bytes, pool.pooled_bytes) == (0, 0)

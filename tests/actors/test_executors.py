@@ -23,6 +23,14 @@ EXECUTORS = [thread.ThreadExecutor, loop.LoopExecutor]
 
 
 @pytest.fixture
+async def make_executor():
+    async with gr.Engine() as engine:
+        (owner,) = engine.registry.supervisor.actors
+        more = {thread.ThreadExecutor: [], loop.LoopExecutor: [owner]}
+        yield lambda kind, deliver: kind("m", asyncio.get_running_loop(), deliver, *more[kind])
+
+
+@pytest.fixture
 def no_garbage_collection():
     gc.disable()
     yield
@@ -65,7 +73,7 @@ async def test_whatever_a_hook_raises_fails_only_that_call(execute, awaited):
 @pytest.mark.usefixtures("no_garbage_collection")
 @pytest.mark.parametrize("kind", EXECUTORS)
 @pytest.mark.parametrize("raises", [False, True])
-async def test_a_stopped_executor_keeps_no_model_alive(kind, raises):
+async def test_a_stopped_executor_keeps_no_model_alive(make_executor, kind, raises):
     class Weights(gr.Model):
         def execute(self, batch):
             return dict(self.hook() or batch)
@@ -82,7 +90,7 @@ async def test_a_stopped_executor_keeps_no_model_alive(kind, raises):
             return super().execute(batch)
 
     model, outcomes = Weights() if kind is thread.ThreadExecutor else AsyncWeights(), []
-    executor = kind("m", asyncio.get_running_loop(), lambda end, _=model: outcomes.append(end))
+    executor = make_executor(kind, lambda end, _=model: outcomes.append(end))
     collector = HostCollector(BatchLayout(batching()))
     executor.runner = Runner("m", model, collector, lambda: 0, False)
     request = Request(1, None, InputSpec(), None, "", 0, 0)
@@ -101,11 +109,11 @@ async def test_a_stopped_executor_keeps_no_model_alive(kind, raises):
 
 @pytest.mark.parametrize("kind", EXECUTORS)
 @pytest.mark.parametrize("awaited", [False, True])
-async def test_stopping_does_not_wait_for_a_hung_hook(kind, awaited, monkeypatch):
+async def test_stopping_does_not_wait_for_a_hung_hook(make_executor, kind, awaited, monkeypatch):
     for module in loop, thread:
         monkeypatch.setattr(module, "STOP_SECONDS", 0.05)
     event = asyncio.Event() if awaited else threading.Event()
-    executor = kind("m", asyncio.get_running_loop(), print)
+    executor = make_executor(kind, print)
     hung = executor.call("unload", "It", event.wait)
     executor.stop()
     with pytest.raises(TimeoutError):

@@ -8,6 +8,7 @@ import pytest
 import uvloop
 
 import greenroom as gr
+import probes
 from support import Gate, Recorder, at, batching, outcomes, rows, serving, until, waits
 
 
@@ -179,7 +180,7 @@ async def test_the_queue_outlives_a_crash_of_its_batcher():
     async with serving(recorder, batching(2)) as (engine, model):
         calls = [at(0, model.infer, rows(i)) for i in range(5)]
         await asyncio.sleep(0.05)
-        model._endpoint.scheduler.batchers[0].policy.decide = None
+        probes.policy(*probes.actors(model, "Batcher")).decide = None
         assert [kind for _, kind in await outcomes(*calls)] == ["ok"] * 5
         (actor,) = [actor for actor in engine.stats().actors if actor.restarts]
         assert "batcher" in actor.name and "TypeError" in actor.last_error
@@ -190,7 +191,7 @@ async def test_the_queue_outlives_a_crash_of_its_batcher():
 @pytest.mark.looptime
 async def test_past_the_restart_limit_every_request_ends():
     async with serving(Recorder(), batching()) as (_, model):
-        model._endpoint.scheduler.batchers[0]._feed = None
+        probes.break_feeding(*probes.actors(model, "Batcher"))
         assert await kinds(model, range(3)) == [gr.Unavailable] * 3
         with pytest.raises(gr.Unavailable, match="repeated crashes"):
             await model.infer(rows(0))
@@ -225,7 +226,7 @@ async def test_no_batch_is_staged_behind_a_replacements_warm_up():
     config = batching(1, config={"model_warmup": [gr.Warmup(rows(9))]})
     gate.open(1)
     async with serving(gate, config) as (_, model):
-        model._endpoint.scheduler.instances[0].restart()
+        probes.actors(model, "Instance")[0].restart(RuntimeError())
         await until(lambda: len(gate.members) == 2)
         call = asyncio.create_task(model.infer(rows(1)))
         await asyncio.sleep(0.01)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import greenroom as gr
+import probes
 from support import at, now_ms, outcomes, rows, serving, waits
 
 pytestmark = pytest.mark.looptime
@@ -472,8 +473,8 @@ async def test_a_step_cancelled_as_its_answer_arrives_still_ends_its_sequence():
     async with serving(Summer(), stateful()) as (engine, model), model.sequence() as sequence:
         call = asyncio.create_task(sequence.infer(rows(1)))
         await asyncio.sleep(0.05)
-        finish = model._endpoint.finish
-        model._endpoint.finish = lambda *given, **named: (finish(*given, **named), call.cancel())
+        finish = (table := probes.endpoint(model).requests).finish
+        table.finish = lambda *given: (finish(*given), call.cancel())
         await asyncio.gather(call, return_exceptions=True)
         assert call.cancelled() and engine.stats().models["m"].succeeded == 1
         with pytest.raises(gr.InvalidRequest, match="was cancelled"):

@@ -103,7 +103,7 @@ async def test_a_download_is_of_one_moment_though_the_engine_goes_on():
     async with serving(Recorder(poison=[1]), batching(1)) as (engine, model):
         calls = [at(0, model.infer, rows(n)) for n in range(1, 4)]
         await asyncio.sleep(0.05)
-        then, frozen = tracefile.capture(engine._registry), sources.LiveSource(engine)._frozen()
+        then, frozen = tracefile.capture(engine.registry), sources.LiveSource(engine)._frozen()
         await asyncio.gather(*calls)
     assert replace(flatten(frozen), unix_time=0, memories={}) == replace(
         then, unix_time=0, memories={}

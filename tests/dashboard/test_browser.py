@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from playwright.async_api import Error, async_playwright, expect
 from starlette.responses import PlainTextResponse
 
-import greenroom as gr
+import probes
 from dashboard.browser import launch
 from dashboard.scene import FIXTURE, MARKUP, VIEWS, saved_app
 from greenroom.dashboard import dashboard_app
@@ -243,9 +243,9 @@ async def test_a_live_page_follows_the_engine_pauses_and_says_when_it_stops(page
             assert "Succeeded1" in await page.locator("main").text_content()
             await page.get_by_role("button", name="Paused").click()
             await shows(page, "Succeeded2")
-            engine._registry.supervisor.crashed(model._endpoint, gr.Error(MARKUP))
+            probes.endpoint(model).crashed(type(MARKUP, (Exception,), {})())
             await page.keyboard.press("2")
-            await expect(page.locator("td.error")).to_have_text(f"Error: {MARKUP}")
+            await expect(page.locator("td.error")).to_have_text(MARKUP)
             await engine.aclose()
             await expect(page.get_by_role("alert")).to_have_text("The engine has stopped.")
 

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import greenroom as gr
+import probes
 from dashboard.scene import ask, wide
 from generation.scripted import Script, greedy, scripted
 from support import Recorder, at, batching, rows, serving
@@ -171,9 +172,9 @@ async def test_small_kv_cache(provoked):
 async def test_crashed_actor(provoked):
     async with serving(Recorder(), batching()) as (engine, model):
         if provoked:
-            model._endpoint.scheduler.batchers[0].send("not a message")
+            probes.actors(model, "Batcher")[0].crashed(KeyError())
         await model.infer(rows(1))
-        await check(engine, provoked, "crashed_actor", "batcher", "AttributeError")
+        await check(engine, provoked, "crashed_actor", "batcher", "KeyError")
 
 
 @pytest.mark.looptime

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+import probes
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.endpoint import history as recent
-from greenroom_actors.instance.executors.loop import LoopWatch
+from greenroom_actors.instance.executors.loop import _BlockingTimer
 from support import Recorder, at, batching, rows, serving, waits
 
 pytestmark = pytest.mark.looptime
@@ -16,7 +17,7 @@ async def test_the_sample_is_even_and_a_flood_hides_no_other_failure():
     async with serving(Recorder(90), batching(100), trace_capacity=10) as (engine, model):
         for _ in range(40):
             await asyncio.gather(*(model.infer(rows(1)) for _ in range(100)), asyncio.sleep(0.1))
-        memory = model._endpoint.recent
+        memory = probes.endpoint(model).recorder.history
         assert [second.ended for second in memory.seconds()] == [1000] * 4
         assert len(memory.sample) == recent.SAMPLES_KEPT
         assert len({request.number % 101 for request in list(memory.sample)[-300:]}) == 100
@@ -37,7 +38,7 @@ async def test_memory_is_fixed(monkeypatch):
         for _ in range(64):
             await asyncio.gather(at(0, model.infer, rows(1)), at(0, model.infer, rows()))
             await asyncio.sleep(0.074)
-        memory = model._endpoint.recent
+        memory = probes.endpoint(model).recorder.history
         kept = memory.slowest(), memory.failures, memory.seconds(), memory.waits, memory.sample
         assert list(map(len, kept)) == [12, 5, 6, 5, 5]
 
@@ -67,7 +68,7 @@ async def test_a_watched_coroutine_is_cancelled_and_fails_as_any_other():
         raise KeyError("late")
 
     async def watched():
-        await LoopWatch()(work(), BatchRecord(1, "q", "full", 1, 1, 0, 0))
+        await _BlockingTimer()(work(), BatchRecord(1, "q", "full", 1, 1, 0, 0))
 
     task = asyncio.create_task(watched())
     await asyncio.sleep(0.5)

@@ -15,6 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 import greenroom as gr
+import probes
 from dashboard.scene import FIXTURE, MARKUP, SECRET, VIEWS, ask, batch_of, saved_app, wide
 from greenroom.cli.main import main
 from greenroom.observe import tracefile
@@ -78,8 +79,8 @@ async def test_the_ring_keeps_no_text_of_a_callers_in_memory():
     secret = str(SECRET) * 100
     async with serving(Recorder(), batching()) as (engine, model):
         options = replace(make_options(cache_salt=secret), parameters=secret)
-        await model._submit(rows(1), options).reply
-        assert str(SECRET) not in repr(engine._registry.supervisor.trace.records())
+        await model.submit(rows(1), options).reply
+        assert str(SECRET) not in repr(probes.trace(engine))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no such modes")

@@ -9,11 +9,12 @@ import pytest
 from pytest import approx
 
 import greenroom as gr
+import probes
 from dashboard.scene import VIEWS, ask, batch_of, named, saved_app, scene, wide
 from generation.scripted import Script, greedy, scripted
 from greenroom.dashboard import dashboard_app
 from greenroom.dashboard.views import timeline
-from greenroom.observe.tracefile.moment import look
+from greenroom.observe.tracefile.snapshot import look
 from greenroom_actors.endpoint import history as recent
 from support import Recorder, at, batching, rows, serving
 
@@ -124,7 +125,7 @@ async def test_a_long_timeline_comes_in_pages_with_no_batch_lost(monkeypatch):
 
 async def test_the_timeline_leaves_out_a_batch_that_starts_while_it_is_read():
     async with serving(Recorder(1), batching()) as (engine, model):
-        moment = look(engine._registry)  # Its parts are read later.
+        moment = look(engine.registry)  # Its parts are read later.
         await asyncio.gather(at(0, model.infer, rows(1)), at(5, model.infer, rows(1)))
         spans = timeline.timeline(moment)["models"][0]["lanes"][-1]["spans"]
     assert [span["start"] for span in spans] == [0]
@@ -196,14 +197,15 @@ async def test_actors_form_a_tree_with_rates_since_the_last_look():
 @pytest.mark.crashes
 async def test_an_actor_shows_its_last_error_even_once_it_is_given_up():
     async with serving(Recorder(), batching()) as (engine, model):
-        batcher, seen = model._endpoint.scheduler.batchers[0], []
+        batcher, seen = probes.actors(model, "Batcher")[0], []
         for crashes in 1, 5:
             for _ in range(crashes):
-                batcher.deliver("not a message")
+                batcher.crashed(KeyError("a caller's data"))
+                await asyncio.sleep(0)
             actor = named((await ask(engine, "actors"))["actors"], batcher.name)
-            seen.append((actor["kind"], actor["restarts"], actor["last_error"].split(":")[0]))
+            seen.append((actor["kind"], actor["restarts"], actor["last_error"]))
         assert not (await ask(engine, "overview"))["models"][0]["ready"]
-    assert seen == [("Batcher", 1, "AttributeError"), ("stopped for good", 5, "AttributeError")]
+    assert seen == [("Batcher", 1, "KeyError"), ("stopped for good", 5, "KeyError")]
 
 
 async def test_a_saved_trace_gives_the_same_views_as_its_engine(tmp_path):
@@ -303,10 +305,10 @@ async def test_a_batch_that_never_reached_its_end_does_not_run_for_ever(ending, 
     over, limit = False, {"execution_timeout": 0.25} if ending == "hung" else {}
     async with serving(Deaf(), batching(config=limit)) as (engine, model):
         call = at(0, model.infer, rows(1))
-        while not (batches := look(engine._registry).batches):
+        while not (batches := look(engine.registry).batches):
             await asyncio.sleep(0)
         if ending == "all cancelled":  # Between the batch's forming and its start.
-            model._endpoint.cancel(*model._endpoint.live)
+            probes.endpoint(model).cancel(*probes.endpoint(model).requests.live)
         await asyncio.sleep(0.25)
         if ending == "unloaded":
             await engine.unload("m", grace=0)

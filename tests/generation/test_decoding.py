@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import greenroom as gr
+import probes
 from generation.scripted import (
     END,
     VOCABULARY,
@@ -194,7 +195,7 @@ def test_each_row_is_drawn_from_its_own_distribution():
 
 async def test_a_bias_is_cast_to_the_models_type():
     async with serving() as (_, llm, _):
-        validator = llm._endpoint.scheduler.definition.validator
+        validator = probes.endpoint(llm).scheduler.validator
     draws = validator.make_state(
         GenerationInput([1], greedy(1, logit_bias={1: 1.0, 2: 1.001}))
     ).sample_requests()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import greenroom as gr
+import probes
 from generation.scripted import (
     Script,
     greedy,
@@ -318,7 +319,7 @@ async def test_the_cache_of_a_hung_instance_is_forgotten():
 
 
 @pytest.mark.crashes
-async def test_requests_outlive_a_crash_of_the_scheduler(monkeypatch):
+async def test_a_crash_of_the_scheduler_fails_what_it_holds_and_loses_no_block(monkeypatch):
     decide, calls = GenerationPolicy.decide, iter(range(1000))
 
     def crash_once(self, *args, **options):
@@ -328,9 +329,12 @@ async def test_requests_outlive_a_crash_of_the_scheduler(monkeypatch):
 
     monkeypatch.setattr(GenerationPolicy, "decide", crash_once)
     async with serving(max_batch_size=2) as (engine, llm, _):
-        results = await asyncio.gather(*(llm.generate(prompt(n, 5), greedy(6)) for n in (1, 2, 3)))
-        assert sum(actor.restarts for actor in engine.stats().actors) == 1
-    assert [r.token_ids for r in results] == [plain_greedy(prompt(n, 5), 6) for n in (1, 2, 3)]
+        held = [llm.generate(prompt(n, 5), greedy(6)) for n in (1, 2, 3)]
+        errors = await asyncio.gather(*held, return_exceptions=True)
+        assert [type(error) for error in errors] == [gr.ModelError] * 3
+        assert [a.name for a in engine.stats().actors if a.restarts] == ["m/1/load 1"]
+        later = await llm.generate(prompt(1, 5), greedy(6))
+        assert later.token_ids == plain_greedy(prompt(1, 5), 6)
 
 
 async def test_a_reload_lets_running_requests_finish_and_shares_no_prefix():
@@ -372,4 +376,4 @@ async def test_nothing_is_kept_of_cancelled_requests():
         assert stats.succeeded > 10 and stats.succeeded + stats.cancelled == 10_000
         gc.collect()
         assert not [found for found in gc.get_objects() if type(found) is GenerationState]
-        assert len(engine._registry.supervisor.trace.records()) <= 16_384
+        assert len(probes.trace(engine)) <= 16_384

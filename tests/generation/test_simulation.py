@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import greenroom as gr
+import probes
 from generation.scripted import Script, greedy, plain_beams, plain_greedy, report, serving
 from greenroom_actors.schedulers.generation.kv_cache.blocks import NO_BLOCK
 
@@ -70,7 +71,7 @@ async def test_a_random_load(seed):
         ended = asyncio.gather(*calls)
         async with asyncio.timeout(60):
             while not ended.done():
-                audit(llm._endpoint.scheduler.policy, script.limits)
+                audit(probes.policy(probes.scheduler(llm)), script.limits)
                 await asyncio.sleep(0.01)
         assert Counter(ended.result())["finished"] >= 15
         assert report(engine).preemptions and report(engine).cached_tokens

@@ -11,6 +11,7 @@ import pytest
 import uvloop
 
 import greenroom as gr
+import probes
 from support import (
     Gate,
     Recorder,
@@ -101,8 +102,9 @@ async def test_the_trace_is_bounded_holds_refusals_and_every_table_empties():
         assert engine.explain("empty").outcome == "refused"
         with pytest.raises(KeyError, match="latest 100 records"):
             engine.explain(1200)
-        endpoint = model._endpoint
-        assert (endpoint.live, endpoint._named, endpoint.deadlines.heap) == (set(), {}, [])
+        endpoint = probes.endpoint(model)
+        table = endpoint.requests
+        assert not (table.live or table.deadlines or any(map(table.has_id, range(3000))))
         assert len(endpoint.supervisor.trace.records()) == 100
 
 

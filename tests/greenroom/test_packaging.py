@@ -16,7 +16,7 @@ DATA = {
     *(f"{package}/py.typed" for package in PACKAGES),
     *(f"greenroom_kernels/{name}" for name in ("gather.cu", "batch_copy.cu", "chunk.cuh")),
     "greenroom/tools/demo/sentences.txt",
-    "greenroom/backends/hf/native/kernels.c",
+    "greenroom/backends/hf/native/decoder.c",
     "greenroom/dashboard/static/index.html",
 }
 

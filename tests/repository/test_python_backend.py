@@ -366,7 +366,7 @@ async def test_a_decoupled_batch_that_raises_is_not_run_again(serve, shared):
     first, *others = await asyncio.gather(
         *(streamed(model, 0) for _ in range(3)), return_exceptions=True
     )
-    assert (first, [type(error.__cause__) for error in others]) == ([1], [KeyError] * 2)
+    assert first == [1] and all("raised KeyError for a batch" in str(error) for error in others)
     assert shared[0] == [3]
 
 

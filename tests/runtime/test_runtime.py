@@ -8,7 +8,7 @@ import uvloop
 
 from greenroom_runtime import clock as clock_module
 from greenroom_runtime import timers
-from greenroom_runtime.actor import MESSAGES_PER_SLICE, Actor
+from greenroom_runtime.actor import MESSAGES_PER_SLICE, Actor, direct_call
 from greenroom_runtime.clock import Alarm, Clock
 from greenroom_runtime.extras import require
 from greenroom_runtime.supervisor import MAX_RESTARTS, Supervisor
@@ -16,6 +16,8 @@ from greenroom_runtime.tensors.memory import BufferPool
 
 
 class Logger(Actor):
+    kind = "Logger"
+
     def __init__(self, supervisor):
         super().__init__("logger", supervisor)
         self.log = []
@@ -25,8 +27,17 @@ class Logger(Actor):
             raise ValueError(message)
         self.log.append(message)
 
-    def settle(self):
+    @direct_call
+    def note(self, what):
+        if what == "crash once" and "restarted" not in self.log:
+            raise ValueError("the caller's secret")
+        self.log.append(what)
+
+    def after_messages(self):
         self.log.append("settled")
+
+    def restart(self, error):
+        self.log.append("restarted")
 
     def give_up(self, error):
         self.log.append("gave up")
@@ -58,14 +69,38 @@ async def test_an_actor_restarts_up_to_a_limit_in_each_window(gap_seconds, survi
     supervisor = Supervisor(trace_capacity=4, on_stop=lambda: None)
     actor = Logger(supervisor)
     for number in range(MAX_RESTARTS + 1):
-        actor.send("crash")
+        actor.crashed(ValueError())
         actor.send(number)
         await asyncio.sleep(gap_seconds)
-    handled = [entry for entry in actor.log if entry != "settled"]
+    handled = [entry for entry in actor.log if entry not in ("settled", "restarted")]
     assert handled == [*range(MAX_RESTARTS), MAX_RESTARTS if survives else "gave up"]
     assert [crash.restarted for crash in supervisor.trace.records()] == [True] * 3 + [survives]
     supervisor.stop()
     await supervisor.stopped_fully()
+
+
+@pytest.mark.crashes
+async def test_a_message_that_crashes_its_actor_is_tried_once_more_and_then_dropped(supervisor):
+    actor = Logger(supervisor)
+    actor.deliver("crash")
+    actor.deliver("next")
+    for _ in range(2):
+        await asyncio.sleep(0)
+    assert actor.log == ["restarted", "restarted", "next", "settled"]
+
+
+@pytest.mark.crashes
+async def test_a_direct_calls_crash_is_the_callees_and_later_calls_keep_their_order(
+    supervisor, caplog
+):
+    actor = Logger(supervisor)
+    actor.note("crash once")
+    actor.note("later")
+    await asyncio.sleep(0)
+    assert actor.log == ["restarted", "crash once", "later", "settled"]
+    (snapshot,) = supervisor.snapshots()
+    assert (snapshot.restarts, snapshot.last_error) == (1, "ValueError in Logger.note")
+    assert "secret" in caplog.text and "secret" not in repr(supervisor.trace.records())
 
 
 async def test_background_work_that_fails_does_not_reach_the_host_or_its_siblings(supervisor):

@@ -2,9 +2,12 @@
 
 import argparse
 import random
+import sys
 import time
+from pathlib import Path
 
-from world import simulate
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from simulation.world import simulate, simulate_a_fault
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--minutes", type=float, default=10)
@@ -13,10 +16,12 @@ options = parser.parse_args()
 
 if options.seed is not None:
     print(*simulate(options.seed), sep="\n")
+    print(f"They also held with a fault in {simulate_a_fault(options.seed)}.")
 else:
     first = seed = random.randrange(2**32)
     until = time.monotonic() + 60 * options.minutes
     while time.monotonic() < until:
         simulate(seed)
+        simulate_a_fault(seed)
         seed += 1
     print(f"The invariants held for {seed - first} seeds from {first}.")

@@ -1,39 +1,39 @@
 """A seeded run of arrivals, cancellations, crashes, reloads and shutdown, on virtual time.
 
-It checks the four invariants, and the same seed always gives the same run.
+It checks the first four invariants, and the same seed always gives the same run.
 """
 
 import asyncio
-import logging
 import random
 from collections import Counter
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-import looptime
 import numpy as np
 
 import greenroom as gr
+import probes
+from simulation.faults import Planted, on_virtual_time, with_one_fault
 
 POISON, HANG = -1, -2  # In the second column of a row; the first is the request's own number.
+TENSORS = {"inputs": [gr.Input("x", "INT64", [2])], "outputs": [gr.Output("y", "INT64", [2])]}
+STEPS = [gr.EnsembleStep("m", {"x": "x"}, {"y": "y"})]
+ENSEMBLE = gr.ModelConfig(max_batch_size=4, ensemble_scheduling=STEPS, **TENSORS)
 STATE = gr.State("before", "after", "INT64", [1])
 
 
-def simulate(seed):
+def simulate(seed, fault=None):
     """Gives the run's history. Raises AssertionError, naming the seed, if an invariant breaks."""
-    complaints = []
-    loop = looptime.patch_event_loop(asyncio.new_event_loop(), idle_timeout=1, noop_cycles=1)
-    loop.set_exception_handler(lambda _, context: complaints.append(context))
-    logging.disable(logging.ERROR)
     try:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            history = runner.run(World(seed).run())
-        assert not complaints, complaints
+        return on_virtual_time(World(seed, fault).run())
     except BaseException as error:
         error.add_note(f"Replay it with: python tests/simulation/soak.py --seed {seed}")
         raise
-    finally:
-        logging.disable(logging.NOTSET)
-    return history
+
+
+def simulate_a_fault(seed):
+    """The same run, but one call inside the actors raises."""
+    return with_one_fault(lambda fault: simulate(seed, fault), seed)
 
 
 class Model(gr.Model):
@@ -80,10 +80,14 @@ class Model(gr.Model):
         return {"y": np.array(sums)} | written
 
     def release(self, sequence_id, why):
-        self.world.expect(sequence_id in self.world.open, f"{sequence_id} was released twice")
-        self.world.open.discard(sequence_id)
+        world = self.world
+        # A crash may leave it unknown whether a step reached the model.
+        unsure = world.crashed and sequence_id not in world.released
+        world.expect(sequence_id in world.open or unsure, f"{sequence_id} was released twice")
+        world.open.discard(sequence_id)
+        world.released.add(sequence_id)
         self.owners = {slot: owner for slot, owner in self.owners.items() if owner != sequence_id}
-        self.world.history.append((self.world.now(), why, sequence_id))
+        world.history.append((world.now(), why, str(sequence_id).startswith("s") and sequence_id))
 
     def _agrees(self, batch, step):
         return all(batch["before"][step.rows, 0] + batch["x"][step.rows, 0] == step.state["sum"])
@@ -94,6 +98,7 @@ class Model(gr.Model):
             step.start or sequence_id in world.open, f"{sequence_id} ran after its release"
         )
         world.open.add(sequence_id)
+        world.released.discard(sequence_id)
         if self.config.sequence_batching.direct:
             # A slot's last owner may have moved to another load, but only with implicit state.
             owner = self.owners.get(position, sequence_id)
@@ -110,14 +115,21 @@ class Streaming(Model):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, fault=None):
         self.dice = dice = random.Random(seed)
         self.kind = dice.choice(["dynamic", "dynamic", "streaming", "oldest", "direct"])
+        self.fault = fault
         self.history, self.broken, self.runs = [], [], Counter()
-        self.open, self.loaded, self.numbers = set(), 0, iter(range(1, 10**6))
+        self.open, self.released = set(), set()
+        self.loaded, self.numbers = 0, iter(range(1, 10**6))
         self.crashes, self.closing, self.moves, self.upset = 0, False, False, False
         self.faults = dice.choice([[0], [0] * 12 + [POISON], [0] * 25 + [POISON, HANG]])
         self.config = self._config()
+        self.in_ensemble = not self.config.sequence_batching and dice.random() < 0.25
+
+    @property
+    def crashed(self):
+        return bool(self.crashes or (self.fault and self.fault.raised))
 
     def now(self):
         return round(asyncio.get_running_loop().time() * 1e6)
@@ -130,10 +142,45 @@ class World:
         dice, tasks_before = self.dice, asyncio.all_tasks()
         self.engine = engine = gr.Engine(resources={"memory": 2})
         await engine.start()
-        self.model = await engine.load("m", self._model(), self.config)
-        endpoint = self.model._endpoint
+        self.front = self.model = await engine.load("m", self._model(), self.config)
+        if self.in_ensemble:
+            self.front = await engine.load("front", ENSEMBLE)
+        endpoints = {probes.endpoint(self.model), probes.endpoint(self.front)}
+        armed = self.fault.armed if self.fault else nullcontext
+        with armed():
+            tasks = await self._traffic()
+        if self.fault or dice.random() < 0.5:
+            with armed():
+                await self._all_end(tasks)
+                await asyncio.sleep(1)
+            await asyncio.sleep(1)
+            self._check_at_rest()
+            await self._check_that_it_works()
+        self.closing = True
+        with armed(), suppress(Planted):
+            await engine.aclose(grace=dice.choice([0, 0.005, 5]))
+        await engine.aclose()
+        await self._all_end(tasks)
+        await asyncio.sleep(6)
+        admitted = [record for record in probes.trace(engine) if hasattr(record, "reply")]
+        assert all(request.reply is request.payload is None for request in admitted)
+        counters = [endpoint.recorder.counters for endpoint in endpoints]
+        counted = sum(c.succeeded + c.cancelled + c.failed.total() for c in counters)
+        assert counted == len(admitted) or (self.fault and self.fault.raised)
+        for table in [endpoint.requests for endpoint in endpoints]:
+            assert (table.live, table.live_bytes) == (set(), 0)
+            assert not any(table.has_id(request.id) for request in admitted)
+        assert asyncio.all_tasks() == tasks_before and not engine.registry.supervisor.actors
+        assert (self.broken, self.loaded) == ([], 0), (self.broken, self.loaded)
+        # A copy that is stopped while it reloads cannot be told.
+        assert not self.open or self.upset, f"{self.open} were never released"
+        if not self.config.isolate_failures and not self.config.response_cache:
+            assert all(count <= 3 for number, count in self.runs.items() if number)
+        return self.history
+
+    async def _traffic(self):
+        dice, callers, admins = self.dice, [], []
         client = self._sequence if self.config.sequence_batching else self._request
-        callers, admins = [], []
         for _ in range(dice.randrange(20, 90)):
             await asyncio.sleep(dice.choice([0, 0, 0, 0.0005, 0.002, 0.01]))
             if (roll := dice.random()) < 0.8:
@@ -142,28 +189,9 @@ class World:
                 dice.choice(callers[-8:]).cancel()
             elif roll < 0.98:
                 admins.append(asyncio.create_task(self._change()))
-            elif self.crashes < 4:
+            elif self.crashes < 4 and not self.fault:
                 self._crash()
-        if dice.random() < 0.5:
-            await self._all_end(callers + admins)
-            await asyncio.sleep(1)
-            self._check_at_rest(endpoint)
-        self.closing = True
-        await engine.aclose(grace=dice.choice([0, 0.005, 5]))
-        await self._all_end(callers + admins)
-        await asyncio.sleep(1)
-        counters = endpoint.counters
-        admitted = [r for r in endpoint.supervisor.trace.records() if hasattr(r, "reply")]
-        assert counters.succeeded + counters.cancelled + counters.failed.total() == len(admitted)
-        assert all(request.reply is request.payload is None for request in admitted)
-        assert (endpoint.live, endpoint.live_bytes, endpoint._named) == (set(), 0, {})
-        assert asyncio.all_tasks() == tasks_before and not endpoint.supervisor.actors
-        assert (self.broken, self.loaded) == ([], 0), (self.broken, self.loaded)
-        # A copy that is stopped while it reloads cannot be told.
-        assert not self.open or self.upset, f"{self.open} were never released"
-        if not self.config.isolate_failures and not self.config.response_cache:
-            assert all(count <= 3 for number, count in self.runs.items() if number)
-        return self.history
+        return callers + admins
 
     async def _all_end(self, tasks):
         if tasks:
@@ -171,23 +199,47 @@ class World:
             assert not waiting, "a call never ended"
         for task in tasks:
             if not task.cancelled():
-                task.result()
+                with suppress(Planted):  # It was raised in that caller's own call.
+                    task.result()
 
-    def _check_at_rest(self, endpoint):
+    def _check_at_rest(self):
         stats = self.engine.stats()
+        for model in stats.models.values():
+            assert (model.pending, model.running, model.pending_bytes) == (0, 0, 0)
         model = stats.models["m"]
-        assert (model.pending, model.running, model.pending_bytes) == (0, 0, 0)
-        assert len(endpoint.schedulers) == 1 and {i.state for i in model.instances} <= {"idle"}
-        assert self.loaded == len(model.instances)
-        assert not self.open, f"{self.open} were never released"
-        assert not endpoint.scheduler.limiter._shares._holding
-        assert all(not a.last_error or "planted" in a.last_error for a in stats.actors), (
-            stats.actors
-        )
+        assert len(probes.endpoint(self.model).schedulers) == 1
+        assert {instance.state for instance in model.instances} == {"idle"}
+        assert self.loaded == len(model.instances) and not probes.permits_held(self.engine)
+        assert len(probes.actors(self.model, "Instance")) == self.loaded
+        self.upset |= any(actor.restarts for actor in stats.actors if "instance" in actor.name)
+        assert not self.open or self.upset, f"{self.open} were never released"
+        crashes = [record for record in probes.trace(self.engine) if hasattr(record, "restarted")]
+        assert all(crash.error.startswith("Planted") for crash in crashes), crashes
+        assert not self.fault or len(crashes) <= 1, crashes
         if sequences := model.sequences:
             assert (sequences.live, sequences.backlog, sequences.slots_in_use) == (0, 0, 0)
-        elif cache := endpoint.scheduler.cache:
+        elif cache := probes.cache(self.model):
             assert not cache.flights and not cache.members
+
+    async def _check_that_it_works(self):
+        """On every instance at once."""
+
+        async def call():
+            inputs = {"x": np.array([[number := next(self.numbers), 0]])}
+            if self.config.sequence_batching:
+                async with self.model.sequence() as sequence:
+                    assert (await sequence.infer(inputs, end=True))["y"].item() == number
+            elif self.kind == "streaming":
+                async with self.front.stream(inputs) as stream:
+                    assert [response["y"][0, 0] async for response in stream] == [number] * 4
+            else:
+                assert (await self.front.infer(inputs))["y"][0, 0] == number
+
+        async with asyncio.timeout(5):
+            outcomes = await asyncio.gather(*(call() for _ in range(3)), return_exceptions=True)
+        # The config's own limits on waiting may refuse all but the first.
+        assert None in outcomes, outcomes
+        assert all(isinstance(outcome, gr.QueueTimeout | None) for outcome in outcomes), outcomes
 
     def _model(self, load_fails=False):
         return (Streaming if self.kind == "streaming" else Model)(self, load_fails)
@@ -250,24 +302,16 @@ class World:
                 config = replace(self.config, instance_group=self._groups())
                 await self.engine.load("m", self._model(fails), config)
         except gr.ModelError:
-            assert fails
+            assert fails or self.crashed
         except gr.Unavailable:
             assert self.closing
 
     def _crash(self):
-        """Make an actor raise in its next turn."""
-        scheduler = self.model._endpoint.scheduler
-        working = [instance for instance in scheduler.instances if instance.ready]
-        actor = self.dice.choice([self.model._endpoint, scheduler, *scheduler.batchers, *working])
+        """Make any one of the engine's actors raise."""
+        actor = self.dice.choice(list(self.engine.registry.supervisor.actors))
         self.crashes += 1
-        self.upset |= actor in working
-
-        def crash():
-            del actor.settle
-            raise RuntimeError("planted")
-
-        actor.settle = crash
-        actor.wake()
+        self.upset |= actor.kind == "Instance"
+        actor.crashed(Planted())
 
     def _row(self, number, count=1):
         fault = self.dice.choice(self.faults)
@@ -277,11 +321,13 @@ class World:
     def _check_error(self, error, fault):
         """Only the guilty fail, unless something happened that the whole batch shares."""
         self.history.append((self.now(), type(error).__name__))
+        assert "poison" not in str(error) or fault == POISON, "a neighbour's error was shown"
         if isinstance(error, gr.Unavailable):
-            assert self.closing, error
+            assert self.closing or (self.fault and self.fault.raised), error
         elif isinstance(error, gr.ModelError) and not fault:
             isolates = self.config.isolate_failures and not self.config.sequence_batching
-            assert self.upset or (not isolates and "poison" in str(error)), error
+            shared = not isolates and "Any of them may be the cause" in str(error)
+            assert self.upset or self.crashed or shared, error
 
     async def _request(self):
         dice = self.dice
@@ -294,10 +340,10 @@ class World:
         }
         try:
             if self.kind == "dynamic":
-                responses = [await self.model.infer(inputs, **options)]
+                responses = [await self.front.infer(inputs, **options)]
             else:
                 responses, pause = [], dice.choice([0, 0, 0.004, 0.1])
-                async with self.model.stream(inputs, **options) as stream:
+                async with self.front.stream(inputs, **options) as stream:
                     async for response in stream:
                         responses.append(response)
                         await asyncio.sleep(pause)
@@ -313,8 +359,8 @@ class World:
             try:
                 async with self.model.sequence() as held:
                     await self._steps(lambda inputs, first, **o: held.infer(inputs, **o), held.end)
-            except gr.Unavailable:
-                assert self.closing
+            except gr.Unavailable as error:
+                self._check_error(error, 0)
             return
         sequence_id = f"s{next(self.numbers)}"
 
@@ -347,7 +393,7 @@ class World:
                         return  # With its START refused, later steps may join the life before.
                 except gr.Error as error:
                     self._check_error(error, fault)
-                    if isinstance(error, gr.Unavailable):
+                    if isinstance(error, gr.Unavailable) or "crashed" in str(error):
                         return
                 else:
                     total += number

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 import greenroom as gr
+import probes
 from greenroom.observe.statistics import statistics
 from greenroom_actors.endpoint.counters import BOUNDS_NS, Histogram
 from support import Recorder, at, batching, rows, serving
@@ -16,20 +17,20 @@ pytestmark = pytest.mark.looptime
 
 def totals(model):
     """Each of the request totals as (count, milliseconds)."""
-    found = msgspec.to_builtins(statistics(model._endpoint).inference_stats)
+    found = msgspec.to_builtins(statistics(probes.endpoint(model)).inference_stats)
     return {name: (each["count"], each["ns"] / 1e6) for name, each in found.items()}
 
 
 @pytest.mark.parametrize("ordered", [False, True])
 async def test_each_request_is_charged_its_wait_and_all_of_its_batch(ordered):
     async with serving(Recorder(100), batching(preserve_ordering=ordered)) as (_, model):
-        assert statistics(model._endpoint).last_inference == 0
+        assert statistics(probes.endpoint(model)).last_inference == 0
         await asyncio.gather(
             at(0, model.infer, rows(1)),
             at(30, model.infer, rows(2, 3)),
             at(60, model.infer, rows(4)),
         )
-        found = statistics(model._endpoint)
+        found = statistics(probes.endpoint(model))
         assert totals(model) == {
             "success": (3, 100 + 170 + 140),
             "fail": (0, 0),
@@ -58,8 +59,8 @@ async def test_failures_and_cancellations_count_only_as_failures():
         assert (found["success"], found["fail"]) == ((1, 100), (3, 50 + 20 + 100))
         assert found["compute_infer"] == (1, 100)
         assert (
-            statistics(model._endpoint).inference_count,
-            statistics(model._endpoint).execution_count,
+            statistics(probes.endpoint(model)).inference_count,
+            statistics(probes.endpoint(model)).execution_count,
         ) == (1, 1)
 
 
@@ -71,7 +72,7 @@ async def test_an_answer_from_the_cache_queues_but_does_not_compute():
         assert (found["success"], found["queue"]) == ((3, 160), (3, 60))
         assert found["compute_infer"] == (1, 100)
         assert (found["cache_hit"][0], found["cache_miss"][0]) == (2, 1)
-        assert statistics(model._endpoint).inference_count == 1
+        assert statistics(probes.endpoint(model)).inference_count == 1
 
 
 async def test_fillers_of_a_direct_batch_are_not_inferences():
@@ -82,7 +83,7 @@ async def test_fillers_of_a_direct_batch_are_not_inferences():
         async with model.sequence() as first, model.sequence() as second:
             await first.infer(rows(1))
             await second.infer(rows(2))
-        assert statistics(model._endpoint).inference_count == 2
+        assert statistics(probes.endpoint(model)).inference_count == 2
         assert totals(model)["compute_infer"] == (2, 20)
 
 
@@ -110,7 +111,7 @@ async def test_a_generation_queues_only_until_its_first_step():
     async with scripted.serving() as (_, llm, _):
         await asyncio.gather(*(at(ms, llm.generate, [1, 2], scripted.greedy(3)) for ms in (0, 4)))
         assert (totals(llm)["queue"], totals(llm)["compute_infer"]) == ((2, 6), (2, 60))
-        assert statistics(llm._endpoint).execution_count == 4
+        assert statistics(probes.endpoint(llm)).execution_count == 4
 
 
 async def test_an_ensemble_computes_while_its_steps_run():
@@ -124,7 +125,7 @@ async def test_an_ensemble_computes_while_its_steps_run():
         outer = await engine.load("outer", config)
         await outer.infer(rows(1, 2))
         assert (totals(outer)["queue"], totals(outer)["compute_infer"]) == ((1, 0), (1, 100))
-        found = statistics(outer._endpoint)
+        found = statistics(probes.endpoint(outer))
         assert (found.inference_count, found.execution_count) == (2, 1)
 
 

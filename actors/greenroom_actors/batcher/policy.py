@@ -1,18 +1,17 @@
 """The dynamic batching policy: Triton's rule for when a batch leaves."""
 
-from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from greenroom_actors.batcher.queue import PlainQueue, RequestQueue
 from greenroom_actors.batcher.selection import Candidate, Selector, padding_costs
 from greenroom_actors.config import DynamicBatching
-from greenroom_actors.core.policy import Decision, Dispatch, Reject, Wait
-from greenroom_actors.core.records import BatchRecord, DispatchReason
+from greenroom_actors.core.policy import Decision, Dispatch, Policy, Reject, Wait
+from greenroom_actors.core.records import DispatchReason
 from greenroom_actors.core.request import Request
 from greenroom_runtime.clock import to_ns
 
 
-class DynamicPolicy:
+class DynamicPolicy(Policy):
     """A `max_size` of 0 runs requests singly. `stateful` steps may have no rows."""
 
     def __init__(
@@ -21,9 +20,7 @@ class DynamicPolicy:
         limits = config.default_queue_policy
         plain = not config.priority_levels and limits.timeout_action == "REJECT"
         self.queue = PlainQueue() if plain else RequestQueue(to_ns(config.priority_aging or 0))
-        self.add: Callable[[Request], None] = self.queue.add
-        self.remove: Callable[[Request], bool] = self.queue.remove
-        self._view = self.queue.view
+        self.waiting, self.add, self.remove = self.queue.view, self.queue.add, self.queue.remove
         self._selector = Selector(max_size, config, pads)
         self._max_size = max_size
         self._stateful = stateful
@@ -40,17 +37,11 @@ class DynamicPolicy:
             or limits.default_timeout
         )
 
-    def __len__(self) -> int:
-        return len(self._view)
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self.queue)
-
     def decide(self, now_ns: int, draining: bool) -> Decision:
         if not self._max_size:
-            first = next(iter(self._view))
+            first = next(iter(self.waiting))
             return Dispatch([first], first.spec.rows, "unbatched")
-        candidate = self._selector.select(self._view)
+        candidate = self._selector.select(self.waiting)
         if isinstance(candidate, Reject):
             return candidate
         if self._eager and candidate.spec is not None and candidate.spec.rows:  # Nothing to weigh.
@@ -59,7 +50,10 @@ class DynamicPolicy:
         return self._time(candidate, now_ns, draining)
 
     def decide_early(self, now_ns: int) -> Dispatch | None:
-        if not self._stages or len(self._view) * next(iter(self._view)).spec.size < self._target:
+        if (
+            not self._stages
+            or len(self.waiting) * next(iter(self.waiting)).spec.size < self._target
+        ):
             return None
         decision = self.decide(now_ns, False)
         # Once its delay has passed, a batch may grow past the largest preferred size.
@@ -69,8 +63,11 @@ class DynamicPolicy:
     def take(self, dispatch: Dispatch) -> None:
         self.queue.remove_all(dispatch.requests)
 
-    def observe(self, batch: BatchRecord) -> None:
-        """Fixed settings learn nothing."""
+    def waiting_at(self, level: int) -> int:
+        return self.queue.count_at(level)
+
+    def delay(self, request: Request) -> None:
+        self.queue.delay(request)
 
     def _time(self, candidate: Candidate, now_ns: int, draining: bool) -> Decision:
         requests, size = candidate.requests, candidate.size

@@ -2,19 +2,19 @@
 
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from heapq import merge
 from itertools import chain
 
 from greenroom_actors.core.request import Request
 
-Line = OrderedDict[Request, None]
+Fifo = OrderedDict[Request, None]
 
 
 class Level:
     def __init__(self) -> None:
-        self.fresh: Line = OrderedDict()
-        self.delayed: Line = OrderedDict()  # Past a timeout whose action is DELAY.
+        self.fresh: Fifo = OrderedDict()
+        self.delayed: Fifo = OrderedDict()  # Past a timeout whose action is DELAY.
 
     def __len__(self) -> int:
         return len(self.fresh) + len(self.delayed)
@@ -40,7 +40,7 @@ class RequestQueue:
         return len(self._numbers) == 1 and not self._levels[self._numbers[0]].delayed
 
     @property
-    def view(self) -> "Line | RequestQueue":
+    def view(self) -> Collection[Request]:
         """The queue itself, or something that counts and iterates like it, only faster."""
         return self
 
@@ -55,10 +55,13 @@ class RequestQueue:
             return merge(*levels, key=lambda r: r.queued_ns + r.level * self._aging_ns)
         return chain.from_iterable(levels)
 
+    def __contains__(self, request: object) -> bool:
+        return any(request in lv.fresh or request in lv.delayed for lv in self._levels.values())
+
     def count_at(self, level: int) -> int:
         return len(self._levels.get(level, ()))
 
-    def fresh_lines(self) -> dict[int, Line]:
+    def fresh_lines(self) -> dict[int, Fifo]:
         """For each level that has any, the requests that have not been delayed, oldest first."""
         return {number: level.fresh for number, level in self._levels.items() if level.fresh}
 
@@ -129,7 +132,7 @@ class PlainQueue(RequestQueue):
         return len(self._line)
 
     @property
-    def view(self) -> "Line | RequestQueue":
+    def view(self) -> Collection[Request]:
         return self._line
 
     def __iter__(self) -> Iterator[Request]:

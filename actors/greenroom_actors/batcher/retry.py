@@ -3,8 +3,9 @@
 from collections import deque
 
 from greenroom_actors.core.errors import InstanceLost, InvalidRequest
-from greenroom_actors.core.job import Failed, Job
+from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.messages import Failed
 
 # A request that has lost this many workers is taken for the cause. Two could be bad luck: a retry
 # may reach another worker of the same machine, before that one is known to be dead.
@@ -12,7 +13,7 @@ MAX_LOSSES = 3
 _SPLITS_EARNED_BY_FAILURE = 0.25
 
 
-class Isolation:
+class RetryQueue:
     """Decides which failed batches are split. Its budget counts splits since the last success.
 
     Any success refills the budget, so a working model always finds its guilty requests. A model
@@ -22,7 +23,7 @@ class Isolation:
     """
 
     def __init__(self, max_batch_size: int) -> None:
-        self.retries: deque[Job] = deque()
+        self.jobs: deque[Job] = deque()  # To run before anything new.
         self.suspects: list[Failed] = []
         self._failed_ns = 0
         self.budget = self.full_budget = 2.0 * max(max_batch_size - 1, 1).bit_length() + 4
@@ -36,7 +37,13 @@ class Isolation:
 
     def next_suspect(self) -> Failed | None:
         """The latest failure, once its other half has had the chance to refill the budget."""
-        return self.suspects.pop() if self.suspects and not self.retries else None
+        return self.suspects.pop() if self.suspects and not self.jobs else None
+
+    def clear(self) -> list[Job]:
+        jobs = [*self.jobs, *(failed.job for failed in self.suspects)]
+        self.jobs.clear()
+        self.suspects.clear()
+        return jobs
 
     def split(self, failed: Failed, positions: list[int]) -> list[list[int]]:
         """The groups to run again, or none if the budget is spent."""

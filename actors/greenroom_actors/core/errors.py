@@ -83,6 +83,25 @@ def too_long(
     return error
 
 
+class Cancelled(Error):
+    """Ends a request whose caller has gone. No caller ever sees it."""
+
+
+def describe(error: Error) -> str:
+    """For the trace, which holds no payloads. A model's own message may quote its inputs."""
+    if error.__cause__ is not None:
+        return f"{type(error).__name__} from {type(error.__cause__).__name__}"
+    return type(error).__name__
+
+
+def crash_error(actor: str, raised: BaseException) -> Error:
+    """For the requests that an actor held when it crashed. The message may quote any of them."""
+    return ModelError(
+        f"The actor {actor!r} crashed with {type(raised).__name__}, and has restarted. Try again. "
+        "The service's log has the details."
+    )
+
+
 def is_ctrl_c(raised: BaseException) -> bool:
     """Whether this may be the user's, not the model's. `asyncio.run` turns Ctrl-C into a cancel."""
     return (

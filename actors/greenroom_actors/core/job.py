@@ -1,4 +1,4 @@
-"""A batch on its way through an instance, and the replies that come back."""
+"""A batch on its way through an instance."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from greenroom_actors.core.errors import Error
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import InputSpec, Request, Step
+from greenroom_runtime.actor import Address
 
 
 class _Marker(Enum):
@@ -21,7 +21,7 @@ class _Marker(Enum):
 NOTHING = _Marker.NOTHING
 NOT_RUN = _Marker.NOT_RUN
 
-Results = list[Any] | Callable[[], list[Any]]  # Clean results may be left for the loop to make.
+Results = list[Any] | Callable[[], list[Any]]  # If all are outputs, the loop may make them.
 
 
 class Job(Struct, eq=False):
@@ -32,6 +32,7 @@ class Job(Struct, eq=False):
     record: BatchRecord
     steps: list[Step | None] | None = None  # For sequences; None marks a filler.
     spec: InputSpec | None = None  # Set if it is known that the requests all share one.
+    batcher: Address[Any] | None = None  # None for a warm-up.
     claim: list[bool] | None = None  # While staged: whoever pops this owns the job.
     dropped: list[Request] | None = None  # Left out by the executor, having ended while staged.
     collected: Any = None
@@ -52,46 +53,12 @@ class Job(Struct, eq=False):
             return False
 
 
-class Done(Struct, frozen=True):
-    """One result for each request: an output, an Error or NOTHING. If `clean`, only outputs."""
+class LateResult(Struct, eq=False):
+    """Stands for a result that the model gives after its batch has left the instance.
 
-    job: Job
-    results: Results
-    clean: bool
+    The request stays open until `Answered` is sent to the job's `batcher`.
+    """
 
-
-class Failed(Struct, frozen=True):
-    job: Job
-    error: Error
-    retry: bool
-
-
-class Yielded(Struct, frozen=True):
-    """One round of a streaming model's results, and the positions that end with it."""
-
-    job: Job
-    results: list[Any]
-    closing: tuple[int, ...]
-
-
-class Parked(Struct, frozen=True, gc=False):
-    """Every reader of a streaming batch is behind, so the instance has set it aside."""
-
-    job: Job
-
-
-class Returned(Struct, frozen=True):
-    """A staged job that its instance will not run after all."""
-
-    job: Job
-
-
-class Interrupted(Struct, frozen=True):
-    """A job whose worker was lost, and which may run again. If it `began`, it may be the cause."""
-
-    job: Job
-    error: Error
-    began: bool
-
-
-Outcome = Done | Failed | Yielded | Parked
+    request: Request
+    step: Step | None
+    result: Any = None  # The batcher sets this.

@@ -1,7 +1,7 @@
 """What every scheduling policy is: events and `now` go in, and a decision comes out."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
@@ -34,24 +34,47 @@ class Reject(Struct, frozen=True):
 Decision = Dispatch | Wait | Reject
 
 
-class Policy(Protocol):
+class Policy(ABC):
     """A queue and the rule that cuts batches from it. It has no clock, task or I/O."""
 
-    add: Callable[[Request], None]
+    # Attributes, so that a policy can point them at a container's own C methods.
+    waiting: Collection[Request]
+    add: Callable[[Request], object]
     remove: Callable[[Request], bool]  # Says whether it was there.
 
-    def __len__(self) -> int: ...
+    sheds = False  # If true, `survey`, `shed` and `next_shed_ns` are called on every turn.
 
-    def __iter__(self) -> Iterator[Request]: ...
-
+    @abstractmethod
     def decide(self, now_ns: int, draining: bool) -> Decision:
-        """For a free instance, with at least one request queued. Leaves the queue as it is."""
+        """For a free instance, with at least one request waiting. Leaves the queue as it is."""
 
-    def decide_early(self, now_ns: int) -> Dispatch | None:
-        """A batch that nothing to come could change, which may be staged behind a running one."""
-
+    @abstractmethod
     def take(self, dispatch: Dispatch) -> None:
         """The batch has left."""
 
-    def observe(self, batch: BatchRecord) -> None:
+    def decide_early(self, now_ns: int) -> Dispatch | None:
+        """A batch that nothing to come could change, which may be staged behind a running one."""
+        return None
+
+    def observe(self, batch: BatchRecord, now_ns: int) -> None:
         """The batch has run without an error."""
+        return
+
+    def waiting_at(self, level: int) -> int:
+        return len(self.waiting)
+
+    def delay(self, request: Request) -> None:
+        """Move a request that has timed out behind the others of its level."""
+        return
+
+    def survey(self, instances: int, free: int) -> None:
+        """How many instances serve the queue, and how many of them have no batch."""
+        return
+
+    def shed(self, now_ns: int) -> Reject | None:
+        """Requests that can no longer be served in time. It is asked until there are none."""
+        return None
+
+    def next_shed_ns(self) -> int | None:
+        """When `shed` will next have something to do, if no batch leaves before."""
+        return None

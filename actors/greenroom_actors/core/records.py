@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    from greenroom_actors.core.request import InputSpec
 
 DispatchReason = Literal[
     "full",
@@ -71,7 +68,7 @@ class BatchRecord(Struct, eq=False, gc=False):
     retry_of: BatchRecord | None = None
     cost: float = 0
     padded_cost: float = 0
-    thinned: bool = False  # A member has ended since the batch was formed.
+    has_cancelled: bool = False  # A member has ended since the batch was formed.
     failure: str | None = None
     # The instance's thread writes these.
     started_ns: int = -1
@@ -109,15 +106,3 @@ class Progress(Struct, eq=False, gc=False):
     steps: int = 0
     preemptions: int = 0
     first_step: BatchRecord | None = None
-
-
-class Refused(Struct, frozen=True, gc=False):
-    model: str
-    request_id: str | int | None
-    at_ns: int
-    rows: int
-    failure: str
-    version: int = 0
-    spec: InputSpec | None = None  # None if its inputs were never read.
-    priority: int = 0
-    timeout_ns: int = 0

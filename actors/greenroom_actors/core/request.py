@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole, plain_str
 from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.core.records import BatchRecord, Held, Progress
 from greenroom_runtime.clock import to_ns
 from greenroom_runtime.tensors.host import Home
-
-if TYPE_CHECKING:
-    from greenroom_actors.core.records import BatchRecord, Held, Progress
 
 MAX_ID_LENGTH = 256
 
@@ -59,6 +57,13 @@ class Options(Struct, frozen=True, gc=False):
         return self.request_id if self.caller_id is None else self.caller_id
 
 
+class InputValidator(Protocol):
+    pads: bool  # A batch costs as much as if every request were its longest.
+
+    def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
+        """The payload to queue and its spec. Raises InvalidRequest."""
+
+
 class Reply(Protocol):
     """Where a request's end goes: a future, or a stream."""
 
@@ -90,7 +95,7 @@ class Request(Struct, eq=False, gc=False):
     payload: Any
     spec: InputSpec
     reply: Reply | None
-    queue: str  # The batcher it waits in, by name.
+    queue: str  # The actor that holds it, by name: its scheduler, and then a batcher.
     arrived_ns: int
     queued_ns: int  # When it joined that batcher, which for a sequence step can be later.
     options: Options | None = None
@@ -111,6 +116,11 @@ class Request(Struct, eq=False, gc=False):
         return f"#{self.number}"
 
     @property
+    def ended(self) -> bool:
+        """True too of a filler and a warm-up, for which no one waits."""
+        return self.reply is None
+
+    @property
     def ran(self) -> bool:
         """An ensemble's request runs with no batch of its own. A cache's answer does not run."""
         return bool(self.batch or (self.holds and self.holds[0].reason == "ensemble_steps"))
@@ -126,6 +136,20 @@ class Request(Struct, eq=False, gc=False):
         collected = max(first.collected_ns, started)
         computed = max(last.computed_ns, collected)
         return started, collected, computed, max(last.split_ns, computed)
+
+
+class Refused(Struct, frozen=True, gc=False):
+    """The trace's record of a request that was not admitted."""
+
+    model: str
+    request_id: str | int | None
+    at_ns: int
+    rows: int
+    failure: str
+    version: int = 0
+    spec: InputSpec | None = None  # None if its inputs were never read.
+    priority: int = 0
+    timeout_ns: int = 0
 
 
 def make_options(

@@ -7,7 +7,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from greenroom_actors.core.errors import QueueFull
-from greenroom_actors.core.job import NOTHING
+from greenroom_actors.core.job import NOTHING, Job
 from greenroom_actors.core.response import Response
 from greenroom_runtime.tensors.host import byte_size
 
@@ -32,6 +32,10 @@ class StreamBudget:
 
     def add(self, nbytes: int) -> None:
         self._at_most += nbytes
+        if self._at_most > self._max_bytes:
+            asyncio.get_running_loop().call_soon(self._trim)  # Once the response is in its stream.
+
+    def _trim(self) -> None:
         if self._at_most <= self._max_bytes:
             return
         streams = sorted(self._streams, key=lambda stream: -stream.nbytes)
@@ -85,13 +89,14 @@ class Stream:
             return
         parts = response.values() if isinstance(response, dict) else [response]
         nbytes = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, parts))
-        self.nbytes += nbytes
-        self._unread.append((response, nbytes))
         if self.on_first is not None:
             self.on_first()
             self.on_first = None
         self._wake_reader()
         self._budget.add(nbytes)
+        # Last, since a call that crashes is tried again, and must not repeat a response.
+        self.nbytes += nbytes
+        self._unread.append((response, nbytes))
 
     def drop(self, error: BaseException) -> None:
         """Free what waits. The reader gets `error` next, and leaving ends the request."""
@@ -107,12 +112,14 @@ class Stream:
             self.on_read()
 
     def set_result(self, result: Any, /) -> None:
+        self._end()
         if result is not NOTHING:
             self.push(result)
-        self._end()
+        self.on_first = None
 
     def set_exception(self, error: BaseException, /) -> None:
         self._error = self._error or error
+        self.on_first = None
         self._end()
 
     def __aiter__(self) -> Self:
@@ -141,7 +148,7 @@ class Stream:
 
     def _end(self) -> None:
         self._ended = True
-        self.on_read = self.on_first = None
+        self.on_read = None
         self.release()
         self._offer_room()
 
@@ -153,3 +160,13 @@ class Stream:
     def _wake_reader(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
+
+
+def readers_gone(job: Job) -> bool:
+    return job.record.reason != "warmup" and all(r.reply is None for r in job.requests)
+
+
+def readers_behind(job: Job) -> bool:
+    """Whether a streaming batch has readers, and all of them have a full window to read."""
+    replies = [reply for request in job.requests if (reply := request.reply) is not None]
+    return bool(replies) and all(isinstance(reply, Stream) and reply.behind for reply in replies)

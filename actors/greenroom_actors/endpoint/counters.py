@@ -100,22 +100,14 @@ class Counters(Struct):
         ran.compute_ns += count * (batch.computed_ns - batch.collected_ns)
         ran.split_ns += count * (batch.split_ns - batch.computed_ns)
 
-    def count_failure(self, request: Request, error: Exception | None) -> None:
+    def count_failure(self, request: Request, error: Exception | None, now_ns: int) -> None:
         """With no error, it was cancelled."""
-        self.last_ended_ns = request.ended_ns
-        self.failed_ns += request.ended_ns - request.arrived_ns
+        self.last_ended_ns = now_ns
+        self.failed_ns += now_ns - request.arrived_ns
         if error is None:
             self.cancelled += 1
         else:
             self.failed[type(error).__name__] += 1
-
-    def count_lookup(self, took_ns: int, *, hit: bool) -> None:
-        if hit:
-            self.cache_hits += 1
-            self.cache_hit_ns += took_ns
-        else:
-            self.cache_misses += 1
-            self.cache_miss_ns += took_ns
 
     def _count_stages(self, request: Request, now_ns: int) -> None:
         if not request.ran:

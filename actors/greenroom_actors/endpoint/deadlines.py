@@ -25,14 +25,8 @@ class Deadlines:
             self._compact_at = max(2 * len(self.heap), _LEAST_TO_COMPACT)
 
     def soonest(self) -> int | None:
+        """Afterwards, that deadline's entry is first in the heap."""
         heap = self.heap
         while heap and heap[0][2].deadline_ns != heap[0][0]:
             heappop(heap)
         return heap[0][0] if heap else None
-
-    def pop_due(self, now_ns: int) -> Request | None:
-        if (at_ns := self.soonest()) is None or at_ns > now_ns:
-            return None
-        request = heappop(self.heap)[2]
-        request.deadline_ns = None
-        return request

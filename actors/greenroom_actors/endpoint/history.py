@@ -3,20 +3,14 @@
 Under load the trace holds a fraction of a second, so a slow request leaves it before it has ended.
 """
 
-from __future__ import annotations
-
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from greenroom_actors.core.records import Held, Refused, Waited
-from greenroom_actors.core.request import Request
-
-if TYPE_CHECKING:
-    from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.core.records import Waited, WaitReason
+from greenroom_actors.core.request import Refused, Request
 
 SECOND_NS = 10**9
 SECONDS_KEPT = 60
@@ -29,7 +23,7 @@ WAITS_KEPT = 1024
 HOLDS_KEPT = 128  # For each request.
 
 
-class Story(Struct, frozen=True, gc=False):
+class RequestTimeline(Struct, frozen=True, gc=False):
     """A request, with the waits of its queue that explain it."""
 
     request: Request
@@ -47,25 +41,23 @@ class Second(Struct, frozen=True, gc=False):
     p99_ns: int
 
 
-class Recent:
+class History:
     """An even sample of the requests, the slowest and the failed, and totals for each second."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self) -> None:
         self.sample: deque[Request] = deque(maxlen=SAMPLES_KEPT)
-        self.failures: deque[Story | Refused] = deque(maxlen=FAILURES_KEPT)
+        self.failures: deque[RequestTimeline | Refused] = deque(maxlen=FAILURES_KEPT)
         self.waits: deque[Waited] = deque(maxlen=WAITS_KEPT)
-        self._endpoint = endpoint
-        self._past: deque[tuple[Second, list[Story]]] = deque(maxlen=SECONDS_KEPT)
-        self._slowest: list[Story] = []
+        self._open_waits: dict[str, tuple[WaitReason, int]] = {}  # By queue: why, and since when.
+        self._past: deque[tuple[Second, list[RequestTimeline]]] = deque(maxlen=SECONDS_KEPT)
+        self._slowest: list[RequestTimeline] = []
         self._failed: Counter[str] = Counter()
         self._until_ns = self._ended = self._skip = 0
         self._stride = 1
         self._slow_ns = -1  # What a request must pass to be among this second's slowest.
 
-    def ended(self, requests: Sequence[Request], now_ns: int, clean: bool, oldest_ns: int) -> None:
+    def ended(self, requests: Sequence[Request], now_ns: int, all_ok: bool, oldest_ns: int) -> None:
         """Called for every batch. `oldest_ns` is the first arrival of those that succeeded."""
-        if not clean:
-            requests = [request for request in requests if request.ended_ns == now_ns]
         if now_ns >= self._until_ns:
             self._next_second(now_ns)
         count, skip = len(requests), self._skip
@@ -74,14 +66,14 @@ class Recent:
             self.sample.extend(requests[skip :: self._stride])
         self._skip = (skip - count) % self._stride
         oldest, before_ns = None, now_ns - self._slow_ns
-        if clean and oldest_ns >= before_ns:
+        if all_ok and oldest_ns >= before_ns:
             return
         for request in requests:
-            if request.arrived_ns < before_ns and request.ended_ns == now_ns:
+            if request.arrived_ns < before_ns:
                 oldest, before_ns = request, request.arrived_ns
         if oldest is not None:
             self._keep_slow(oldest)
-        if not clean:
+        if not all_ok:
             for request in requests:
                 if request.failure not in (None, "Cancelled") and self._has_room(request.failure):
                     self.failures.append(self.story(request, now_ns))
@@ -92,22 +84,31 @@ class Recent:
         if self._has_room(refusal.failure):
             self.failures.append(refusal)
 
-    def story(self, request: Request, end_ns: int) -> Story:
+    def story(self, request: Request, end_ns: int) -> RequestTimeline:
         queue, queued_ns = request.queue, request.queued_ns
         since = list(takewhile(lambda wait: wait.until_ns > queued_ns, reversed(self.waits)))
         first = (request.progress and request.progress.first_step) or request.batch
         left_ns = first.formed_ns if first else end_ns
         waits = [*reversed(since), *self.open_waits(end_ns)]
         waits = [wait for wait in waits if wait.queue == queue and wait.since_ns < left_ns]
-        return Story(request, tuple(waits), since[-1].until_ns if len(since) == WAITS_KEPT else 0)
+        return RequestTimeline(
+            request, tuple(waits), since[-1].until_ns if len(since) == WAITS_KEPT else 0
+        )
 
-    def open_waits(self, now_ns: int) -> Iterator[Waited]:
-        for scheduler in self._endpoint.schedulers:
-            for batcher in scheduler.batchers:
-                if batcher.waiting is not None:
-                    yield Waited(batcher.name, *batcher.waiting, now_ns)
+    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int) -> Waited | None:
+        """Gives the wait that this ends, if there is one."""
+        before = self._open_waits.pop(queue, None)
+        if reason is not None:
+            self._open_waits[queue] = reason, now_ns
+        if before is None:
+            return None
+        self.waits.append(waited := Waited(queue, *before, now_ns))
+        return waited
 
-    def slowest(self) -> list[Story]:
+    def open_waits(self, now_ns: int) -> list[Waited]:
+        return [Waited(queue, *wait, now_ns) for queue, wait in self._open_waits.items()]
+
+    def slowest(self) -> list[RequestTimeline]:
         return [story for _, stories in self._past for story in stories] + self._slowest
 
     def seconds(self) -> list[Second]:
@@ -143,13 +144,3 @@ class Recent:
         self._slowest, self._slow_ns = [], -1
         self._ended = self._skip = 0
         self._failed.clear()
-
-
-def remember_hold(request: Request, held: Held) -> None:
-    """Past the limit, the rest of a request's holds are only in the trace."""
-    if (holds := request.holds) is None:
-        request.holds = [held]
-    elif len(holds) < HOLDS_KEPT:
-        holds.append(held)
-    elif len(holds) == HOLDS_KEPT:
-        holds.append(Held(held.request, None, held.at_ns))

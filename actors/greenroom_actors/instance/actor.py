@@ -1,349 +1,409 @@
-"""The instance actor: loads a copy of the model, tracks its jobs, and replaces it if it hangs."""
+"""The instance actor: keeps one copy of the model loaded, and runs the jobs that it is sent.
 
-from __future__ import annotations
+    LOADING -> WARMING -> READY      A copy that hangs, or whose process dies, goes back to LOADING.
+       |  ^
+       v  |
+       DOWN                          It could not load, and tries again after a pause.
+
+Only an instance whose device has failed, or that keeps crashing, is DEAD.
+"""
 
 import asyncio
-import copy
-import logging
+from collections import deque
+from collections.abc import Iterator
+from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, assert_never, cast
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from greenroom_actors.core.errors import DeviceLost, Error, InstanceLost, ModelError, Unavailable
-from greenroom_actors.core.job import Done, Failed, Job, Outcome, Parked, Returned, Yielded
-from greenroom_actors.core.model import InstanceInfo, is_async, overrides
-from greenroom_actors.core.request import Request, SequenceId
-from greenroom_actors.instance.executors.base import Executor, Role
-from greenroom_actors.instance.executors.loop import LoopExecutor
-from greenroom_actors.instance.executors.thread import ThreadExecutor
-from greenroom_actors.instance.placement import Placement
-from greenroom_actors.instance.releases import Releases
-from greenroom_actors.instance.runner import Runner
-from greenroom_runtime.actor import Actor
+from greenroom_actors.core.errors import (
+    DeviceLost,
+    Error,
+    InstanceLost,
+    ModelError,
+    Unavailable,
+    crash_error,
+)
+from greenroom_actors.core.job import Job
+from greenroom_actors.core.model import InstanceInfo, overrides
+from greenroom_actors.core.placement import Permit, Placement
+from greenroom_actors.core.snapshots import InstanceSnapshot
+from greenroom_actors.instance.executors.base import Executor
+from greenroom_actors.instance.model_copy import CopySource, ModelCopy, MultiRankModel
+from greenroom_actors.messages import (
+    Available,
+    Connect,
+    DeviceFailed,
+    Done,
+    EndpointRef,
+    Failed,
+    FromInstance,
+    HookEnded,
+    InstanceDead,
+    InstanceDown,
+    InstanceMessage,
+    InstanceReady,
+    InstanceReset,
+    Interrupted,
+    Loaded,
+    NotAvailable,
+    Outcome,
+    Overdue,
+    Paused,
+    Recall,
+    ReleaseSequence,
+    RequestEnded,
+    Retire,
+    Retired,
+    Returned,
+    Run,
+    SequenceReleased,
+    Start,
+    ToOwner,
+    WorkerExited,
+    Yielded,
+)
+from greenroom_runtime.actor import Actor, Address
 from greenroom_runtime.clock import Alarm, to_ns
-
-if TYPE_CHECKING:
-    from greenroom_actors.batcher.actor import Batcher
-    from greenroom_actors.schedulers.base import Scheduler
+from greenroom_runtime.logs import log
 
 MAX_ABANDONED = 3
-UNLOAD_WAIT_SECONDS = 30.0
-
-log = logging.getLogger("greenroom")
-
-
-class Overdue(Struct, frozen=True):
-    pass
+FIRST_PAUSE_NS = 250 * 10**6
+LONGEST_PAUSE_NS = 30 * 10**9
+_STABLE_NS = 10 * 10**9
 
 
-class Lost(Struct, frozen=True):
-    why: str
+class InstanceState(Enum):
+    LOADING = auto()
+    WARMING = auto()
+    READY = auto()
+    DOWN = auto()
+    DEAD = auto()
 
 
-Message = Outcome | Overdue | Lost
+_READY = InstanceState.READY
 
 
-class Instance(Actor[Message]):
-    """`jobs` holds the running job and those staged. A reply about any other is stale."""
+class Instance(Actor[InstanceMessage]):
+    kind = "Instance"
 
-    depth = 2  # The most jobs that it holds, if it stages.
-    remote = False  # Its model is in a worker.
-    down = False  # Its worker is gone, and no other has loaded yet.
-    failing = False  # The latest worker could not start.
-
-    batcher: Batcher  # Set by the scheduler, once the instance has loaded.
-
-    def __init__(self, scheduler: Scheduler, index: int, placement: Placement) -> None:
-        limits = placement.rate_limiter
-        self.permit = scheduler.limiter.join(limits, placement.device) if limits else None
-        super().__init__(f"{scheduler.name}/instance {index}", scheduler.supervisor)
-        self.index = index
+    def __init__(
+        self,
+        endpoint: EndpointRef,
+        scheduler: Address[ToOwner],
+        source: CopySource,
+        info: InstanceInfo,
+        placement: Placement,
+        permit: Permit | None,
+    ) -> None:
+        self.index = info.index
         self.placement = placement
-        self.jobs: list[Job] = []
-        self.ready = False
-        self.retiring = False
-        self.dead = self.device_lost = False
-        self.stages = False
+        self.permit = permit
+        self.unloaded: asyncio.Future[None] | None = None
+        self._endpoint = endpoint
         self._scheduler = scheduler
-        self._info = InstanceInfo(index, placement.device, scheduler.config)
-        self._culprit = f"Model {scheduler.endpoint.model_name!r}"
-        self._executor: Executor | None = None
-        self._loading = False
-        self._parked: set[Job] = set()
+        self._sender: Address[FromInstance] | None = None
+        self._source: CopySource | None = source  # Dropped when it stops, to free the weights.
+        self._info = info
+        self._state = InstanceState.LOADING
+        self._copy: ModelCopy | None = None
+        self._loading: asyncio.Future[list[Any]] | None = None
+        self._warmups: Iterator[Job] = iter(())
+        self._jobs: list[Job] = []  # The one that is running, then those that are staged.
+        self._paused: set[Job] = set()
+        self._owed: deque[ReleaseSequence] = deque()  # If a batch hangs, the next copy gets them.
+        self._releasing: set[ReleaseSequence] = set()
         self._abandoned: list[Executor] = []
-        self.releases = Releases(self.supervisor.loop)
-        self._warming: asyncio.Future[Done | Failed] | None = None
-        self._timeout_ns = to_ns(scheduler.config.execution_timeout or 0)
-        self._watched_ns = 0
-        self._alarm = Alarm(self.supervisor.clock, partial(self.deliver, Overdue()))
+        self._rank_exited = self._retiring = False
+        self._pause_ns = self._ready_ns = self._watched_ns = 0
+        self._timeout_ns = to_ns(info.config.execution_timeout or 0)
+        clock = endpoint.supervisor.clock
+        self._timeout = Alarm(clock, partial(self.deliver, Overdue()))
+        self._next_start = Alarm(clock, partial(self.deliver, Start()))
+        super().__init__(f"{scheduler.name}/instance {info.index}", endpoint.supervisor)
 
-    def start_now(self) -> None:
-        """For a model with no `load` and no warm-up."""
-        self._connect(executor := self._spawn())
-        self._open(executor)
-
-    async def start(self) -> None:
-        """Load and warm up a fresh copy of the model. Raises ModelError or ConfigError."""
-        if self.stopped:
-            raise Unavailable(f"{self._culprit} was stopped before it loaded.")
-        executor = self._spawn()
-        if overrides(self._model, "load"):
-            self._loading = True
-            try:
-                await self._load(executor)
-            except Error:
-                if self._executor is executor:
-                    raise
-            self._loading = False
-        if self._executor is not executor:
-            raise Unavailable(f"{self._culprit} was stopped while it loaded.")
-        self._connect(executor)
-        self.releases.connect(partial(self._call_hook, executor, "quick", "release"))
-        for job in self._scheduler.warmup_jobs():
-            await self._warm_up(job)
-        self._open(executor)
-
-    def submit(self, job: Job) -> None:
-        assert self._executor is not None
-        job.record.instance = self.index
-        self.jobs.append(job)
-        if self._parked:
-            self._parked.discard(job)
-        if self._timeout_ns and len(self.jobs) == 1:
-            self._watch()
-        self._executor.submit(job)
-
-    def recall(self) -> Job | None:
-        """Take back the staged job, unless it has begun."""
-        return self.jobs.pop() if len(self.jobs) > 1 and self.jobs[1].take() else None
-
-    def note_ended(self, request: Request) -> None:
-        """A request of one of its jobs has ended. In this process, the model can see that."""
-
-    def acquire(self) -> bool:
-        """Whether it holds its resources. If not, they are asked for, and the batcher is woken."""
-        if self.permit is None or self.permit.held:
-            return True
-        self._scheduler.limiter.want(self.permit, self.batcher.wake)
-        return False
-
-    def rest(self) -> None:
-        if self.permit is not None:
-            self._scheduler.limiter.release(self.permit)
-
-    def release_sequence(self, sequence_id: SequenceId, why: str) -> asyncio.Future[None] | None:
-        """Call the model's hook, if it has one. The future ends with the call, or with the copy."""
-        if not overrides(self._model, "release"):
-            return None
-        released = self.releases.add(sequence_id, why)
-        if not self.jobs:
-            self.releases.make_calls()
-        return released
-
-    def unload(self) -> asyncio.Future[None]:
-        """Stop for good. The future does not wait for a model that is still inside a call."""
-        busy = bool(self.jobs) or self._loading
-        if self._warming is not None and not self._warming.done():
-            self._warming.set_exception(Unavailable(f"{self._culprit} was stopped."))
-        self.releases.make_calls()
-        executor = self._disconnect()
-        self.releases.disconnect(for_good=True)
-        if self.permit is not None:
-            self._scheduler.limiter.leave(self.permit)
-        self.stop()
-        return self.supervisor.see_out(partial(self._see_out, executor, busy))
-
-    def receive(self, message: Message) -> None:
-        if type(message) is Overdue:
-            self._hung()
-        elif type(message) is Lost:
-            self.device_lost = True
-            self._die(message.why)
-        elif (job := message.job) in self.jobs:  # type: ignore[union-attr]
-            if type(message) is Failed and isinstance(message.error, InstanceLost) and self.ready:
-                self._lose_copy(message)
-                return
-            if type(message) is not Yielded:
-                self.jobs.remove(job)
-                if self.permit is not None:
-                    self.rest()
-                if self.releases.owed:
-                    self.releases.make_calls()
-            if self._timeout_ns:
-                self._watch()
-            if type(message) is not Done:
-                self._note(message)  # type: ignore[arg-type]
-            if self._warming is None:
-                self.batcher.deliver(message)  # type: ignore[arg-type]
-            elif isinstance(message, Done | Failed) and not self._warming.done():
-                self._warming.set_result(message)
-
-    def restart(self) -> None:
-        error = ModelError(f"The instance crashed: {self.last_error}")
-        if self._warming is not None and not self._warming.done():
-            self._warming.set_exception(error)
-        elif self.ready and hasattr(self, "batcher"):  # Before that, it holds nothing to lose.
-            self._replace(error)
-
-    def give_up(self, error: Exception) -> None:
-        self._die(f"it kept crashing: {error!r}")
-
-    def _spawn(self) -> Executor:
-        self._model = copy.copy(self._scheduler.definition.model)
-        executor: Executor
-        if make_executor := getattr(self._model, "_make_executor", None):  # A simulated model.
-            executor = make_executor(self.deliver)
-        else:
-            kind = LoopExecutor if is_async(self._model.execute) else ThreadExecutor
-            executor = kind(self.name, self.supervisor.loop, self.deliver)
-        self._executor = executor
-        return executor
-
-    async def _load(self, executor: Executor) -> None:
-        culprit = f"{self._culprit}, while loading,"
-        await executor.call("load", culprit, self._model.load, self._info)
-
-    def _connect(self, executor: Executor) -> None:
-        scheduler = self._scheduler
-        # A worker's batches are gathered here on the host, whatever its device.
-        info = replace(self._info, device="cpu") if self.remote else self._info
-        collector = scheduler.definition.make_collector(self._model, info)
-        name, now = scheduler.endpoint.model_name, self.supervisor.clock.now
-        executor.runner = Runner(name, self._model, collector, now, scheduler.streams)
-
-    def _open(self, executor: Executor) -> None:
-        self.ready = True
-        # A stream may be set aside, and must then not find another batch in its way.
-        self.stages = executor.stages and not (
-            self.permit or self.retiring or self._scheduler.streams
+    def snapshot(self) -> InstanceSnapshot:
+        state: Literal["loading", "idle", "busy"] = "busy" if self._jobs else "idle"
+        return InstanceSnapshot(
+            index=self.index,
+            device=self.placement.device,
+            state=state if self._state is _READY else "loading",
+            rate_limited=self.permit is not None,
+            batches=tuple(job.record for job in self._jobs),
         )
 
-    def _disconnect(self) -> Executor | None:
-        """Let the executor go. It unloads the model if and when its current call returns."""
-        executor, self._executor = self._executor, None
-        self.ready = self.stages = False
-        self._alarm.set(None)
-        self.rest()
-        if executor is None:
-            return None
-        if self.jobs or self._loading:
-            executor.interrupt()
-        for job in self.jobs:
-            job.take()
-        self.jobs.clear()
-        while self._parked:
-            executor.discard(self._parked.pop())
-        if overrides(self._model, "unload"):
-            self._call_hook(executor, "unload", "unload")
-        self._loading = False
-        executor.stop(executor.runner.collector.close if hasattr(executor, "runner") else None)
-        return executor
+    def receive(self, message: InstanceMessage) -> None:
+        match message:
+            case Run():
+                if self._state is _READY:  # If not, its sender has `NotAvailable` to come.
+                    self._run(message.job)
+            case Done() | Failed() | Yielded() | Paused():
+                if message.job in self._jobs:  # If not, it comes from an abandoned copy.
+                    self._on_outcome(message)
+            case ReleaseSequence():
+                self._owed.append(message)
+            case HookEnded(release):
+                self._released(release)
+            case Recall(job):
+                self._jobs = [other for other in self._jobs if other is not job]
+            case RequestEnded(request):
+                if self._copy is not None:
+                    self._copy.note_ended(request)
+            case Connect(sender):
+                self._sender = sender
+                self._discard_paused()  # A sender that has restarted has forgotten them.
+                self._offer()
+            case Start():
+                if self._copy is None and self._state is not InstanceState.DEAD:
+                    self._start()
+            case Loaded(calls):
+                if calls is self._loading:
+                    self._on_loaded(calls.result())
+            case Overdue():
+                self._on_overdue()
+            case WorkerExited(executor, error):
+                # While it loads or warms up, the call that is running finds out.
+                if self._copy is not None and self._copy.executor is executor:
+                    self._rank_exited = error is None
+                    if error is not None and self._state is _READY:
+                        self._replace(error, None)
+            case DeviceFailed(device, why):
+                here = self.placement.device == device and self.placement.worker is None
+                if here and self._state is not InstanceState.DEAD:
+                    self._die(why, device_lost=True)
+            case Retire():
+                self._retiring = True
+            case _:
+                assert_never(message)
 
-    def _call_hook(
-        self, executor: Executor, role: Role, hook: str, *args: Any
-    ) -> asyncio.Future[Any]:
-        """For a hook whose failure has no caller to go to."""
-        culprit = f"{self._culprit}, in {hook},"
-        called = executor.call(role, culprit, getattr(self._model, hook), *args)
-        called.add_done_callback(_log_failure)
-        return called
+    def after_messages(self) -> None:
+        if self._owed and not self._jobs:
+            self._call_release_hooks()
+        if self._rank_exited and self._copy and self._state is _READY and not self._jobs:
+            self._replace(cast(MultiRankModel, self._copy.model).loss(), None)
+        if self._retiring and not (self._owed or self._releasing):
+            self.stop()
 
-    async def _warm_up(self, job: Job) -> None:
-        self._warming = self.supervisor.loop.create_future()
-        try:
-            self.submit(job)
-            outcome = await self._warming
-        finally:
-            self._warming = None
-        results = outcome.results if isinstance(outcome, Done) else [outcome.error]
-        for error in results() if callable(results) else results:
-            if isinstance(error, Error):
-                raise ModelError(f"The warm-up failed: {error}") from error.__cause__ or error
-        for step in job.steps or ():
-            if step is not None:
-                self.release_sequence(step.sequence_id, "ended")
+    def restart(self, error: BaseException) -> None:
+        if self._state is InstanceState.DEAD:
+            self._die("it crashed while it left service", device_lost=False)
+        else:
+            self._pause_ns = 0
+            self._abandon(crash_error(self.name, error))
+            self.send(Start())
+
+    def give_up(self, why: str) -> None:
+        self._die(why, device_lost=False)
+
+    def on_stop(self) -> None:
+        self._next_start.set(None)
+        self._call_release_hooks()
+        self._close_copy(kill=False)
+        self._source, self._abandoned = None, []
+        self._scheduler.send(Retired(self))
+
+    # Jobs.
+
+    def _run(self, job: Job) -> None:
+        assert self._copy is not None
+        if self._owed:  # A sequence is released before its slot is used again.
+            self._call_release_hooks()
+        self._jobs.append(job)
+        if self._paused:
+            self._paused.discard(job)
+        if self._timeout_ns and len(self._jobs) == 1:
+            self._watch()
+        self._copy.executor.submit(job)
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        error = outcome.error if type(outcome) is Failed else None
+        if error is not None and isinstance(error, InstanceLost) and self._state is _READY:
+            self._replace(error, outcome.job, retry=cast(Failed, outcome).retry)
+            return
+        if type(outcome) is not Yielded:
+            self._jobs.remove(outcome.job)
+            if type(outcome) is Paused:
+                self._paused.add(outcome.job)
+        if self._timeout_ns:
+            self._watch()
+        if self._state is not _READY or self._sender is None:
+            if isinstance(outcome, Done | Failed):
+                self._on_warmed(outcome)
+        elif error is not None and isinstance(error, DeviceLost):
+            self._sender.send(outcome)
+            self._die(str(error), device_lost=True)
+            for other in self._endpoint.supervisor.addresses(Instance):
+                other.send(DeviceFailed(self.placement.device, str(error)))
+        else:
+            self._sender.deliver(outcome)
 
     def _watch(self) -> None:
-        self._watched_ns = self.supervisor.clock.now()
-        self._alarm.set(self._watched_ns + self._timeout_ns if self.jobs else None)
+        self._watched_ns = self._endpoint.supervisor.clock.now()
+        self._timeout.set(self._watched_ns + self._timeout_ns if self._jobs else None)
 
-    def _note(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Parked):
-            self._parked.add(outcome.job)
-        elif isinstance(outcome, Failed) and isinstance(outcome.error, DeviceLost):
-            self.ready = False
-            for other in [a for a in self.supervisor.actors if isinstance(a, Instance)]:
-                if other.placement.device == self.placement.device and not other.remote:
-                    other.send(Lost(str(outcome.error)))
-
-    def _hung(self) -> None:
-        if self.jobs and self.jobs[0].record.computed_ns > self._watched_ns:
+    def _on_overdue(self) -> None:
+        if not self._jobs:
+            return
+        if self._jobs[0].record.computed_ns > self._watched_ns:
             self._watch()  # The model has answered; it is the loop that is late.
             return
         error = ModelError(
-            f"{self._culprit} ran one batch for more than {self._timeout_ns / 1e9:g} s "
-            "(execution_timeout), so its "
-            + ("worker was killed." if self.remote else "instance was abandoned.")
+            f"Model {self._endpoint.model_name!r} ran one batch for more than "
+            f"{self._timeout_ns / 1e9:g} s (execution_timeout), so its "
+            + ("worker was killed." if self.placement.worker else "instance was abandoned.")
         )
         error.__cause__ = TimeoutError()
-        if self._warming is not None:
-            self._warming.set_exception(error)
-        elif self.jobs:
-            self._scheduler.endpoint.counters.abandoned += 1
-            self._replace(error)
-
-    def _lose_copy(self, failed: Failed) -> None:
-        self._replace(failed.error)
-
-    def _replace(self, error: Error) -> None:
-        self._abandoned = [executor for executor in self._abandoned if executor.alive]
-        if (executor := self._abandon(error)) is not None:
-            self._abandoned.append(executor)
-        if len(self._abandoned) > MAX_ABANDONED:
-            self._die(f"{len(self._abandoned)} of its calls have never returned")
-            self.supervisor.spawn(partial(self._scheduler.revive_after, self._abandoned))
+        if self._state is _READY:
+            self._endpoint.recorder.count(abandoned=1)
+            self._replace(error, self._jobs[0], retry=False)
         else:
-            self.supervisor.spawn(self._start_again)
+            self._cannot_start(error)
 
-    async def _start_again(self) -> None:
-        try:
-            await self.start()
-        except Exception as error:
-            if not self.stopped:
-                self._die(f"its replacement failed to load: {error}")
-        self.batcher.wake()
+    def _discard_paused(self) -> None:
+        while self._paused and self._copy is not None:
+            self._copy.executor.discard(self._paused.pop())
 
-    def _abandon(self, error: Error) -> Executor | None:
-        self.releases.disconnect(for_good=False)
-        self._scheduler.instance_reset(self)
-        if (staged := self.recall()) is not None:
-            self.batcher.send(Returned(staged))
-        for job in self.jobs:
-            self.batcher.send(Failed(job, error, retry=False))
-        self.batcher.lose(self, error)
-        return self._disconnect()
+    # The model's `release` hook.
 
-    def _die(self, why: str) -> None:
-        log.error("Instance %s is out of service: %s", self.name, why)
-        if hasattr(self, "batcher"):
-            self._abandon(Unavailable(f"{self._culprit} lost an instance: {why}"))
-            self.dead = True
-            self.releases.disconnect(for_good=True)
-            self._scheduler.instance_died(self, why)
+    def _call_release_hooks(self) -> None:
+        while self._owed and self._state is not InstanceState.LOADING:
+            self._releasing.add(release := self._owed.popleft())
+            if (copy := self._copy) is None or not overrides(copy.model, "release"):
+                self._released(release)
+            else:
+                called = copy.call_hook("quick", "release", release.sequence_id, release.why)
+                self.deliver_when_done(called, HookEnded(release))
 
-    async def _see_out(self, executor: Executor | None, busy: bool) -> None:
-        if executor is None or (busy and isinstance(executor, ThreadExecutor)):
+    def _released(self, release: ReleaseSequence) -> None:
+        if release in self._releasing:
+            self._scheduler.send(SequenceReleased(release))
+            self._releasing.remove(release)
+
+    # Loading a copy.
+
+    def _start(self) -> None:
+        assert self._source is not None
+        supervisor = self._endpoint.supervisor
+        self._abandoned = [executor for executor in self._abandoned if executor.alive]
+        if len(self._abandoned) > MAX_ABANDONED:
+            hung = f"{len(self._abandoned)} of its calls have never returned"
+            self._go_down(Unavailable(hung))
+            stopped = [supervisor.spawn(executor.stopped) for executor in self._abandoned]
+            self.deliver_when_done(asyncio.gather(*stopped, return_exceptions=True), Start())
             return
+        self._state = InstanceState.LOADING
+        self._pause_ns = min(max(2 * self._pause_ns, FIRST_PAUSE_NS), LONGEST_PAUSE_NS)
         try:
-            # An interrupted coroutine gets a moment to end, and one that ignores it is left behind.
-            async with asyncio.timeout(1.0 if busy else UNLOAD_WAIT_SECONDS):
-                await executor.stopped()
+            self._copy = ModelCopy(self._source, self._info, self.placement, self, supervisor)
         except Exception as error:
-            log.warning("An instance did not unload: %r", error)
+            self._cannot_start(error)
+            return
+        if (loading := self._copy.load()) is None:
+            self._on_loaded([])
+        else:
+            self._loading = loading
+            self.deliver_when_done(loading, Loaded(loading))
 
+    def _on_loaded(self, results: list[Any]) -> None:
+        assert self._copy is not None and self._source is not None
+        self._loading = None
+        try:
+            for result in results:
+                if isinstance(result, Exception):
+                    raise result
+            self._copy.connect()
+            self._warmups = iter(list(self._source.warmup_jobs()))
+        except Exception as error:
+            self._cannot_start(error)
+        else:
+            self._state = InstanceState.WARMING
+            self._warm_up()
 
-def _log_failure(future: asyncio.Future[Any]) -> None:
-    if not future.cancelled() and (error := future.exception()):
-        log.error("%s", error, exc_info=error)
+    def _warm_up(self) -> None:
+        if (job := next(self._warmups, None)) is not None:
+            job.record.instance = self.index
+            self._run(job)
+            return
+        self._state, self._ready_ns = _READY, self._endpoint.supervisor.clock.now()
+        self._scheduler.deliver(InstanceReady(self))
+        self._offer()
+
+    def _on_warmed(self, outcome: Done | Failed) -> None:
+        results = outcome.results if isinstance(outcome, Done) else [outcome.error]
+        for error in results() if callable(results) else results:
+            if isinstance(error, Error):
+                failure = ModelError(f"The warm-up failed: {error}")
+                failure.__cause__ = error.__cause__ or error
+                self._cannot_start(failure)
+                return
+        for step in filter(None, outcome.job.steps or ()):
+            self._owed.append(ReleaseSequence(step.sequence_id, "ended"))
+        self._warm_up()
+
+    def _offer(self) -> None:
+        copy, source = self._copy, self._source
+        if self._sender is not None and self._state is _READY and copy and source:
+            # A stream may be paused, and must then not find another batch in its way.
+            stages = copy.executor.stages and not (self.permit or source.streams)
+            self._sender.deliver(Available(self, copy.depth if stages else 1, copy.killable))
+
+    # Losing one.
+
+    def _replace(self, error: Error, culprit: Job | None, *, retry: bool = False) -> None:
+        """The one way to a new copy. `culprit` is the job that was running, if one was."""
+        log.warning("%s Starting another copy.", error)
+        now = self._endpoint.supervisor.clock.now()
+        # The pause grows only while copies die young, with no batch to blame.
+        if culprit is not None or now - self._ready_ns > _STABLE_NS:
+            self._pause_ns = 0
+        if self.placement.worker is not None and self._sender is not None:
+            for job in self._jobs:
+                if job.responses is None and (retry or job is not culprit):
+                    self._sender.send(Interrupted(job, error, job is culprit))
+        self._abandon(error)
+        self._next_start.set(now + self._pause_ns)
+
+    def _abandon(self, error: Error) -> None:
+        """The sender is told first, so that it sends nothing more because of the scheduler."""
+        if self._sender is not None:
+            if self.placement.worker is None and len(self._jobs) > 1 and self._jobs[1].take():
+                self._sender.send(Returned(self._jobs.pop(1)))
+            self._sender.send(NotAvailable(self, error))
+        self._close_copy(kill=True)
+        if self._state is not InstanceState.DEAD:
+            self._state = InstanceState.LOADING
+            self._scheduler.deliver(InstanceReset(self))
+
+    def _close_copy(self, *, kill: bool) -> None:
+        if (copy := self._copy) is None:
+            return
+        self._timeout.set(None)
+        for job in self._jobs:
+            job.take()
+        self._discard_paused()
+        remote = self.placement.worker is not None
+        busy = bool(self._jobs) or self._loading is not None or (kill and remote)
+        copy.close(busy=busy)
+        self.unloaded = self._endpoint.supervisor.run_shielded(partial(copy.closed, busy=busy))
+        if not remote:
+            self._abandoned.append(copy.executor)
+        for release in list(self._releasing):  # No one should wait for a call that may not return.
+            self._released(release)
+        self._copy = self._loading = None
+        self._jobs, self._warmups, self._rank_exited = [], iter(()), False
+
+    def _cannot_start(self, error: Exception) -> None:
+        if self._sender is not None:  # On a first load, whoever asked for it is told instead.
+            log.error("%s tries again in %g s: %r", self.name, self._pause_ns / 1e9, error)
+        self._close_copy(kill=True)
+        self._go_down(error)
+        self._next_start.set(self._endpoint.supervisor.clock.now() + self._pause_ns)
+
+    def _go_down(self, error: Exception) -> None:
+        self._state = InstanceState.DOWN
+        self._scheduler.deliver(InstanceDown(self, error))
+
+    def _die(self, why: str, *, device_lost: bool) -> None:
+        log.error("Instance %s is out of service: %s", self.name, why)
+        self._state = InstanceState.DEAD
+        self._abandon(Unavailable(f"Model {self._endpoint.model_name!r} lost an instance: {why}"))
+        self._scheduler.deliver(InstanceDead(self, why, device_lost))

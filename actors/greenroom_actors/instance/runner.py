@@ -6,9 +6,10 @@ from typing import Any
 
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.core.errors import DeviceLost, Error, WrongReturn, blame
-from greenroom_actors.core.job import NOTHING, Done, Failed, Job, Results, Yielded
+from greenroom_actors.core.job import NOTHING, Job, Results
 from greenroom_actors.core.model import Model
 from greenroom_actors.core.stream import Stream
+from greenroom_actors.messages import Done, Failed, Yielded
 
 
 class Runner:
@@ -28,7 +29,7 @@ class Runner:
         """Make `job.collected`. Says whether any request is left for the model."""
         record = job.record
         record.started_ns = self.now()
-        if record.thinned and job.steps is None:
+        if record.has_cancelled and job.steps is None:
             if self.thins:
                 drop_ended(job)
             if not job.requests:
@@ -41,10 +42,10 @@ class Runner:
 
     def finish(self, job: Job, returned: Any) -> Done:
         job.record.computed_ns = self.now()
-        results, clean = self._split(job, returned, partial=False)
+        results, all_ok = self._split(job, returned, partial=False)
         self.release(job)
         job.record.split_ns = self.now()
-        return Done(job, results, clean)
+        return Done(job, results, all_ok)
 
     def emit(self, job: Job, yielded: Any) -> Yielded:
         job.record.computed_ns = self.now()
@@ -63,7 +64,7 @@ class Runner:
             _put_failures(job.collected, results)
             job.record.computed_ns = job.record.split_ns = self.now()
         self.release(job)
-        return Done(job, results, clean=False)
+        return Done(job, results, all_ok=False)
 
     def fail(self, job: Job, raised: BaseException, *, answered: bool = False) -> Failed:
         job.record.computed_ns = self.now()
@@ -82,24 +83,14 @@ class Runner:
 
     def _split(self, job: Job, returned: Any, *, partial: bool) -> tuple[Results, bool]:
         try:
-            results, clean = self.collector.split(job, job.collected, returned, partial)
+            results, all_ok = self.collector.split(job, job.collected, returned, partial)
         except WrongReturn as error:
             raise WrongReturn(f"{self.culprit} {misuse(returned) or error}") from None
         if job.collected.failures:
             assert isinstance(results, list)
             _put_failures(job.collected, results)
             return results, False
-        return results, clean
-
-
-def readers_gone(job: Job) -> bool:
-    return job.record.reason != "warmup" and all(r.reply is None for r in job.requests)
-
-
-def readers_behind(job: Job) -> bool:
-    """Whether a streaming batch has readers, and all of them have a full window to read."""
-    replies = [reply for request in job.requests if (reply := request.reply) is not None]
-    return bool(replies) and all(isinstance(reply, Stream) and reply.behind for reply in replies)
+        return results, all_ok
 
 
 def drop_ended(job: Job) -> None:

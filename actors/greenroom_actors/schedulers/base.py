@@ -1,111 +1,156 @@
-"""What every scheduler has: one load of a model, its instances, and their life cycle."""
-
-from __future__ import annotations
+"""What schedulers share: admission and draining, and for most of them a pool of instances."""
 
 import asyncio
-import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import cycle
+from typing import Any, ClassVar, TypeVar, assert_never
 
-from greenroom_actors.batcher.actor import Batcher
-from greenroom_actors.config import InstanceGroup
-from greenroom_actors.core.errors import ConfigError, Error, InvalidRequest, Unavailable
+from msgspec.structs import replace
+
+from greenroom_actors.collector.items import ANY_ITEM, ITEM, ItemValidator
+from greenroom_actors.core.errors import (
+    ConfigError,
+    Error,
+    InvalidRequest,
+    Unavailable,
+    WrongLoop,
+    crash_error,
+)
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.model import is_generator
+from greenroom_actors.core.model import is_async, is_generator
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, Step
-from greenroom_actors.core.response import Response
-from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.instance.actor import Instance
-from greenroom_actors.instance.crewed import CrewedInstance, CrewedModel
-from greenroom_actors.instance.executors.base import Executor
-from greenroom_actors.instance.placement import Placement, placements
-from greenroom_actors.instance.rate_limiter import Limiter
-from greenroom_actors.instance.worker import WorkerInstance
+from greenroom_actors.core.request import (
+    InputSpec,
+    InputValidator,
+    Options,
+    Request,
+    SequenceId,
+    Step,
+)
+from greenroom_actors.core.snapshots import SchedulerKind, SchedulerSnapshot
+from greenroom_actors.instance.model_copy import CopySource
+from greenroom_actors.instance.pool import InstancePool, PoolMember
+from greenroom_actors.messages import (
+    Drain,
+    EndpointRef,
+    GaveUp,
+    InstanceDead,
+    InstanceDown,
+    InstanceNews,
+    InstanceReady,
+    InstanceReset,
+    LimiterRef,
+    Resize,
+    Retired,
+    SchedulerMessage,
+    ToOwner,
+    Uninstall,
+)
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_runtime.actor import Actor
+from greenroom_runtime.logs import log
 
-log = logging.getLogger("greenroom")
+Own = TypeVar("Own")  # The messages that only this kind of scheduler handles.
+
+_SUBMITS_PER_TIMING = 251
 
 
-class Scheduler(Actor[Any]):
-    """Decides where a request waits. The endpoint owns the request, and batchers run it."""
+class Unloaded:
+    """In place of a stopped scheduler's validator, which may hold a tokenizer or weights."""
 
-    skips_failed_instances = False
+    pads = False
 
-    def __init__(self, endpoint: Endpoint, definition: ModelDefinition, limiter: Limiter) -> None:
-        endpoint.loads += 1
-        super().__init__(f"{endpoint.name}/load {endpoint.loads}", endpoint.supervisor)
-        self.endpoint = endpoint
-        self.definition = definition
-        self.config = definition.config
-        self.limiter = limiter
-        self.streams = self.config.decoupled or is_generator(definition.model.execute)
-        self.instances: list[Instance] = []
-        self.batchers: list[Batcher] = []
-        self.draining = False
-        self.winding_down = False  # It, or one of its instances, is waiting to be idle.
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
+        raise Unavailable(self._why)
+
+
+class Scheduler(Actor[SchedulerMessage | Own]):
+    """Implements `messages.SchedulerRef`."""
+
+    scheduler_kind: ClassVar[SchedulerKind]
+
+    def __init__(self, name: str, endpoint: EndpointRef, definition: ModelDefinition) -> None:
+        self.definition: ModelDefinition | None = definition  # None once it has stopped.
+        self.config = config = definition.config
+        self.validator: InputValidator = definition.validator
+        self.streams = config.decoupled or is_generator(definition.model.execute)
         self.broken: str | None = None
-        self.has_workers = self.rate_limited = False  # Whether any instance has ever been.
+        self.drained: asyncio.Future[None] = endpoint.supervisor.loop.create_future()
+        self.endpoint = endpoint
+        self._requests = endpoint.requests
+        self._recorder = endpoint.recorder
+        self._admit = endpoint.requests.admit
+        self._validate = None if self.validator is ANY_ITEM else self.validator.check
+        # Where a request with no options goes, if nothing but the table's limits could refuse it.
+        self._enqueue_plain: Callable[[Request], None] | None = None
+        self._on_loop = is_async(definition.model.execute)
+        self._draining = self._replaced = False
         self._warned: set[str] = set()
-        self._unloading: set[asyncio.Future[None]] = set()
-        self._drained: asyncio.Future[None] = self.supervisor.loop.create_future()
+        self._ticks = cycle(range(1 - _SUBMITS_PER_TIMING, 1))
+        super().__init__(name, endpoint.supervisor)
 
-    @abstractmethod
     def submit(self, inputs: Any, options: Options | None) -> Request:
-        """Admit and queue a request, or raise."""
+        """The one way in, for every request of every scheduler."""
+        if not next(self._ticks) and self.endpoint.supervisor.on_loop():
+            return self._timed_submit(inputs, options)
+        validate, spec = self._validate, None
+        try:
+            payload, spec = (inputs, ITEM) if validate is None else validate(inputs, options)
+            if options is not None or (enqueue := self._enqueue_plain) is None or self.broken:
+                if self.broken or self.streams:
+                    self._check_callable(options)
+                return self._accept(payload, spec, options)
+            request = self._admit(payload, spec, self.name, None, False)
+            enqueue(request)
+            return request
+        except WrongLoop:
+            raise  # From another thread, even counting the refusal would be a race.
+        except Error as error:
+            self._recorder.refused(error, options, spec)
+            raise
+        except Exception as error:
+            if spec is not None:  # Until then it has changed nothing, so needs no restart.
+                self.crashed(error)
+                raise crash_error(self.name, error) from None
+            raise
 
     @abstractmethod
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
-        """The endpoint has ended a request, which may or may not be this scheduler's."""
+    def _accept(self, payload: Any, spec: InputSpec, options: Options | None) -> Request:
+        """Refuse a valid request, or `_admit` it and put it where it is to wait."""
 
     @abstractmethod
-    def spare(self, request: Request) -> bool:
-        """A request's deadline has come. Say True to keep it."""
-
-    @abstractmethod
-    def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
-        """A job has left its instance for good."""
-
-    @abstractmethod
-    def end_early(self, batcher: Batcher, request: Request, result: Any) -> None:
-        """A streaming model has ended one request of a batch that goes on."""
-
-    @abstractmethod
-    def belongs_in(self, batcher: Batcher, request: Request) -> bool:
-        """Whether a live request that is not running should be in this batcher's queue."""
-
-    @abstractmethod
-    def _attach(self, instance: Instance) -> None: ...
-
-    @abstractmethod
-    def _detach(self, instance: Instance) -> None:
-        """Stop giving new work to an instance, and `dismiss` it once it has none."""
+    def withdraw(self, request: Request, step: Step | None, error: Error) -> None: ...
 
     @property
-    def idle(self) -> bool:
-        return all(batcher.idle for batcher in self.batchers)
+    @abstractmethod
+    def ready(self) -> bool: ...
 
     @property
-    def ready(self) -> bool:
-        return not self.broken and any(instance.ready for instance in self.instances)
+    @abstractmethod
+    def _idle(self) -> bool: ...
 
     @property
-    def running(self) -> int:
-        """How many live requests have been dispatched."""
-        return sum(len(batcher.running()) for batcher in self.batchers)
+    @abstractmethod
+    def _running(self) -> int: ...
 
-    def check_options(self, options: Options | None) -> None:
-        if self.broken:
-            raise Unavailable(self.broken)
-        if self.streams and not (options and options.stream):
-            raise InvalidRequest(
-                f"Model {self.endpoint.model_name!r} answers many times. Call it with "
-                "`async with model.stream(inputs) as responses`."
-            )
+    @property
+    def instance_count(self) -> int:
+        return 0
+
+    @property
+    def unloading(self) -> Collection[asyncio.Future[None]]:
+        return ()
+
+    def on_timeout(self, request: Request) -> bool | None:
+        return False
+
+    def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
+        return False
 
     def warn_once(self, what: str) -> None:
         """For what Triton lets pass in silence, but may be a mistake."""
@@ -113,170 +158,177 @@ class Scheduler(Actor[Any]):
             self._warned.add(what)
             log.warning("Model %r %s. This is said only once.", self.endpoint.model_name, what)
 
-    def owns_sequence(self, sequence_id: SequenceId | None) -> bool:
-        return False
+    def snapshot(self) -> SchedulerSnapshot:
+        return SchedulerSnapshot(
+            name=self.name,
+            kind=self.scheduler_kind,
+            config=self.config,
+            ready=self.ready,
+            running=self._running,
+            streams=self.streams,
+            pads=self.validator.pads,
+            function=isinstance(self.validator, ItemValidator),
+            on_loop=self._on_loop,
+        )
 
-    def step_unheard(self, sequence_id: SequenceId | None) -> None:
-        """A step of this sequence has run, but its caller believes it was cancelled."""
+    def after_messages(self) -> None:
+        if self._draining and self._idle:
+            if not self.drained.done():
+                self.drained.set_result(None)
+            if self._replaced:
+                self.stop()
 
-    def emit(self, request: Request, step: Step | None, response: Response) -> None:
-        """A streaming model has yielded a response."""
-        self.endpoint.emit(request, response)
+    def give_up(self, why: str) -> None:
+        self.endpoint.deliver(GaveUp(why))
 
-    def instance_reset(self, instance: Instance) -> None:
-        """An instance is about to lose its copy of the model."""
+    def on_stop(self) -> None:
+        # A handle or a reference cycle may keep this object, which must then keep no weights.
+        self.definition = None
+        self.validator = Unloaded(self._requests.closed or "The model was replaced.")
+        self._validate = self.validator.check
+        if not self.drained.done() and not self.drained.get_loop().is_closed():
+            self.drained.set_result(None)
+        self.endpoint.deliver(Uninstall(self))
 
-    def requeue(self, job: Job) -> None:
-        """Take back those steps of a lost worker's job that can run again, and clear them in it."""
+    def _drain(self, message: Drain) -> None:
+        self._draining = True
+        self._replaced |= message.successor is not None
 
-    def warmup_jobs(self) -> Iterator[Job]:
+    def _fail_requests(self, error: BaseException) -> None:
+        """After a crash: all that this scheduler and its batchers hold."""
+        self._requests.abort(self._requests.held_by(self.name), crash_error(self.name, error))
+
+    def _check_callable(self, options: Options | None) -> None:
+        if self.broken:
+            raise Unavailable(self.broken)
+        if not (options and options.stream):
+            raise InvalidRequest(
+                f"Model {self.endpoint.model_name!r} answers many times. Call it with "
+                "`async with model.stream(inputs) as responses`."
+            )
+
+    def _timed_submit(self, inputs: Any, options: Options | None) -> Request:
+        """One call stands for many, since timing each would cost 3% of a request."""
+        admit = self._admit
+        self._admit = partial(self.endpoint.actor.timed, _SUBMITS_PER_TIMING, admit)
+        try:
+            return self.timed(_SUBMITS_PER_TIMING, self.submit, inputs, options)
+        finally:
+            self._admit = admit
+
+
+class PooledScheduler(Scheduler[ToOwner | Own]):
+    """One that runs its model on instances of its own."""
+
+    skips_failed_instances = False  # Whether an update may go ahead with those that do load.
+
+    def __init__(
+        self, name: str, endpoint: EndpointRef, definition: ModelDefinition, limiter: LimiterRef
+    ) -> None:
+        super().__init__(name, endpoint, definition)
+        self._limiter = limiter
+        self._pool = InstancePool(endpoint, self, limiter)
+
+    @abstractmethod
+    def _sync_instances(self) -> None:
+        """Bring its queues into line with the pool's members, and with `broken`.
+
+        It is called after any change, and after a restart, so it may find nothing to do.
+        """
+
+    @property
+    def ready(self) -> bool:
+        return not self.broken and any(m.health == "ready" for m in self._pool.members.values())
+
+    @property
+    def instance_count(self) -> int:
+        return len(self._pool.members)
+
+    @property
+    def unloading(self) -> Collection[asyncio.Future[None]]:
+        return self._pool.unloading
+
+    def snapshot(self) -> SchedulerSnapshot:
+        return replace(super().snapshot(), instances=self._pool.snapshots())
+
+    def after_messages(self) -> None:
+        pool = self._pool
+        if pool.resizing and (config := pool.finish_resize(self.skips_failed_instances)):
+            self.config = config
+            self._pool_changed()
+        if self._draining:
+            super().after_messages()
+
+    def restart(self, error: BaseException) -> None:
+        self._pool.call_off_resize(crash_error(self.name, error))
+        self._fail_requests(error)
+        self._pool_changed()
+
+    def on_stop(self) -> None:
+        self._pool.stop(self._stopped_error())
+        super().on_stop()
+
+    def _drain(self, message: Drain) -> None:
+        super()._drain(message)
+        self._pool.call_off_resize(self._stopped_error())
+
+    def _resize(self, message: Resize) -> None:
+        pool, done = self._pool, message.done
+        if done.done():  # Its caller has been cancelled, or it is over.
+            if pool.resizing is not None and pool.resizing.message is message:
+                pool.call_off_resize(None)
+        elif self._draining or (definition := self.definition) is None:
+            done.set_exception(self._stopped_error())
+        else:
+            name, model = self.endpoint.model_name, definition.model
+            source = CopySource(
+                name, model, definition.make_collector, self.streams, self._warmup_jobs
+            )
+            pool.begin_resize(message, source)
+            self.deliver_when_done(done, message)
+
+    def _on_instance(self, news: InstanceNews) -> None:
+        if (member := self._pool.note(news)) is None or member.role == "new":
+            return
+        match news:
+            case InstanceReset():
+                self._copy_lost(member, device_lost=False)
+            case InstanceDead(_, _, device_lost):
+                member.role = "retiring"
+                self._copy_lost(member, device_lost=device_lost)
+            case InstanceReady() | InstanceDown() | Retired():
+                pass
+            case _:
+                assert_never(news)
+        self._pool_changed(member.error)
+
+    def _copy_lost(self, member: PoolMember, *, device_lost: bool) -> None:
+        """Whatever the model kept for itself on this instance has gone."""
+        return
+
+    def _pool_changed(self, error: Exception | None = None) -> None:
+        """With no instance left, requests fail instead of waiting."""
+        serving = self._pool.serving()
+        if any(member.error is None for member in serving):
+            self.broken = None
+        elif error := error or next((member.error for member in serving), None):
+            why = error if type(error) is Unavailable else f"a new copy could not start: {error}"
+            self.broken = f"Model {self.endpoint.model_name!r} has no instance left: {why}"
+        self._sync_instances()
+
+    def _stopped_error(self) -> Error:
+        return Unavailable(self._requests.closed or "The model was replaced or stopped meanwhile.")
+
+    def _warmup_jobs(self) -> Iterator[Job]:
         for warmup in self.config.model_warmup:
             for _ in range(warmup.count):
                 try:
-                    request = self._warmup_request(
-                        *self.definition.validator.check(warmup.inputs, None)
-                    )
+                    request = self._warmup_request(*self.validator.check(warmup.inputs, None))
                 except InvalidRequest as error:
                     raise ConfigError(f"A warm-up request is wrong: {error}") from None
                 record = BatchRecord(0, self.name, "warmup", 1, request.spec.rows, 0, 0)
-                yield Job(
-                    [request], [request.payload], record, [request.step] if request.step else None
-                )
-
-    def start_now(self) -> None:
-        """Start instances of a model that has nothing to load."""
-        for placement in placements(self.config.instance_group):
-            instance = self._new_instance(placement)
-            instance.start_now()
-            self._attach(instance)
-
-    async def place(self, groups: Sequence[InstanceGroup]) -> None:
-        """Move to these instances, keeping those that match. On an error nothing changes."""
-        config = replace(self.config, instance_group=groups)
-        if all(group.device == "cpu" for group in config.instance_group):
-            missing = placements(config.instance_group)
-        else:  # Starting CUDA takes up to seconds.
-            missing = await asyncio.to_thread(placements, config.instance_group)
-        surplus = []
-        serving = [instance for instance in self.instances if not instance.retiring]
-        for instance in serving:
-            if instance.placement in missing:
-                missing.remove(instance.placement)
-            else:
-                surplus.append(instance)
-        loaded = await self._load(missing, any_kept=len(surplus) < len(serving))
-        self.config, self.broken = config, None
-        for instance in loaded:
-            self._attach(instance)
-        for instance in surplus:
-            self.winding_down = True
-            self._detach(instance)
-        self.wake()
-
-    def drain(self) -> asyncio.Future[None]:
-        """Finish the work in hand without waiting to fill batches. The future says when it is."""
-        self.draining = self.winding_down = True
-        for batcher in self.batchers:
-            batcher.wake()
-        self.wake()
-        return self._drained
-
-    def hand_over(self, successor: Scheduler) -> None:
-        """A reload has put `successor` in this one's place."""
-        self.drain()
-
-    def dismiss(self, instance: Instance) -> None:
-        """Unload an instance, in the background."""
-        if instance in self.instances:
-            self.instances.remove(instance)
-            unloading = instance.unload()
-            self._unloading.add(unloading)
-            unloading.add_done_callback(self._unloading.discard)
-
-    def instance_died(self, instance: Instance, why: str) -> None:
-        self._detach(instance)
-        self.winding_down = True
-        self.wake()
-        self.check_instances(why)
-
-    def check_instances(self, why: str) -> None:
-        """One has failed, for this reason. With none left, requests fail instead of waiting."""
-        if all(instance.retiring or instance.failing for instance in self.instances):
-            self.broken = f"Model {self.endpoint.model_name!r} has no instance left: {why}"
-            for batcher in self.batchers:
-                batcher.wake()
-
-    def instance_back(self, instance: Instance) -> None:
-        """An instance that was down has a new worker."""
-        if not instance.retiring:
-            self.broken = None
-        instance.batcher.wake()
-
-    async def revive_after(self, hung: Sequence[Executor]) -> None:
-        """Replace an instance that left service, once the calls it hung in have returned."""
-        for executor in hung:
-            await executor.stopped()
-        try:
-            if not (self.stopped or self.draining):
-                await self.place(self.config.instance_group)
-        except Error as error:
-            log.error("%s could not be revived", self.name, exc_info=error)
-
-    def halt(self) -> None:
-        """Unload every instance now, whatever it is doing."""
-        for instance in list(self.instances):
-            self.dismiss(instance)
-        for batcher in self.batchers:
-            batcher.stop()
-        if self in self.endpoint.schedulers:
-            self.endpoint.schedulers.remove(self)
-        if not self._drained.done() and not self.supervisor.loop.is_closed():
-            self._drained.set_result(None)
-        self.stop()
-
-    async def unloaded(self) -> None:
-        if self._unloading:
-            await asyncio.wait(self._unloading)
-
-    def settle(self) -> None:
-        if self.draining and self.idle and not self._drained.done():
-            self._drained.set_result(None)
-
-    def give_up(self, error: Exception) -> None:
-        self.endpoint.give_up(error)
+                steps: list[Step | None] | None = [request.step] if request.step else None
+                yield Job([request], [request.payload], record, steps)
 
     def _warmup_request(self, payload: Any, spec: InputSpec) -> Request:
         return Request(0, payload, spec, None, self.name, 0, 0)
-
-    async def _load(self, wanted: list[Placement], *, any_kept: bool) -> list[Instance]:
-        new: list[Instance] = []
-        loaded: list[Instance] = []
-        try:
-            for placement in wanted:
-                new.append(self._new_instance(placement))
-            errors = await asyncio.gather(*(i.start() for i in new), return_exceptions=True)
-            if self.stopped or self.draining:
-                raise Unavailable(self.endpoint.closed or "The model was replaced meanwhile.")
-            working = [instance for instance, error in zip(new, errors) if error is None]
-            may_skip = self.skips_failed_instances and self in self.endpoint.schedulers
-            for instance, error in zip(new, errors):
-                if error is not None and not (may_skip and (working or any_kept)):
-                    raise error
-                if error is not None:
-                    log.warning("Skipped %s, which failed to load", instance.name, exc_info=error)
-            loaded = working
-        finally:
-            for instance in new:
-                if instance not in loaded:
-                    self.dismiss(instance)
-        return loaded
-
-    def _new_instance(self, placement: Placement) -> Instance:
-        used = {instance.index for instance in self.instances}
-        local = CrewedInstance if isinstance(self.definition.model, CrewedModel) else Instance
-        kind = local if placement.worker is None else WorkerInstance
-        instance = kind(self, next(i for i in count() if i not in used), placement)
-        self.instances.append(instance)
-        self.has_workers |= instance.remote
-        self.rate_limited |= instance.permit is not None
-        return instance

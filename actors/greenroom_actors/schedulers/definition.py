@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
 
@@ -13,14 +13,8 @@ from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import ConfigError, Error
 from greenroom_actors.core.model import InstanceInfo, Model, is_generator
-from greenroom_actors.core.request import InputSpec, Options
-
-
-class InputValidator(Protocol):
-    pads: bool  # A batch costs as much as if every request were its longest.
-
-    def check(self, inputs: Any, options: Options | None) -> tuple[Any, InputSpec]:
-        """The payload to queue and its spec. Raises InvalidRequest."""
+from greenroom_actors.core.request import InputSpec, InputValidator
+from greenroom_actors.messages import EndpointRef, LimiterRef, SchedulerRef
 
 
 class TokenInputs(Struct, frozen=True, gc=False):
@@ -47,6 +41,12 @@ class ModelDefinition(Struct, frozen=True):
     config: ModelConfig
     validator: InputValidator
     make_collector: Callable[[Model, InstanceInfo], Collector]
+
+    def make_scheduler(
+        self, name: str, endpoint: EndpointRef, limiter: LimiterRef
+    ) -> SchedulerRef | None:
+        """A kind of model with its own scheduler overrides this. With None, the config chooses."""
+        return None
 
 
 def tensor_definition(model: Model, config: ModelConfig) -> ModelDefinition:

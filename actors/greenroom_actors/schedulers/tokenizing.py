@@ -4,7 +4,7 @@ Small inputs share one thread, which takes them in groups and keeps their order.
 runs alone on one of a few other threads, smallest first, so that it holds up no small one.
 
 The stage belongs to one scheduler, and all its methods run on the loop. The scheduler `add`s a
-request, is sent `Tokenized` when the result is ready, and then `remove`s the request.
+request, is sent `Tokenized`, reads that with `results_of`, and then `remove`s the request.
 """
 
 import asyncio
@@ -28,10 +28,12 @@ MAX_LARGE_THREADS = 4
 
 
 class Tokenized(Struct, frozen=True):
-    """A result or an error for each request. One that has ended since may still be listed."""
+    """A result or an error for each request, from one of the stage's threads."""
 
     requests: list[Request]
     results: Sequence[Any]
+    thread: WorkerThread
+    small: bool
 
 
 class TokenizerStage(Generic[Input]):
@@ -80,6 +82,16 @@ class TokenizerStage(Generic[Input]):
         self._held_small += small
         (self._small if small else self._large)[request] = given, nbytes
         self._dispatch()
+
+    def results_of(self, message: Tokenized) -> list[tuple[Request, Any]]:
+        """For the requests that the stage still holds. The message's thread takes more work."""
+        if message.thread not in self._threads:  # The stage was cleared.
+            return []
+        self._idle_threads.append(message.thread)
+        self._running_small -= message.small
+        self._running_large -= not message.small
+        self._dispatch()
+        return [pair for pair in zip(message.requests, message.results) if pair[0] in self._held]
 
     def remove(self, request: Request, error: Error | None = None) -> bool:
         """Says whether the stage held the request. `wait` raises the error."""
@@ -133,9 +145,9 @@ class TokenizerStage(Generic[Input]):
         thread, loop = self._idle_threads.pop(), asyncio.get_running_loop()
 
         def run() -> None:
-            message = Tokenized(list(group), self._results(list(group.values())))
+            message = Tokenized(list(group), self._results(list(group.values())), thread, small)
             with suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(self._finish, thread, small, message)
+                loop.call_soon_threadsafe(self._send, message)
 
         thread.submit(run)
 
@@ -146,12 +158,3 @@ class TokenizerStage(Generic[Input]):
             if len(inputs) == 1:
                 return [blame("Reading the request", raised)]
         return [self._results([given])[0] for given in inputs]
-
-    def _finish(self, thread: WorkerThread, small: bool, message: Tokenized) -> None:
-        if thread not in self._threads:  # The stage was cleared.
-            return
-        self._idle_threads.append(thread)
-        self._running_small -= small
-        self._running_large -= not small
-        self._dispatch()
-        self._send(message)

@@ -26,7 +26,7 @@ from greenroom.backends.encoder.validator import EncoderInfo, Texts, TextValidat
 from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.config import DynamicBatching, ModelConfig
 from greenroom_actors.config.checks import is_whole
-from greenroom_actors.core.errors import Error, InvalidRequest
+from greenroom_actors.core.errors import Error, InvalidRequest, Unavailable
 from greenroom_actors.core.request import Options, Request, RequestId, make_options
 from greenroom_actors.core.response import Response
 
@@ -89,7 +89,9 @@ class EncoderHandle(Handle):
 
     @property
     def _validator(self) -> TextValidator:
-        return cast(TextValidator, self._endpoint.scheduler.definition.validator)
+        if not isinstance(validator := self._endpoint.scheduler.validator, TextValidator):
+            raise Unavailable(self._endpoint.closed)  # A stopped model keeps no tokenizer.
+        return validator
 
     def _finisher(self, validator: TextValidator, asked: Mapping[str, Any]) -> Callable[[Any], Any]:
         """Check a call's own options. Gives what turns the model's rows into its results."""

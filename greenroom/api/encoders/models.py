@@ -17,7 +17,7 @@ from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.core.errors import ConfigError
-from greenroom_actors.instance.placement import placements
+from greenroom_actors.instance.pool import placements
 from greenroom_actors.registry import read_off_loop
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_runtime.extras import require

@@ -10,7 +10,7 @@ from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
 from greenroom_actors.config.checks import Fields
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import Model
-from greenroom_actors.instance.placement import placements
+from greenroom_actors.instance.pool import placements
 from greenroom_actors.registry import read_off_loop
 from greenroom_actors.schedulers.generation.collector import StepCollector
 from greenroom_actors.schedulers.generation.handover.processor import HandoverValidator

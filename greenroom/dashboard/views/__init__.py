@@ -1,10 +1,10 @@
-"""Each view is a function from a moment to JSON. Times are seconds."""
+"""Each view is a function from a snapshot to JSON. Times are seconds."""
 
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom_actors.core.request import InputSpec, Request
 from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
 
@@ -14,18 +14,18 @@ _SAMPLES_IN_ALL = 3072
 _FEWEST_SAMPLES = 64
 
 
-def latest(moment: Moment, key: str) -> list[Request]:
+def latest(snapshot: EngineSnapshot, key: str) -> list[Request]:
     """A model's sample, newest first. All models share one budget, which bounds a poll's work."""
-    share = max(_SAMPLES_IN_ALL // len(moment.memories), _FEWEST_SAMPLES)
-    sample = list(islice(reversed(moment.memories[key].sample), share))
+    share = max(_SAMPLES_IN_ALL // len(snapshot.memories), _FEWEST_SAMPLES)
+    sample = list(islice(reversed(snapshot.memories[key].sample), share))
     since_ns = sample[0].ended_ns - SECONDS_KEPT * SECOND_NS if sample else 0
     return [request for request in sample if request.ended_ns >= since_ns]
 
 
-def label(moment: Moment, key: str) -> str:
+def label(snapshot: EngineSnapshot, key: str) -> str:
     """A model's name, with its version only where that tells it from another."""
     name = key.rpartition("/")[0]
-    return key if moment.versions[name] > 1 else name
+    return key if snapshot.versions[name] > 1 else name
 
 
 def share(part: float, whole: float) -> float | None:

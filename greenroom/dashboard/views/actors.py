@@ -10,15 +10,15 @@ from greenroom.dashboard.views.overview import RATE_SECONDS, rates
 from greenroom.dashboard.views.timeline import latest_batches
 from greenroom.observe.explain import stopped_ns
 from greenroom.observe.tracefile.format import ActorEntry, load_name, model_key
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom_actors.endpoint.history import SECOND_NS
 
 MAX_ACTORS = 1000
 
 
-def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
+def actors(snapshot: EngineSnapshot, before: Mapping[str, ActorEntry]) -> Json:
     """Rates are those since `before`, and for an actor that is not there, since its start."""
-    entries = [_since(entry, before.get(entry.name)) for entry in moment.actors[:MAX_ACTORS]]
+    entries = [_since(entry, before.get(entry.name)) for entry in snapshot.actors[:MAX_ACTORS]]
     names = {entry.name for entry in entries}
     children: defaultdict[str | None, list[ActorEntry]] = defaultdict(list)
     senders: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -28,8 +28,10 @@ def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
             if count > 0:
                 senders[receiver][entry.name] = _rate(count, entry)
     # A request is a call to its endpoint, not a message.
-    endpoints = {model.key: {"request_rate": rates(moment, model)[0]} for model in moment.models}
-    more, rows = endpoints | _instances(moment), []
+    endpoints = {
+        model.key: {"request_rate": rates(snapshot, model)[0]} for model in snapshot.models
+    }
+    more, rows = endpoints | _instances(snapshot), []
     stack: list[tuple[ActorEntry, str | None, int]]
     stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
     while stack:
@@ -37,7 +39,7 @@ def actors(moment: Moment, before: Mapping[str, ActorEntry]) -> Json:
         rows.append(_row(entry, parent, depth, senders[entry.name]) | more.get(entry.name, {}))
         below = reversed(children.pop(entry.name, []))
         stack += [(child, entry.name, depth + 1) for child in below]
-    return {"actors": rows, "left_out": len(moment.actors) - len(rows)}
+    return {"actors": rows, "left_out": len(snapshot.actors) - len(rows)}
 
 
 def _row(entry: ActorEntry, parent: str | None, depth: int, senders: dict[str, float]) -> Json:
@@ -77,10 +79,10 @@ def _since(entry: ActorEntry, before: ActorEntry | None) -> ActorEntry:
     )
 
 
-def _instances(moment: Moment) -> dict[str, Json]:
+def _instances(snapshot: EngineSnapshot) -> dict[str, Json]:
     """An instance's actor does little. What matters is how much of the time its model runs."""
-    batches, start_ns = latest_batches(moment)
-    start_ns, now_ns = max(start_ns, moment.now_ns - RATE_SECONDS * SECOND_NS), moment.now_ns
+    batches, start_ns = latest_batches(snapshot)
+    start_ns, now_ns = max(start_ns, snapshot.now_ns - RATE_SECONDS * SECOND_NS), snapshot.now_ns
     busy_ns: Counter[tuple[str, int]] = Counter()
     for batch in batches:
         if (until_ns := stopped_ns(batch, now_ns)) > start_ns:
@@ -93,9 +95,9 @@ def _instances(moment: Moment) -> dict[str, Json]:
             "state": instance.state,
             "device": instance.device,
             "busy_share": min(by_name[name] / max(now_ns - max(start_ns, model.loaded_ns), 1), 1)
-            if moment.capacity
+            if snapshot.capacity
             else None,
         }
-        for model in moment.models
+        for model in snapshot.models
         for instance in model.totals.instances
     }

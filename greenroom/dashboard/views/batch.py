@@ -7,11 +7,11 @@ from operator import attrgetter
 from greenroom.dashboard.views import Json, label, shapes
 from greenroom.observe.explain import attempts, outcome_of, own_waits, stopped_ns
 from greenroom.observe.tracefile.format import Settings, load_name, model_key
-from greenroom.observe.tracefile.moment import Memory, Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot, Memory
 from greenroom.observe.words import duration, left, waited
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
-from greenroom_actors.endpoint.history import Story
+from greenroom_actors.endpoint.history import RequestTimeline
 
 MAX_MEMBERS = 256
 MAX_CONSIDERED = 1024
@@ -26,29 +26,31 @@ _OBSTACLES = {
 }
 
 
-def find_batch(moment: Moment, number: int) -> BatchRecord | None:
+def find_batch(snapshot: EngineSnapshot, number: int) -> BatchRecord | None:
     remembered = (
         batch
-        for memory in moment.memories.values()
+        for memory in snapshot.memories.values()
         for batch in chain(memory.running, [request.batch for request in memory.sample])
     )
     kept = (
         batch
-        for memory in moment.memories.values()
+        for memory in snapshot.memories.values()
         for story in (*memory.slowest, *memory.failures)
-        if isinstance(story, Story)
+        if isinstance(story, RequestTimeline)
         for batch in attempts(story.request)
     )
-    everywhere = chain(moment.batches, remembered, kept)
+    everywhere = chain(snapshot.batches, remembered, kept)
     return next((batch for batch in everywhere if batch and batch.number == number), None)
 
 
-def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request | None]:
+def company(snapshot: EngineSnapshot, batch: BatchRecord) -> tuple[list[Request], Request | None]:
     """The batch's members that are still known, and the first request that it left out."""
     load, number, formed_ns = load_name(batch.queue), batch.number, batch.formed_ns
-    memory = moment.memories.get(model_key(batch.queue), Memory())
-    kept = [s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, Story)]
-    known = [*moment.all(Request), *memory.live, *memory.sample, *kept]
+    memory = snapshot.memories.get(model_key(batch.queue), Memory())
+    kept = [
+        s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, RequestTimeline)
+    ]
+    known = [*snapshot.all(Request), *memory.live, *memory.sample, *kept]
     queues = batch.queue, load
     around = [r for r in known if not 0 <= r.ended_ns < formed_ns and r.queue in queues]
     if len(around) > MAX_CONSIDERED:  # The back of a long queue has no bearing on the batch.
@@ -56,7 +58,7 @@ def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request 
         around = [request for request in around if request.batch is not None]
         around += nsmallest(MAX_CONSIDERED, queued, key=attrgetter("number"))
     earlier = {request for request in around if request.number < number}
-    members = {request for request in earlier if _was_in(moment, request, batch)}
+    members = {request for request in earlier if _was_in(snapshot, request, batch)}
     waiting = [request for request in earlier - members if _still_to_run(request, number)]
     following = min(
         waiting, key=lambda r: (r.queued_ns > formed_ns, r.level, r.number), default=None
@@ -69,18 +71,18 @@ def company(moment: Moment, batch: BatchRecord) -> tuple[list[Request], Request 
 
 
 def batch_view(
-    moment: Moment, batch: BatchRecord, members: list[Request], following: Request | None
+    snapshot: EngineSnapshot, batch: BatchRecord, members: list[Request], following: Request | None
 ) -> Json:
     key = model_key(batch.queue)
-    settings = next((model.settings for model in moment.models if model.key == key), None)
+    settings = next((model.settings for model in snapshot.models if model.key == key), None)
     marks = [batch.started_ns, batch.collected_ns, batch.computed_ns, batch.split_ns]
     return {
         "number": batch.number,
-        "model": label(moment, key),
+        "model": label(snapshot, key),
         "instance": batch.instance,
         "requests": batch.requests,
         "rows": batch.rows,
-        "seconds": (stopped_ns(batch, moment.now_ns) - batch.started_ns) / 1e9
+        "seconds": (stopped_ns(batch, snapshot.now_ns) - batch.started_ns) / 1e9
         if batch.started_ns >= 0
         else 0,
         "stages": {
@@ -95,11 +97,11 @@ def batch_view(
         "left_waiting": batch.left_waiting,
         "members": [_member(request, batch) for request in members],
         "next": following and _member(following, batch),
-        "why_not_next": _why_not(moment, batch, members, following, settings),
+        "why_not_next": _why_not(snapshot, batch, members, following, settings),
     }
 
 
-def _was_in(moment: Moment, request: Request, batch: BatchRecord) -> bool:
+def _was_in(snapshot: EngineSnapshot, request: Request, batch: BatchRecord) -> bool:
     if request.batch is batch or batch in attempts(request):
         return True
     first = request.first_batch or (request.progress and request.progress.first_step)
@@ -107,7 +109,7 @@ def _was_in(moment: Moment, request: Request, batch: BatchRecord) -> bool:
         return False
     # It runs step after step, so it was in each of them unless it was held back.
     after_last = request.batch is not None and request.batch.number < batch.number
-    return not after_last and _held(moment, request, batch) in (None, "iterating")
+    return not after_last and _held(snapshot, request, batch) in (None, "iterating")
 
 
 def _still_to_run(request: Request, number: int) -> bool:
@@ -116,10 +118,10 @@ def _still_to_run(request: Request, number: int) -> bool:
     return (request.batch if request.progress else attempts(request)[0]).number > number
 
 
-def _held(moment: Moment, request: Request, batch: BatchRecord) -> str | None:
+def _held(snapshot: EngineSnapshot, request: Request, batch: BatchRecord) -> str | None:
     """Why the request alone was waiting once the batch had been formed, if it was."""
     at_ns = max(batch.started_ns, batch.formed_ns)
-    return next((why for why, a, b in own_waits(moment, request) if a <= at_ns < b), None)
+    return next((why for why, a, b in own_waits(snapshot, request) if a <= at_ns < b), None)
 
 
 def _member(request: Request, batch: BatchRecord) -> Json:
@@ -137,7 +139,7 @@ def _member(request: Request, batch: BatchRecord) -> Json:
 
 
 def _why_not(
-    moment: Moment,
+    snapshot: EngineSnapshot,
     batch: BatchRecord,
     members: list[Request],
     following: Request | None,
@@ -153,12 +155,12 @@ def _why_not(
     if following.number > batch.number:
         late = duration(max(following.arrived_ns - batch.formed_ns, 0) / 1e9)
         return f"{name} arrived {late} after the batch had left."
-    if held := _held(moment, following, batch):
+    if held := _held(snapshot, following, batch):
         return f"{name} was waiting {waited(held)}."
     if following.queued_ns > batch.formed_ns:
         return f"{name} was waiting {waited('previous_step')}."
     if following.progress is not None:
-        at_ns, waits = batch.formed_ns, moment.story(following).waits
+        at_ns, waits = batch.formed_ns, snapshot.story(following).waits
         reason = next((w.reason for w in waits if w.since_ns <= at_ns < w.until_ns), "token_budget")
         return f"{name} was waiting {waited(reason)}."
     return f"{name} was left out because {_obstacle(batch, members, following, settings)}."

@@ -4,7 +4,7 @@ from collections import Counter
 
 from greenroom.dashboard.views import Json, label, latest, percentile, share
 from greenroom.observe.tracefile.format import ModelEntry
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import left
 from greenroom_actors.core.request import Request
 from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
@@ -13,30 +13,30 @@ RATE_SECONDS = 5
 MAX_BARS = 32
 
 
-def overview(moment: Moment) -> Json:
-    return {"models": [_model(moment, model) for model in moment.models]}
+def overview(snapshot: EngineSnapshot) -> Json:
+    return {"models": [_model(snapshot, model) for model in snapshot.models]}
 
 
-def rates(moment: Moment, model: ModelEntry) -> tuple[float | None, float | None]:
+def rates(snapshot: EngineSnapshot, model: ModelEntry) -> tuple[float | None, float | None]:
     """Requests a second that have lately ended, and that have failed or been refused."""
-    if not moment.capacity:
+    if not snapshot.capacity:
         return None, None
-    since_ns = moment.now_ns - moment.now_ns % SECOND_NS - RATE_SECONDS * SECOND_NS
+    since_ns = snapshot.now_ns - snapshot.now_ns % SECOND_NS - RATE_SECONDS * SECOND_NS
     recent = [second for second in model.seconds if second.start_ns >= since_ns]
-    span = (moment.now_ns - max(since_ns, model.loaded_ns)) / 1e9
+    span = (snapshot.now_ns - max(since_ns, model.loaded_ns)) / 1e9
     ended, failed = sum(each.ended for each in recent), sum(each.failed for each in recent)
     return share(ended, span), share(failed, span)
 
 
-def _model(moment: Moment, model: ModelEntry) -> Json:
+def _model(snapshot: EngineSnapshot, model: ModelEntry) -> Json:
     totals, settings = model.totals, model.settings
-    this_second_ns = moment.now_ns - moment.now_ns % SECOND_NS
-    rate, failure_rate = rates(moment, model)
-    served = [request for request in latest(moment, model.key) if request.failure is None]
+    this_second_ns = snapshot.now_ns - snapshot.now_ns % SECOND_NS
+    rate, failure_rate = rates(snapshot, model)
+    served = [request for request in latest(snapshot, model.key) if request.failure is None]
     lookups = totals.cache_hits + totals.cache_misses
     return {
         "key": model.key,
-        "name": label(moment, model.key),
+        "name": label(snapshot, model.key),
         "scheduler": settings.scheduler,
         "ready": totals.ready,
         "instances": totals.instances,
@@ -45,7 +45,7 @@ def _model(moment: Moment, model: ModelEntry) -> Json:
         "running": totals.running,
         "rate": rate,
         "failure_rate": failure_rate,
-        "history": _history(model, this_second_ns) if moment.capacity else None,
+        "history": _history(model, this_second_ns) if snapshot.capacity else None,
         "samples": len(served),
         "latency": _latency(served) if served else None,
         "succeeded": totals.succeeded,

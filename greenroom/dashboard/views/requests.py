@@ -17,34 +17,34 @@ from greenroom.observe.explain import (
     waits_of,
 )
 from greenroom.observe.tracefile.format import model_key
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import waited
 from greenroom_actors.core.errors import NotLoaded
-from greenroom_actors.core.records import Refused
-from greenroom_actors.endpoint.history import Story
+from greenroom_actors.core.request import Refused
+from greenroom_actors.endpoint.history import RequestTimeline
 
 LISTED = 12
 _LIVE_SEARCHED = 4096  # In each model.
 
-Notable = dict[str, list[Story | Refused]]
+Notable = dict[str, list[RequestTimeline | Refused]]
 
 
-def key_of(story: Story | Refused) -> str:
+def key_of(story: RequestTimeline | Refused) -> str:
     """What opens a request. An id cannot, since ids are optional and may be used again."""
-    if isinstance(story, Story):
+    if isinstance(story, RequestTimeline):
         return str(story.request.number)
     return f"refused-{story.at_ns}-{story.failure}-{story.request_id}-{story.model}"
 
 
-def notable(moment: Moment, model: str | None = None) -> Notable:
+def notable(snapshot: EngineSnapshot, model: str | None = None) -> Notable:
     """`model` is a name, for all its versions, or a name and a version."""
     memories = [
         memory
-        for key, memory in moment.memories.items()
+        for key, memory in snapshot.memories.items()
         if model in (None, key, key.rpartition("/")[0])
     ]
     if model is not None and not memories:
-        raise NotLoaded(f"There is no model {model!r:.200}. The models are {[*moment.memories]}.")
+        raise NotLoaded(f"There is no model {model!r:.200}. The models are {[*snapshot.memories]}.")
     # Else one slow model, such as a language model, would fill the list.
     each = max(LISTED // max(sum(bool(memory.slowest) for memory in memories), 1), 1)
     slow = [story for memory in memories for story in nlargest(each, memory.slowest, _took_ns)]
@@ -53,22 +53,22 @@ def notable(moment: Moment, model: str | None = None) -> Notable:
     return {
         "slowest": [*nlargest(LISTED, slow, _took_ns)],
         "failed": nlargest(LISTED, failed, _ended_ns),
-        "live": list(map(moment.story, nsmallest(LISTED // 2, live, attrgetter("number")))),
+        "live": list(map(snapshot.story, nsmallest(LISTED // 2, live, attrgetter("number")))),
     }
 
 
-def requests_view(moment: Moment, lists: Notable) -> Json:
-    rows = {name: [_row(moment, story) for story in stories] for name, stories in lists.items()}
-    return {"models": {key: label(moment, key) for key in moment.memories}, **rows}
+def requests_view(snapshot: EngineSnapshot, lists: Notable) -> Json:
+    rows = {name: [_row(snapshot, story) for story in stories] for name, stories in lists.items()}
+    return {"models": {key: label(snapshot, key) for key in snapshot.memories}, **rows}
 
 
-def waterfall(moment: Moment, story: Story | Refused) -> Json:
+def waterfall(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Json:
     """`engine.explain`, with each line beside the time that it covers."""
-    told = tell(moment, story)
+    told = tell(snapshot, story)
     view: Json = {
         "key": key_of(story),
         "id": str(told.id),
-        "model": label(moment, _model_key(story)),
+        "model": label(snapshot, _model_key(story)),
         "outcome": told.outcome,
         "failure": told.failure,
         "seconds": told.seconds,
@@ -89,7 +89,7 @@ def waterfall(moment: Moment, story: Story | Refused) -> Json:
     if (made := told.generation) is not None and made.steps:
         start = told.batches[0].start if told.batches else 0
         parts.append({"kind": "tokens"} | _when(start, told.seconds - start, generation_line(made)))
-    for step, about in zip(steps_of(moment, request), told.steps):
+    for step, about in zip(steps_of(snapshot, request), told.steps):
         start, title = (step.arrived_ns - request.arrived_ns) / 1e9, str(about).splitlines()[0]
         parts.append({"kind": "step", "key": str(step.number)} | _when(start, about.seconds, title))
     return view | {"shapes": shapes(request.spec), "parts": parts}
@@ -99,43 +99,43 @@ def _when(start: float, seconds: float, words: object) -> Json:
     return {"start": start, "seconds": seconds, "words": str(words)}
 
 
-def _model_key(story: Story | Refused) -> str:
+def _model_key(story: RequestTimeline | Refused) -> str:
     if isinstance(story, Refused):
         return f"{story.model}/{story.version}"
     return model_key(story.request.queue)
 
 
-def _took_ns(story: Story) -> int:
+def _took_ns(story: RequestTimeline) -> int:
     return story.request.ended_ns - story.request.arrived_ns
 
 
-def _ended_ns(story: Story | Refused) -> int:
-    return story.request.ended_ns if isinstance(story, Story) else story.at_ns
+def _ended_ns(story: RequestTimeline | Refused) -> int:
+    return story.request.ended_ns if isinstance(story, RequestTimeline) else story.at_ns
 
 
-def _row(moment: Moment, story: Story | Refused) -> Json:
+def _row(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Json:
     if isinstance(story, Refused):
         return {
             "key": key_of(story),
             "id": None if story.request_id is None else str(story.request_id),
-            "model": label(moment, _model_key(story)),
+            "model": label(snapshot, _model_key(story)),
             "outcome": "refused",
             "failure": story.failure,
-            "ago": (moment.now_ns - story.at_ns) / 1e9,
+            "ago": (snapshot.now_ns - story.at_ns) / 1e9,
             "seconds": 0,
             "waits": [],
         }
     request, waits_ns = story.request, Counter[str]()
-    for reason, since_ns, until_ns in waits_of(moment, story):
+    for reason, since_ns, until_ns in waits_of(snapshot, story):
         waits_ns[reason] += until_ns - since_ns
     return {
         "key": key_of(story),
         "id": str(request.id),
-        "model": label(moment, _model_key(story)),
+        "model": label(snapshot, _model_key(story)),
         "outcome": outcome_of(request),
         "failure": request.failure,
-        "ago": (moment.now_ns - moment.end_ns(request)) / 1e9,
-        "seconds": (moment.end_ns(request) - request.arrived_ns) / 1e9,
+        "ago": (snapshot.now_ns - snapshot.end_ns(request)) / 1e9,
+        "seconds": (snapshot.end_ns(request) - request.arrived_ns) / 1e9,
         "waits": [
             {"reason": reason, "words": waited(reason), "seconds": total_ns / 1e9}
             for reason, total_ns in waits_ns.most_common()

@@ -4,15 +4,15 @@ from msgspec.structs import asdict
 
 from greenroom.dashboard.views import Json, label, share
 from greenroom.observe.tracefile.format import Generation, ModelEntry, Seating, Sequences
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 
 
-def slots(moment: Moment) -> Json:
+def slots(snapshot: EngineSnapshot) -> Json:
     view: dict[str, list[Json]] = {"sequences": [], "generation": [], "caches": []}
-    for model in moment.models:
-        totals, name = model.totals, {"name": label(moment, model.key)}
+    for model in snapshot.models:
+        totals, name = model.totals, {"name": label(snapshot, model.key)}
         if totals.sequences is not None:
-            view["sequences"].append(name | _sequences(moment, model, totals.sequences))
+            view["sequences"].append(name | _sequences(snapshot, model, totals.sequences))
         if totals.generation is not None:
             view["generation"].append(name | _generation(model, totals.generation))
         if model.settings.cache:
@@ -20,7 +20,7 @@ def slots(moment: Moment) -> Json:
     return view
 
 
-def _sequences(moment: Moment, model: ModelEntry, sequences: Sequences) -> Json:
+def _sequences(snapshot: EngineSnapshot, model: ModelEntry, sequences: Sequences) -> Json:
     seating = model.seating or Seating()
     return asdict(sequences) | {
         "strategy": "oldest" if model.settings.batching else "direct",
@@ -32,7 +32,7 @@ def _sequences(moment: Moment, model: ModelEntry, sequences: Sequences) -> Json:
                 "instance": seat.instance,
                 "slot": seat.slot,
                 "state": seat.state,
-                "idle": (moment.now_ns - seat.last_reply_ns) / 1e9 if seat.state == "idle" else 0,
+                "idle": (snapshot.now_ns - seat.last_reply_ns) / 1e9 if seat.state == "idle" else 0,
             }
             for seat in seating.seats
         ],

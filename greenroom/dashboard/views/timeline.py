@@ -11,7 +11,7 @@ from typing import TypeVar
 from greenroom.dashboard.views import Json, label
 from greenroom.observe.explain import outcome_of, stopped_ns
 from greenroom.observe.tracefile.format import ModelEntry, load_name, model_key
-from greenroom.observe.tracefile.moment import Moment
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import left, waited
 from greenroom_actors.core.records import BatchRecord, Waited
 from greenroom_actors.core.request import Request
@@ -24,48 +24,50 @@ MAX_STREAMS = 16  # For each model.
 _LOOK_BACK = 256
 
 
-def latest_batches(moment: Moment, before: int | None = None) -> tuple[list[BatchRecord], int]:
+def latest_batches(
+    snapshot: EngineSnapshot, before: int | None = None
+) -> tuple[list[BatchRecord], int]:
     """Those that have begun, up to a limit and a number, and from when none is missing."""
-    batches = moment.batches
+    batches = snapshot.batches
     end = len(batches) if before is None else bisect_left(batches, before, key=attrgetter("number"))
     page = batches[max(end - MAX_BATCHES, 0) : end]
-    start_ns = page[0].formed_ns if end > MAX_BATCHES else moment.start_ns
+    start_ns = page[0].formed_ns if end > MAX_BATCHES else snapshot.start_ns
     # A slow model's batch may have been formed before a busy one filled the ring.
     older: set[BatchRecord] = set()
-    for memory in moment.memories.values():
+    for memory in snapshot.memories.values():
         older.update(memory.running)
         older.update(r.batch for r in islice(reversed(memory.sample), 8) if r.batch)
     first = page[0].number if page else before or float("inf")
     page[:0] = [
         batch
         for batch in sorted(older, key=attrgetter("number"))
-        if 0 < batch.number < first and stopped_ns(batch, moment.now_ns) > start_ns
+        if 0 < batch.number < first and stopped_ns(batch, snapshot.now_ns) > start_ns
     ]
     # An instance's thread may start another while this is read.
-    return [batch for batch in page if 0 <= batch.started_ns <= moment.now_ns], start_ns
+    return [batch for batch in page if 0 <= batch.started_ns <= snapshot.now_ns], start_ns
 
 
-def timeline(moment: Moment, before: int | None = None) -> Json:
-    """Times count from the start of the window, which ended `ago` seconds before the moment."""
-    batches, start_ns = latest_batches(moment, before)
-    end_ns = moment.now_ns
+def timeline(snapshot: EngineSnapshot, before: int | None = None) -> Json:
+    """Times count from the start of the window, which ended `ago` seconds before the snapshot."""
+    batches, start_ns = latest_batches(snapshot, before)
+    end_ns = snapshot.now_ns
     if before is not None:
         end_ns = max([stopped_ns(batch, end_ns) for batch in batches], default=end_ns)
-    inside = [w for w in moment.waits if w.until_ns > start_ns and w.since_ns < end_ns]
+    inside = [w for w in snapshot.waits if w.until_ns > start_ns and w.since_ns < end_ns]
     inside = inside[-2 * MAX_BATCHES :]
     ran, waits = _by_model_and_queue(batches), _by_model_and_queue(inside)
-    window = _Window(moment, start_ns, end_ns)
+    window = _Window(snapshot, start_ns, end_ns)
     first = next((batch.number for batch in batches if batch.formed_ns >= start_ns), None)
     return {
         "seconds": (end_ns - start_ns) / 1e9,
-        "ago": (moment.now_ns - end_ns) / 1e9,
-        "earlier": first if start_ns > moment.start_ns else None,
+        "ago": (snapshot.now_ns - end_ns) / 1e9,
+        "earlier": first if start_ns > snapshot.start_ns else None,
         "models": [
             {
-                "name": label(moment, model.key),
+                "name": label(snapshot, model.key),
                 "lanes": list(window.lanes(model, waits[model.key], ran[model.key])),
             }
-            for model in moment.models
+            for model in snapshot.models
         ],
         "left_because": {reason: left(reason) for reason in {batch.reason for batch in batches}},
         "waited": {reason: waited(reason) for reason in {wait.reason for wait in inside}},
@@ -83,8 +85,8 @@ def _by_model_and_queue(records: list[Record]) -> defaultdict[str, dict[str, lis
 
 
 class _Window:
-    def __init__(self, moment: Moment, start_ns: int, end_ns: int) -> None:
-        self._moment = moment
+    def __init__(self, snapshot: EngineSnapshot, start_ns: int, end_ns: int) -> None:
+        self._moment = snapshot
         self._start_ns, self._end_ns = start_ns, end_ns
 
     def lanes(

@@ -3,7 +3,7 @@
 from greenroom.observe.tracefile.files import TraceFileError, load, save
 from greenroom.observe.tracefile.flatten import flatten
 from greenroom.observe.tracefile.format import SavedTrace
-from greenroom.observe.tracefile.moment import TRACE_OFF, look
+from greenroom.observe.tracefile.snapshot import TRACE_OFF, look
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.registry import Registry
 

@@ -24,10 +24,10 @@ from greenroom.observe.tracefile.format import (
     WaitEntry,
     model_key,
 )
-from greenroom.observe.tracefile.moment import Memory, Moment
-from greenroom_actors.core.records import BatchRecord, Refused, Waited
-from greenroom_actors.core.request import InputSpec, Options, Request
-from greenroom_actors.endpoint.history import Story
+from greenroom.observe.tracefile.snapshot import EngineSnapshot, Memory
+from greenroom_actors.core.records import BatchRecord, Waited
+from greenroom_actors.core.request import InputSpec, Options, Refused, Request
+from greenroom_actors.endpoint.history import RequestTimeline
 from greenroom_runtime.trace import ActorCrashed
 
 MAX_LIVE = 1024  # For each model, the oldest. Those that the ring holds are all saved.
@@ -43,7 +43,7 @@ def shared_fields(source: Struct, kind: type[Struct]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in kind.__struct_fields__ if name in own}
 
 
-def flatten(moment: Moment) -> SavedTrace:
+def flatten(moment: EngineSnapshot) -> SavedTrace:
     tables = _Tables()
     ring, batches = moment.all(Request), moment.batches
     requests = tuple(map(tables.request, ring))
@@ -129,7 +129,7 @@ class _Tables:
             sample=tuple(map(self._remember, memory.sample)),
             live=tuple(map(self._remember, nsmallest(MAX_LIVE, memory.live, key=_number))),
             slowest=tuple(map(self._story, memory.slowest)),
-            failed=tuple(self._story(f) for f in memory.failures if isinstance(f, Story)),
+            failed=tuple(self._story(f) for f in memory.failures if isinstance(f, RequestTimeline)),
             refused=tuple(self.refusal(f) for f in memory.failures if isinstance(f, Refused)),
             waits=_waits(memory.waits),
             known_from_ns=memory.known_from_ns,
@@ -148,7 +148,7 @@ class _Tables:
         self.remembered.add(request)
         return request.number
 
-    def _story(self, story: Story) -> StoryEntry:
+    def _story(self, story: RequestTimeline) -> StoryEntry:
         return StoryEntry(
             request=self._remember(story.request),
             waits=_waits(story.waits),

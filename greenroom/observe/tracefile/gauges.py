@@ -1,17 +1,12 @@
 """Reads a live model's settings and totals, and an actor's, as the trace file's entries."""
 
-from collections import Counter
-from itertools import islice
-from typing import Any
-
 from msgspec import convert
 from msgspec.structs import astuple
 
-from greenroom.observe.stats import model_stats
+from greenroom.observe.stats import loads_of, model_stats
 from greenroom.observe.tracefile.format import (
     ActorEntry,
     Batching,
-    Kind,
     ModelEntry,
     QueueLimits,
     Seat,
@@ -20,38 +15,30 @@ from greenroom.observe.tracefile.format import (
     Settings,
     Totals,
 )
-from greenroom_actors.collector.items import ItemValidator
 from greenroom_actors.config import DynamicBatching, Oldest, QueuePolicy
-from greenroom_actors.core.model import is_async
+from greenroom_actors.core.snapshots import SchedulerSnapshot, SequencesSnapshot
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.schedulers.base import Scheduler
-from greenroom_actors.schedulers.dynamic.scheduler import DynamicScheduler
-from greenroom_actors.schedulers.generation.scheduler import GenerationScheduler
-from greenroom_actors.schedulers.sequence.scheduler import SequenceScheduler
-from greenroom_runtime.actor import Actor
+from greenroom_runtime.actor import ActorSnapshot
 from greenroom_runtime.supervisor import MAX_RESTARTS, Supervisor
-
-MAX_SEATS = 256
-MAX_ENDINGS = 256
 
 
 def model_entry(endpoint: Endpoint) -> ModelEntry:
-    scheduler = endpoint.scheduler
+    loads, history = loads_of(endpoint), endpoint.recorder.history
     return ModelEntry(
         key=endpoint.name,
         name=endpoint.model_name,
         version=int(endpoint.version),
         loaded_ns=endpoint.born_ns,
-        settings=_settings(scheduler),
-        totals=convert(model_stats(endpoint), Totals, from_attributes=True),
-        seconds=tuple(SecondEntry(*astuple(second)) for second in endpoint.recent.seconds()),
-        seating=_seating(scheduler) if isinstance(scheduler, SequenceScheduler) else None,
+        settings=_settings(newest := loads[-1]),
+        totals=convert(model_stats(endpoint, loads), Totals, from_attributes=True),
+        seconds=tuple(SecondEntry(*astuple(second)) for second in history.seconds()),
+        seating=_seating(newest.sequences) if newest.sequences else None,
     )
 
 
 def actor_entries(supervisor: Supervisor, now_ns: int) -> list[ActorEntry]:
     """With those that crashed too often, whose last error is the one that matters most."""
-    return [_actor(actor, now_ns) for actor in supervisor.actors] + [
+    return [_actor(actor, now_ns) for actor in supervisor.snapshots()] + [
         ActorEntry(
             name=crash.actor,
             kind="stopped for good",
@@ -66,55 +53,47 @@ def actor_entries(supervisor: Supervisor, now_ns: int) -> list[ActorEntry]:
     ]
 
 
-def _actor(actor: Actor[Any], now_ns: int) -> ActorEntry:
+def _actor(actor: ActorSnapshot, now_ns: int) -> ActorEntry:
     return ActorEntry(
         name=actor.name,
-        kind=type(actor).__name__,
-        mailbox=len(actor.mailbox),
+        kind=actor.kind,
+        mailbox=actor.mailbox,
         restarts=actor.restarts,
         last_error=actor.last_error,
         span_ns=now_ns - actor.born_ns,
-        messages=actor.handled,
+        messages=actor.messages,
         busy_ns=actor.busy_ns,
-        sent=actor.sent.copy(),
+        sent=actor.sent,
     )
 
 
-def _settings(scheduler: Scheduler) -> Settings:
-    config, definition = scheduler.config, scheduler.definition
-    batching, sequences = _batching(scheduler), config.sequence_batching
-    serving = [instance for instance in scheduler.instances if not instance.retiring]
+def _settings(load: SchedulerSnapshot) -> Settings:
+    config = load.config
+    batching, sequences = _batching(load), config.sequence_batching
+    serving = [instance for instance in load.instances if instance.state != "retiring"]
     return Settings(
-        scheduler=_kind(scheduler),
-        load=scheduler.name,
+        scheduler=load.kind,
+        load=load.name,
         max_batch_size=config.max_batch_size,
         instances=len(serving),
         batching=_plain(batching) if batching else None,
         hooks=bool(batching and batching.hooks),
-        pads=definition.validator.pads,
-        function=isinstance(definition.validator, ItemValidator),
-        on_loop=is_async(definition.model.execute),
-        streams=scheduler.streams,
+        pads=load.pads,
+        function=load.function,
+        on_loop=load.on_loop,
+        streams=load.streams,
         cache=config.response_cache is not None,
-        rate_limited=any(instance.permit for instance in serving),
+        rate_limited=any(instance.rate_limited for instance in serving),
         max_pending_requests=config.max_pending_requests,
         max_pending_bytes=config.max_pending_bytes,
         max_sequence_idle=sequences.max_sequence_idle if sequences else None,
     )
 
 
-def _kind(scheduler: Scheduler) -> Kind:
-    if isinstance(scheduler, DynamicScheduler):
-        return "dynamic"
-    if isinstance(scheduler, SequenceScheduler):
-        return "sequence"
-    return "generation" if isinstance(scheduler, GenerationScheduler) else "ensemble"
-
-
-def _batching(scheduler: Scheduler) -> DynamicBatching | None:
-    config = scheduler.config
+def _batching(load: SchedulerSnapshot) -> DynamicBatching | None:
+    config = load.config
     if (sequences := config.sequence_batching) is None:
-        if config.dynamic_batching is False or _kind(scheduler) == "ensemble":
+        if config.dynamic_batching is False or load.kind == "ensemble":
             return None
         return config.dynamic_batching or DynamicBatching()
     if sequences.direct:
@@ -138,18 +117,15 @@ def _plain(batching: DynamicBatching) -> Batching:
     return Batching(**settings)
 
 
-def _seating(scheduler: SequenceScheduler) -> Seating:
-    roster = scheduler.roster
+def _seating(sequences: SequencesSnapshot) -> Seating:
     seats = [
         Seat(
-            sequence=str(sequence.id),
-            instance=sequence.batcher.instances[0].index,
-            slot=sequence.slot,
-            state="running" if sequence.running else "waiting" if sequence.current else "idle",
-            last_reply_ns=sequence.last_reply_ns,
+            sequence=str(holder.sequence_id),
+            instance=holder.instance,
+            slot=holder.slot,
+            state=holder.state,
+            last_reply_ns=holder.last_reply_ns,
         )
-        for sequence in islice(roster.sequences, MAX_SEATS)
-        if sequence.batcher is not None
+        for holder in sequences.holders
     ]
-    endings = Counter[str](roster.endings.latest(MAX_ENDINGS))
-    return Seating(seats=tuple(seats), endings=dict(endings))
+    return Seating(seats=tuple(seats), endings=sequences.endings)

@@ -5,11 +5,12 @@ from typing import Any
 
 from greenroom.observe.explain import outcome_of, runs_of, stopped_ns, waits_of
 from greenroom.observe.tracefile.format import SavedTrace, model_key
-from greenroom.observe.tracefile.moment import Moment
 from greenroom.observe.tracefile.revive import revive
+from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import left, waited
-from greenroom_actors.core.records import BatchRecord, Refused, Waited
-from greenroom_actors.endpoint.history import Story
+from greenroom_actors.core.records import BatchRecord, Waited
+from greenroom_actors.core.request import Refused
+from greenroom_actors.endpoint.history import RequestTimeline
 from greenroom_runtime.trace import ActorCrashed
 
 Event = dict[str, Any]
@@ -29,16 +30,16 @@ def to_perfetto(trace: SavedTrace) -> dict[str, Any]:
     return {"displayTimeUnit": "ms", "traceEvents": [*writer.names(), *events]}
 
 
-def _stories(moment: Moment) -> Iterator[Story]:
+def _stories(moment: EngineSnapshot) -> Iterator[RequestTimeline]:
     memories = moment.memories.values()
     kept = [each for memory in memories for each in (*memory.slowest, *memory.failures)]
-    stories = {each.request: each for each in kept if isinstance(each, Story)}
+    stories = {each.request: each for each in kept if isinstance(each, RequestTimeline)}
     yield from stories.values()
     yield from map(moment.story, dict.fromkeys(r for r in moment.requests() if r not in stories))
 
 
 class _Writer:
-    def __init__(self, moment: Moment, trace: SavedTrace) -> None:
+    def __init__(self, moment: EngineSnapshot, trace: SavedTrace) -> None:
         self._moment = moment
         self._origin_ns = min(
             trace.start_ns,
@@ -80,7 +81,7 @@ class _Writer:
             if 0 <= since_ns < until_ns <= end_ns:
                 yield lane | self._slice(stage, since_ns, until_ns)
 
-    def request(self, story: Story) -> Iterator[Event]:
+    def request(self, story: RequestTimeline) -> Iterator[Event]:
         request = story.request
         end_ns, runs = self._moment.end_ns(request), runs_of(request)
         track = self._lane(model_key(request.queue), "requests")

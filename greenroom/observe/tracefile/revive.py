@@ -16,10 +16,10 @@ from greenroom.observe.tracefile.format import (
     StoryEntry,
     WaitEntry,
 )
-from greenroom.observe.tracefile.moment import Memory, Moment
-from greenroom_actors.core.records import BatchRecord, Held, Progress, Refused, Waited, WaitReason
-from greenroom_actors.core.request import InputSpec, Options, Request
-from greenroom_actors.endpoint.history import Story
+from greenroom.observe.tracefile.snapshot import EngineSnapshot, Memory
+from greenroom_actors.core.records import BatchRecord, Held, Progress, Waited, WaitReason
+from greenroom_actors.core.request import InputSpec, Options, Refused, Request
+from greenroom_actors.endpoint.history import RequestTimeline
 from greenroom_runtime.trace import ActorCrashed
 
 
@@ -27,7 +27,7 @@ def spec_of(entry: FormEntry) -> InputSpec:
     return InputSpec(**shared_fields(entry, InputSpec), signature=entry.inputs)
 
 
-def revive(trace: SavedTrace) -> Moment:
+def revive(trace: SavedTrace) -> EngineSnapshot:
     revived = _Revived(trace)
     records: list[Struct] = [
         *(revived.requests[entry.number] for entry in trace.requests),
@@ -37,7 +37,7 @@ def revive(trace: SavedTrace) -> Moment:
         *(ActorCrashed(**shared_fields(entry, ActorCrashed)) for entry in trace.crashes),
     ]
     memories = {key: revived.memory(entry) for key, entry in trace.memories.items()}
-    moment = Moment(
+    moment = EngineSnapshot(
         now_ns=trace.now_ns,
         unix_time=trace.unix_time,
         capacity=trace.capacity,
@@ -86,8 +86,10 @@ class _Revived:
             [self.batches[number] for number in entry.running],
         )
 
-    def _story(self, entry: StoryEntry) -> Story:
-        return Story(self.requests[entry.request], _waits(entry.waits), entry.known_from_ns)
+    def _story(self, entry: StoryEntry) -> RequestTimeline:
+        return RequestTimeline(
+            self.requests[entry.request], _waits(entry.waits), entry.known_from_ns
+        )
 
     def _request(self, entry: RequestEntry) -> Request:
         number, first = entry.number, self.batches.get(entry.first_batch)

@@ -69,7 +69,11 @@ def take_scheduling(call: InferCall, endpoint: Endpoint) -> InferOptions:
     """The options that every kind of model has."""
     options: InferOptions = {}
     # Clients' ids need not be unique, so one names its request in the trace only if it can.
-    if 0 < len(call.id) <= MAX_ID_LENGTH and call.id[0] != "#" and call.id not in endpoint._named:
+    if (
+        0 < len(call.id) <= MAX_ID_LENGTH
+        and call.id[0] != "#"
+        and not endpoint.requests.has_id(call.id)
+    ):
         options["request_id"] = call.id
     if parameters := call.parameters:
         if priority := take_whole(parameters, "priority"):

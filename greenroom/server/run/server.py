@@ -32,6 +32,7 @@ from greenroom.server.run.sources import Loader
 from greenroom.triton.check import print_safely
 from greenroom.triton.repository.repository import model_index
 from greenroom_actors.core.errors import ConfigError, Unavailable
+from greenroom_actors.messages import Close
 
 _DASHBOARD = "/dashboard"
 _LAST_REPLIES_SECONDS = 2  # After the grace, for the errors of what it cut short to be sent.
@@ -130,13 +131,12 @@ class ServerProcess:
         """The engine closes last, since a request in hand may have more work to give it."""
         grace, registry = self._options.grace, self._engine.registry
         deadline = time.monotonic() + grace
-        for endpoint in registry.all_endpoints():
-            endpoint.scheduler.drain()  # From here on, no batch waits to fill.
+        registry.drain()
         if (await asyncio.wait(servers, timeout=grace))[1]:
             late = f"The server is stopping. The request did not finish within {grace:g} s."
             for endpoint in registry.all_endpoints():
-                if endpoint.live:
-                    endpoint.shut_down(late)
+                if endpoint.requests.live:
+                    endpoint.deliver(Close(late, at_once=True))
         await self._engine.aclose(max(deadline - time.monotonic(), 0))
 
     async def _start_grpc(self, stack: AsyncExitStack, host: str, grace: float) -> int:

@@ -8,10 +8,11 @@ from itertools import cycle
 from typing import Any
 
 from greenroom.tools.tune.timing import ServiceTimes
-from greenroom_actors.core.job import Done, Job, Outcome
-from greenroom_actors.core.model import Model
+from greenroom_actors.core.job import Job
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.instance.executors.base import Executor, Role
+from greenroom_actors.instance.model_copy import ModelWithExecutor
+from greenroom_actors.messages import Done, Outcome
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -70,11 +71,11 @@ class SimulationState:
         self.guessed = 0  # Requests in batches unlike any that was measured.
 
 
-class SimulatedModel(Model):
+class SimulatedModel(ModelWithExecutor):
     def __init__(self, run: SimulationState) -> None:
         self._run = run
 
-    def _make_executor(self, deliver: Callable[[Outcome], None]) -> Executor:
+    def make_executor(self, deliver: Callable[[Outcome], None]) -> Executor:
         return SimulatedExecutor(self._run, deliver)
 
 
@@ -149,5 +150,5 @@ class SimulatedExecutor:
     def _answer(self, job: Job, stall_ns: int) -> None:
         self._loop.busy_for(stall_ns)
         self._answering = True
-        self._deliver(Done(job, [None] * len(job.requests), clean=True))
+        self._deliver(Done(job, [None] * len(job.requests), all_ok=True))
         self._answering = False

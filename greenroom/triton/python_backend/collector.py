@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from functools import partial
 from itertools import repeat
@@ -13,7 +14,7 @@ from greenroom.triton.python_backend.requests import (
     SEQUENCE_START,
     InferenceRequest,
 )
-from greenroom.triton.python_backend.senders import ResponseChannel, ResponseSender, SenderScheduler
+from greenroom.triton.python_backend.senders import ResponseChannel, ResponseSender
 from greenroom.triton.python_backend.values import (
     InferenceResponse,
     Tensor,
@@ -23,8 +24,9 @@ from greenroom.triton.python_backend.values import (
 from greenroom_actors.collector.base import Collected, Collector
 from greenroom_actors.collector.host import copy_failed
 from greenroom_actors.collector.layout import BatchLayout
+from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error, WrongReturn
-from greenroom_actors.core.job import Job
+from greenroom_actors.core.job import Job, LateResult
 from greenroom_actors.core.request import Options, Request, SequenceId, Step
 from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import on_host, send_home
@@ -33,9 +35,10 @@ _NO_OPTIONS = Options()
 
 
 class RequestCollector(Collector):
-    def __init__(self, layout: BatchLayout, scheduler: SenderScheduler) -> None:
+    def __init__(self, layout: BatchLayout, config: ModelConfig) -> None:
         self.layout = layout
-        self.scheduler = scheduler
+        self.config = config
+        self.loop = asyncio.get_running_loop()
         self.lock = threading.Lock()
         self._reshaped = {name for name, spec in layout.outputs.items() if spec.reshape is not None}
 
@@ -48,7 +51,7 @@ class RequestCollector(Collector):
                 if name in layout.reshaped:
                     array = array.reshape(layout.model_shape(name, array.shape))
                 inputs.append(Tensor(name, array))
-            requests.append(ReceivedRequest(self, request, step, inputs))
+            requests.append(ReceivedRequest(self, job, request, step, inputs))
         return Collected(requests)
 
     def split(
@@ -87,11 +90,11 @@ class RequestCollector(Collector):
         return made
 
     def _result(self, received: ReceivedRequest, entry: object) -> Any:
-        if isinstance(entry, InferenceResponse) and not self.scheduler.streams:
+        if isinstance(entry, InferenceResponse) and not self.config.decoupled:
             return self.convert(received.request, entry)
         sender, step = received.get_response_sender(), received.step
         if entry is not None:
-            how = "its response sender" if self.scheduler.streams else "an InferenceResponse"
+            how = "its response sender" if self.config.decoupled else "an InferenceResponse"
             problem = (
                 f"The model returned a {type(entry).__name__} for a request; answer with {how}."
             )
@@ -99,7 +102,7 @@ class RequestCollector(Collector):
         if sender.channel.failure and not received.request.number:
             return sender.channel.failure  # A warm-up's results go to no scheduler.
         sender.rescheduled = step is not None and step.again
-        return sender.channel
+        return sender.channel.late
 
 
 class ReceivedRequest(InferenceRequest):
@@ -110,11 +113,13 @@ class ReceivedRequest(InferenceRequest):
     def __init__(
         self,
         collector: RequestCollector,
+        job: Job,
         request: Request,
         step: Step | None,
         inputs: list[Tensor],
     ) -> None:
         self._collector = collector
+        self.job = job
         self.request = request
         self._parameters = (request.options or _NO_OPTIONS).parameters  # Its end drops them.
         self.step = step
@@ -141,13 +146,15 @@ class ReceivedRequest(InferenceRequest):
         collector, request = self._collector, self.request
         with collector.lock:  # The model's own thread may ask just as `execute` returns.
             if self.sender is None:
-                channel = ResponseChannel(collector.scheduler, request, self.step)
+                channel = ResponseChannel(
+                    self.job, LateResult(request, self.step), collector.config, collector.loop
+                )
                 cancelled = partial(_is_cancelled, request)
                 self.sender = ResponseSender(channel, collector.convert, cancelled)
         return self.sender
 
     def set_release_flags(self, flags: int) -> None:
-        sequences = self._collector.scheduler.config.sequence_batching
+        sequences = self._collector.config.sequence_batching
         if flags == RELEASE_RESCHEDULE and not (sequences and sequences.iterative_sequence):
             raise TritonModelException(
                 "Rescheduling a request needs sequence_batching { iterative_sequence: true }."

@@ -19,16 +19,13 @@ from greenroom.triton.python_backend.auto_complete import AutoCompleteConfig
 from greenroom.triton.python_backend.collector import ReceivedRequest, RequestCollector
 from greenroom.triton.python_backend.context import BackendContext, ModelControl
 from greenroom.triton.python_backend.modules import ModelModules
-from greenroom.triton.python_backend.senders import DynamicSenders, SenderScheduler, SequenceSenders
+from greenroom_actors.batcher.link import error_for_all
 from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.collector.validate import TensorValidator
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.export import triton_config
-from greenroom_actors.core.errors import ConfigError, blame
+from greenroom_actors.core.errors import ConfigError, blame, copies
 from greenroom_actors.core.model import InstanceInfo, Model
-from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.instance.rate_limiter import Limiter
-from greenroom_actors.registry import ScheduledModelDefinition
 from greenroom_actors.schedulers.definition import ModelDefinition
 from greenroom_runtime.threads import LoopThread
 
@@ -142,28 +139,15 @@ class PythonModel(Model):
             self._fail(requests, raised)
 
     def _fail(self, requests: list[ReceivedRequest], raised: BaseException) -> None:
-        for request in requests:
-            request.get_response_sender().channel.close(blame(f"Model {self._name!r}", raised))
+        error = error_for_all(requests[0].job, blame(f"Model {self._name!r}", raised), self._name)
+        for request, copy in zip(requests, copies(error, len(requests))):
+            request.get_response_sender().channel.close(copy)
 
 
 def python_definition(model: PythonModel, config: ModelConfig) -> ModelDefinition:
     layout = BatchLayout(config)
-    schedulers: list[SenderScheduler] = []
-
-    def make_scheduler(
-        endpoint: Endpoint, definition: ModelDefinition, limiter: Limiter
-    ) -> SenderScheduler:
-        kind = SequenceSenders if config.sequence_batching else DynamicSenders
-        schedulers.append(kind(endpoint, definition, limiter))
-        return schedulers[-1]
-
-    return ScheduledModelDefinition(
-        model,
-        config,
-        TensorValidator(layout),
-        lambda *_: RequestCollector(layout, schedulers[-1]),
-        make_scheduler=make_scheduler,
-    )
+    validator = TensorValidator(layout)
+    return ModelDefinition(model, config, validator, lambda *_: RequestCollector(layout, config))
 
 
 @contextmanager

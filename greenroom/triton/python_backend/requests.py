@@ -108,10 +108,10 @@ class InferenceRequest:
     async def _call(self, streams: bool, thread: int) -> Answer:
         context = self._context
         endpoint = context.registry.find(*self._target)
-        if not isinstance(endpoint.scheduler.definition.validator, TensorValidator):
+        if not isinstance(endpoint.scheduler.validator, TensorValidator):
             raise InvalidRequest(f"Model {endpoint.model_name!r} does not take and give tensors.")
         itself = (endpoint.model_name, endpoint.version) == (context.name, context.version)
-        if itself and thread in context.blocking_threads and len(endpoint.scheduler.instances) == 1:
+        if itself and thread in context.blocking_threads and endpoint.scheduler.instance_count == 1:
             raise InvalidRequest(
                 f"Model {context.name!r} called itself, and its only instance would wait for ever. "
                 "Give it more instances."

@@ -170,14 +170,14 @@ class Joiner:
 def test_drafts_get_only_the_budget_that_is_left_over():
     policy = GenerationPolicy(limits(budget=12))
     first, second = Joiner(policy, [1, 2], Tree.chain([5] * 9)), Joiner(policy, [3] * 7)
-    assert policy.decide(0, draining=False).rows == 12
+    assert policy.decide(0).rows == 12
     assert (first.drafts, second.payload.scheduled.stop) == (3, 7)
 
 
 def test_drafts_take_no_ones_blocks_and_give_back_those_that_were_rejected():
     policy = GenerationPolicy(limits(blocks=6))
     first, second = Joiner(policy, [1, 2], Tree.chain([5] * 18)), Joiner(policy, [3] * 7, new=9)
-    policy.take(policy.decide(0, draining=False))
+    policy.take(policy.decide(0))
     (pool,) = policy.cache.pools
     assert (first.drafts, second.payload.scheduled.stop, pool.available, policy.preemptions) == (
         14,
@@ -195,5 +195,5 @@ def test_drafts_take_no_ones_blocks_and_give_back_those_that_were_rejected():
 def test_no_draft_goes_past_the_length_limit_or_out_of_its_roots_window(new, windows, drafts):
     policy = GenerationPolicy(limits(attention_windows=windows))
     request = Joiner(policy, [1, 2], Tree.chain([5] * 9), new)
-    policy.decide(0, draining=False)
+    policy.decide(0)
     assert request.drafts == drafts

@@ -7,10 +7,11 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from greenroom_actors.core.errors import Error
-from greenroom_actors.core.job import Job, Outcome
+from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_actors.core.request import Request
 from greenroom_actors.instance.runner import Runner
+from greenroom_actors.messages import Outcome
 
 STOP_SECONDS = 5.0
 

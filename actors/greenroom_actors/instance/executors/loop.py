@@ -11,11 +11,14 @@ from time import perf_counter_ns
 from typing import Any, TypeVar
 
 from greenroom_actors.core.errors import Unavailable, blame, is_ctrl_c
-from greenroom_actors.core.job import Failed, Job, Outcome, Parked
+from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import is_async
 from greenroom_actors.core.records import BatchRecord
+from greenroom_actors.core.stream import readers_behind, readers_gone
 from greenroom_actors.instance.executors.base import STOP_SECONDS, Role, ignore
-from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
+from greenroom_actors.instance.runner import Runner
+from greenroom_actors.messages import Failed, Outcome, Paused
+from greenroom_runtime.actor import Actor, direct_call
 from greenroom_runtime.threads import WorkerThread
 
 T = TypeVar("T")
@@ -32,8 +35,13 @@ class LoopExecutor:
     stages = False
 
     def __init__(
-        self, name: str, loop: asyncio.AbstractEventLoop, deliver: Callable[[Outcome], None]
+        self,
+        name: str,
+        loop: asyncio.AbstractEventLoop,
+        deliver: Callable[[Outcome], None],
+        actor: Actor[Any],
     ) -> None:
+        self.actor = actor  # A fault in this class is that actor's crash.
         self._name = name
         self._loop = loop
         self._deliver = deliver
@@ -119,12 +127,19 @@ class LoopExecutor:
         if self._task is None:
             self._next()
 
-    def _next(self, _: object = None) -> None:
+    @direct_call
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        if task is self._task:
+            self._next()
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.actor.crashed(error)  # It is not the model's, since those become outcomes.
+
+    def _next(self) -> None:
         self._task = None
         if self._calls and not self._loop.is_closed():
             call, self._interruptible = self._calls.popleft()
             self._task = self._loop.create_task(call(), name=self._name, context=Context())
-            self._task.add_done_callback(self._next)
+            self._task.add_done_callback(self._task_ended)
             if self._interrupted:
                 self.interrupt()
 
@@ -167,7 +182,7 @@ class LoopExecutor:
         runner, responses = self.runner, job.responses
         while not readers_gone(job):
             if readers_behind(job):
-                return Parked(job)
+                return Paused(job)
             try:
                 yielded = await self._time(anext(responses), job.record)
             except StopAsyncIteration:

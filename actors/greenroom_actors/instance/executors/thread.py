@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from greenroom_actors.core.errors import blame
-from greenroom_actors.core.job import Job, Outcome, Parked
+from greenroom_actors.core.job import Job
+from greenroom_actors.core.stream import readers_behind, readers_gone
 from greenroom_actors.instance.executors.base import STOP_SECONDS, Role, ignore
-from greenroom_actors.instance.runner import Runner, readers_behind, readers_gone
+from greenroom_actors.instance.runner import Runner
+from greenroom_actors.messages import Outcome, Paused
 from greenroom_runtime.threads import WorkerThread, post, run_on_loop
 
 _JOIN_SECONDS = 0.05
@@ -114,7 +116,7 @@ class ThreadExecutor:
         runner, responses = self.runner, job.responses
         while not readers_gone(job):
             if readers_behind(job):
-                return Parked(job)
+                return Paused(job)
             try:
                 yielded = runner.collector.call(lambda _: next(responses), job.collected)
             except StopIteration:

@@ -52,6 +52,8 @@ class Cache:
             self.nbytes -= self._entries.popitem(last=False)[1][1]
 
     def clear(self) -> None:
+        self.flights.clear()
+        self.members.clear()
         self._entries.clear()
         self.nbytes = 0
 

@@ -14,9 +14,8 @@ from greenroom_actors.core.errors import QueueTimeout
 from greenroom_actors.core.policy import Decision, Dispatch, Reject, Wait
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
-from greenroom_actors.schedulers.dynamic.arrivals import Arrivals
 from greenroom_actors.schedulers.dynamic.curve import CostCurve
-from greenroom_actors.schedulers.dynamic.outlook import Outlook
+from greenroom_actors.schedulers.dynamic.forecast import Arrivals, QueueForecast
 from greenroom_runtime.clock import to_ns
 
 _LOOK_AHEAD_BATCHES = 4
@@ -33,6 +32,8 @@ class LatencyPolicy(DynamicPolicy):
     of its level instead, and is no longer due. That is the one change `decide` makes to the queue.
     """
 
+    sheds = True
+
     def __init__(self, max_size: int, config: DynamicBatching, pads: bool) -> None:
         assert config.latency_target is not None
         super().__init__(max_size, config, pads)
@@ -44,15 +45,9 @@ class LatencyPolicy(DynamicPolicy):
         self._instances = self._free = 1
         self._warm: set[int] = set()
         self._ended_ns = 0
-        self._returned_ns = 0
 
     def survey(self, instances: int, free: int) -> None:
-        """How many instances serve the queue, and how many of them have no batch."""
         self._instances, self._free = max(instances, 1), free
-
-    def returned(self, now_ns: int) -> None:
-        """The next batch to be observed reached the loop now. Its way back counts as its time."""
-        self._returned_ns = now_ns
 
     def decide(self, now_ns: int, draining: bool) -> Decision:
         while True:
@@ -73,12 +68,12 @@ class LatencyPolicy(DynamicPolicy):
         super().take(dispatch)
         self._free = max(self._free - 1, 0)
 
-    def observe(self, batch: BatchRecord) -> None:
+    def observe(self, batch: BatchRecord, now_ns: int) -> None:
         self._free = min(self._free + 1, self._instances)
-        self._ended_ns = max(batch.split_ns, self._returned_ns)
+        self._ended_ns = max(batch.split_ns, now_ns)  # Its way back counts as its time.
         weighs = self._selector.weighs
-        # A retry has waited since it was formed, and a thinned batch's cost is out of date.
-        if batch.split_ns < 0 or batch.retry_of is not None or (weighs and batch.thinned):
+        # A retry has waited since it was formed, and a cancellation makes a cost out of date.
+        if batch.split_ns < 0 or batch.retry_of is not None or (weighs and batch.has_cancelled):
             return
         work = batch.padded_cost if weighs else batch.rows
         cold = batch.instance not in self._warm
@@ -86,7 +81,7 @@ class LatencyPolicy(DynamicPolicy):
         self.curve.learn(work, self._ended_ns - batch.formed_ns, cold=cold)
 
     def shed(self, now_ns: int) -> Reject | None:
-        """Requests that would be late even if they ran alone, now. Ask until there are none."""
+        """Requests that would be late even if they ran alone, now."""
         for level, line in self.queue.fresh_lines().items():
             late = []
             for request in line:
@@ -98,7 +93,6 @@ class LatencyPolicy(DynamicPolicy):
         return None
 
     def next_shed_ns(self) -> int | None:
-        """When `shed` will next have something to do, if no batch leaves before."""
         heads = [next(iter(line)) for line in self.queue.fresh_lines().values()]
         return min(map(self._last_start_ns, heads)) + 1 if heads else None
 
@@ -184,13 +178,13 @@ class LatencyPolicy(DynamicPolicy):
         if count == len(requests):
             return count
         line = self._line(candidate, now_ns)
-        outlook = self._outlook(candidate, works, times, sorted(line.values()), now_ns)
+        forecast = self._forecast(candidate, works, times, sorted(line.values()), now_ns)
         trial = self._trial(works[:sure], costs, times[count - 1] / (costs[count - 1] or 1))
         counts = [count, *range(sure, count, -1)]
         return (
-            next(filter(outlook.is_safe, trial + counts), 0)
-            or self._victims(outlook, count, line, spared=len(requests))
-            or next((n for n in counts if outlook.is_safe(n, arrivals=False)), 0)
+            next(filter(forecast.is_safe, trial + counts), 0)
+            or self._victims(forecast, count, line, spared=len(requests))
+            or next((n for n in counts if forecast.is_safe(n, arrivals=False)), 0)
             or self._efficient_count(times[:fit], costs)
         )
 
@@ -232,26 +226,26 @@ class LatencyPolicy(DynamicPolicy):
     def _line(self, candidate: Candidate, now_ns: int) -> dict[Request, float]:
         """The slack of those that are due: in the candidate, or near enough to take a place."""
         requests = candidate.requests
-        if len(requests) < len(self):
+        if len(requests) < len(self.queue):
             key, level = requests[0].spec.key, max([request.level for request in requests])
             front = islice(self.queue, _LOOK_AHEAD_BATCHES * self._max_size)
             requests = requests + [r for r in front if r.spec.key == key and r.level <= level]
         slacks = self._slacks_ns(requests, now_ns)
         return {request: slack for request, slack in zip(requests, slacks) if slack != inf}
 
-    def _outlook(
+    def _forecast(
         self,
         candidate: Candidate,
         works: list[float],
         times: list[float],
         slacks: list[float],
         now_ns: int,
-    ) -> Outlook:
+    ) -> QueueForecast:
         if candidate.closed is None:
             count, unit = len(works), works[-1] / len(works)
             most = count * self._max_size // candidate.size
             times = times + self._times_ns([unit * more for more in range(count + 1, most + 1)])
-        return Outlook(
+        return QueueForecast(
             times,
             slacks,
             gap_ns=self._arrivals.gap_ns(now_ns),
@@ -261,7 +255,7 @@ class LatencyPolicy(DynamicPolicy):
         )
 
     def _victims(
-        self, outlook: Outlook, count: int, line: dict[Request, float], spared: int
+        self, forecast: QueueForecast, count: int, line: dict[Request, float], spared: int
     ) -> list[Request]:
         """Those whose deadlines force batches too small to keep up. Only the lowest level pays."""
         lowest = max([request.level for request in line], default=0)
@@ -270,7 +264,7 @@ class LatencyPolicy(DynamicPolicy):
             len(self.queue.fresh_lines().get(lowest, ())) > _LOOK_AHEAD_BATCHES * self._max_size
         )
         deep = unseen and len(line) > spared
-        needed_ns = outlook.relief_ns(count, limit, deep)
+        needed_ns = forecast.relief_ns(count, limit, deep)
         victims = [request for request, slack in line.items() if slack < needed_ns]
         return victims[: len(line) - spared] if deep else victims
 
@@ -291,6 +285,7 @@ class LatencyPolicy(DynamicPolicy):
         problem = (
             f"The request was shed, since it could not meet latency_target "
             f"({self._target_ns / 1e9:g} s): it had waited at least {waited_ns / 1e9:.3g} s in a "
-            f"queue of {len(self)}, and {cause}. Send less, add instances, or raise latency_target."
+            f"queue of {len(self.queue)}, and {cause}. Send less, add instances, or raise "
+            "latency_target."
         )
         return Reject(requests, QueueTimeout(problem))

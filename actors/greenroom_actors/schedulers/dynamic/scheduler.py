@@ -4,23 +4,40 @@ A request for a text encoder passes through the tokenizer stage, between the cac
 """
 
 from functools import partial
-from typing import Any, cast
-
-from msgspec import Struct
+from typing import Any
 
 from greenroom_actors.batcher.actor import Batcher
-from greenroom_actors.batcher.admission import Admission
+from greenroom_actors.batcher.admission import Admission, batching_of
 from greenroom_actors.batcher.policy import DynamicPolicy
-from greenroom_actors.collector.items import ANY_ITEM, ITEM
-from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
-from greenroom_actors.core.errors import Error, InvalidRequest, Unavailable, WrongLoop, copies
-from greenroom_actors.core.job import NOT_RUN, Job
+from greenroom_actors.config import ModelConfig
+from greenroom_actors.core.errors import Error, InvalidRequest, copies, crash_error
+from greenroom_actors.core.job import NOT_RUN
+from greenroom_actors.core.policy import Policy
 from greenroom_actors.core.request import InputSpec, Options, Request, Step
 from greenroom_actors.core.response import Response
-from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.instance.actor import Instance
-from greenroom_actors.instance.rate_limiter import Limiter
-from greenroom_actors.schedulers.base import Scheduler
+from greenroom_actors.messages import (
+    Attach,
+    BatcherIdle,
+    BatcherRef,
+    BatchLost,
+    Completed,
+    Detach,
+    Detached,
+    Drain,
+    Emitted,
+    EndpointRef,
+    FailWaiting,
+    FromBatcher,
+    LimiterRef,
+    Message,
+    ReplyDropped,
+    Resize,
+    Retire,
+    SchedulerMessage,
+    SequenceReleased,
+    ToOwner,
+)
+from greenroom_actors.schedulers.base import PooledScheduler
 from greenroom_actors.schedulers.definition import ModelDefinition, TokenizingValidator
 from greenroom_actors.schedulers.dynamic.cache import (
     Cache,
@@ -31,118 +48,217 @@ from greenroom_actors.schedulers.dynamic.cache import (
     respond_from,
 )
 from greenroom_actors.schedulers.dynamic.latency import LatencyPolicy
-from greenroom_actors.schedulers.dynamic.shedding import SheddingBatcher
+from greenroom_actors.schedulers.ordering import ReleaseOrder
 from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
-
-# With no scheduler named, Triton runs requests singly and ignores their timeouts.
-_NO_BATCHING = DynamicBatching(default_queue_policy=QueuePolicy(allow_timeout_override=False))
+from greenroom_runtime.actor import direct_call
 
 
-def batching_of(config: ModelConfig) -> DynamicBatching:
-    if config.dynamic_batching is False:
-        return _NO_BATCHING
-    return config.dynamic_batching or DynamicBatching()
-
-
-def make_policy(config: ModelConfig, pads: bool) -> DynamicPolicy:
-    max_size = 0 if config.dynamic_batching is False else config.max_batch_size
-    batching = batching_of(config)
-    return (LatencyPolicy if batching.latency_target else DynamicPolicy)(max_size, batching, pads)
-
-
-def _asks_more(options: Options) -> bool:
-    """Whether they ask more than a place at the end of the queue."""
-    return bool(
-        options.priority
-        or options.timeout_ns
-        or options.sequence_id
-        or options.start
-        or options.end
-    )
-
-
-class Hit(Struct, frozen=True):
+class CacheHit(Message, frozen=True):
     """Answered on the loop's next turn, so that a caller with only hits cannot starve the loop."""
 
     request: Request
     outputs: Outputs
 
 
-class DynamicScheduler(Scheduler):
-    def __init__(self, endpoint: Endpoint, definition: ModelDefinition, limiter: Limiter) -> None:
-        super().__init__(endpoint, definition, limiter)
-        config, batching = self.config, batching_of(self.config)
-        self.cache = Cache(config.response_cache.max_bytes) if config.response_cache else None
-        self._admission = Admission(batching)
-        self._check = None if definition.validator is ANY_ITEM else definition.validator.check
-        self._batcher = (SheddingBatcher if batching.latency_target else Batcher)(
-            f"{self.name}/batcher",
-            self,
-            partial(make_policy, config, definition.validator.pads),
-            ordered=batching.preserve_ordering,
-        )
-        self.batchers.append(self._batcher)
-        self._tokenizer: TokenizerStage[Any] | None = None
-        if isinstance(definition.validator, TokenizingValidator):
-            self._tokenizer = TokenizerStage(self.name, definition.validator.tokenize, self.send)
-        tokenizes = self._tokenizer is not None
-        self._unconditional = self._admission.unconditional and not (
-            self.cache or self.streams or batching.preserve_ordering or tokenizes
-        )
+def make_policy(config: ModelConfig, pads: bool) -> Policy:
+    max_size = 0 if config.dynamic_batching is False else config.max_batch_size
+    batching = batching_of(config)
+    return (LatencyPolicy if batching.latency_target else DynamicPolicy)(max_size, batching, pads)
 
-    def submit(self, inputs: Any, options: Options | None) -> Request:
-        batcher, check, spec = self._batcher, self._check, None
-        try:
-            payload, spec = (inputs, ITEM) if check is None else check(inputs, options)
-            if not self._unconditional or self.broken or (options and _asks_more(options)):
-                return self._submit_checked(payload, spec, options)
-            request = self.endpoint.admit(payload, spec, batcher.name, options)
-        except WrongLoop:
-            raise  # From another thread, even counting the refusal would be a race.
-        except Error as error:
-            self.endpoint.refused(error, options, spec.rows if spec else 0, spec)
-            raise
-        add = batcher.policy.add  # `enqueue`, without the call.
-        add(request)
-        if not batcher.awake:
-            batcher.wake()
+
+class DynamicScheduler(PooledScheduler[FromBatcher | CacheHit | Tokenized]):
+    kind = "DynamicScheduler"
+    scheduler_kind = "dynamic"
+
+    def __init__(
+        self, name: str, endpoint: EndpointRef, definition: ModelDefinition, limiter: LimiterRef
+    ) -> None:
+        super().__init__(name, endpoint, definition, limiter)
+        config, batching, validator = self.config, batching_of(self.config), self.validator
+        self._admission = Admission(batching)
+        self._cache = Cache(config.response_cache.max_bytes) if config.response_cache else None
+        self._hits: set[Request] = set()
+        self._order = ReleaseOrder(endpoint) if batching.preserve_ordering else None
+        self._finish = (self._order or self._requests).finish
+        self._tokenizer: TokenizerStage[Any] | None = None
+        if isinstance(validator, TokenizingValidator):
+            self._tokenizer = TokenizerStage(name, validator.tokenize, self.send)
+        reports = self._cache is not None or self._order is not None
+        policy = partial(make_policy, config, validator.pads)
+        self._batcher: BatcherRef = Batcher(
+            f"{name}/batcher", endpoint, self, limiter, config, policy, reports=reports
+        )
+        self._direct = self._admission.unconditional and not reports and self._tokenizer is None
+        if self._direct and not self.streams:
+            self._enqueue_plain = self._batcher.enqueue
+
+    @property
+    def _idle(self) -> bool:
+        holds = self._hits or self._tokenizer or (self._order and self._order.results)
+        return self._batcher.idle and not holds
+
+    @property
+    def _running(self) -> int:
+        return self._batcher.running
+
+    def _accept(self, payload: Any, spec: InputSpec, options: Options | None) -> Request:
+        if options is not None and (options.sequence_id or options.start or options.end):
+            raise InvalidRequest(
+                f"Model {self.endpoint.model_name!r} has no sequence_batching, so it takes no "
+                "sequence_id, start or end."
+            )
+        if self._direct and not (options and (options.priority or options.timeout_ns)):
+            self._batcher.enqueue(request := self._admit(payload, spec, self.name, options, False))
+            return request
+        admission, cache, tokenizer = self._admission, self._cache, self._tokenizer
+        if tokenizer is None:  # The cost of text is only a guess.
+            admission.check_cost(spec)
+        level = admission.level(options)
+        if options is not None and (ignored := admission.ignored(level, options)):
+            self.warn_once(ignored)
+        began_ns = self.endpoint.supervisor.clock.now() if cache else 0
+        key = cache_key(payload, spec, options.cache_salt if options else b"") if cache else None
+        cached = cache.get(key) if cache and key else None
+        flight = cache.flights.get((key, level)) if cache and key else None
+        if cached is None and flight is None:
+            tokenizing = tokenizer.count_at(level) if tokenizer else 0
+            admission.check_room(level, self._batcher.waiting_at(level) + tokenizing)
+        if key and cached is None and tokenizer is None:
+            # The answer is stored under this key, so the caller must not be able to change them.
+            payload = {name: array.copy() for name, array in payload.items()}
+        request = self._admit(payload, spec, self.name, options, False)
+        request.level = level
+        if self._order is not None:
+            self._order.enter(request)
+        if key and cached is None and flight is None:
+            self._recorder.count(cache_misses=1, cache_miss_ns=request.arrived_ns - began_ns)
+        elif key:
+            self._recorder.count(cache_hits=1, cache_hit_ns=request.arrived_ns - began_ns)
+        if cached is not None:
+            self._hits.add(request)
+            self.send(CacheHit(request, cached))
+            return request
+        if timeout_ns := admission.timeout_ns(level, options):
+            self._requests.set_deadline(request, request.arrived_ns + timeout_ns)
+        if cache and flight:
+            flight.followers[request] = None
+            cache.members[request] = flight
+            self._recorder.hold(request, "identical_request")
+            return request
+        if cache and key:
+            cache.members[request] = cache.flights[key, level] = Flight(key, level, request)
+        self._enqueue(request)
         return request
 
+    @direct_call
     def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
-        if request.queue != self._batcher.name:
+        if request.queue == self._batcher.name:
+            self._batcher.withdraw(request)
+        elif request.queue != self.name:
             return
-        queued = self._batcher.withdraw(request)
-        if self._tokenizer and self._tokenizer.remove(request):
-            queued = True
-            self.endpoint.hold(request, None)
-            self.wake()
-        if self.cache and (flight := self.cache.members.get(request)):
+        elif self._tokenizer and self._tokenizer.remove(request):
+            self._recorder.hold(request, None)
+        if self._order is not None:
+            self._order.forget(request)
+        if self._cache and (flight := self._cache.members.get(request)):
             if request is not flight.leader:
-                del self.cache.members[request], flight.followers[request]
-            elif queued:
-                self._pass_lead(self.cache, flight)
+                del self._cache.members[request], flight.followers[request]
+            elif request.batch is None:
+                self._pass_lead(self._cache, flight)
+        if self._draining:
+            self.wake()
 
-    def spare(self, request: Request) -> bool:
-        if request.queue != self._batcher.name:
+    @direct_call
+    def on_timeout(self, request: Request) -> bool:
+        if request.queue not in (self.name, self._batcher.name):
             return False
-        flight = self.cache.members.get(request) if self.cache else None
+        flight = self._cache.members.get(request) if self._cache else None
         if flight and flight.leader.batch is not None:
             return True  # Its answer is already being computed.
-        if self._admission.limits(request.level).timeout_action == "DELAY":
-            if not self._tokenizing(request):
-                self._policy.queue.delay(request)
-            self._batcher.stop_ordering(request)
-            self._batcher.wake()
-            return True
-        return False
+        if self._admission.limits(request.level).timeout_action != "DELAY":
+            return False
+        self._batcher.delay(request)
+        if self._order is not None:
+            self._order.forget(request)
+        return True
 
-    def complete(self, batcher: Batcher, job: Job, results: list[Any], clean: bool) -> None:
-        if (cache := self.cache) is None:
-            batcher.answer(job.requests, results, clean)
-            return
-        requests, results = list(job.requests), list(results)
-        for request, result in zip(job.requests, results.copy()):
-            if (flight := cache.members.get(request)) is None:
+    def receive(
+        self, message: SchedulerMessage | ToOwner | FromBatcher | CacheHit | Tokenized
+    ) -> None:
+        match message:
+            case Completed():
+                self._on_completed(message)
+            case Tokenized():
+                self._on_tokenized(message)
+            case CacheHit(request, outputs):
+                self._hits.discard(request)
+                self._finish([request], [respond_from(outputs, request)], True)
+            case BatchLost():
+                self._on_batch_lost()
+            case Detached(instance):
+                instance.deliver(Retire())
+            case Resize():
+                self._resize(message)
+            case Drain():
+                self._drain(message)
+                self._sync_instances()
+            case BatcherIdle() | Emitted() | ReplyDropped() | SequenceReleased():
+                pass  # The first only prompts `after_messages`, and the rest are for sequences.
+            case _:
+                self._on_instance(message)
+
+    def restart(self, error: BaseException) -> None:
+        self._hits.clear()
+        if self._cache is not None:
+            self._cache.clear()
+        if self._order is not None:
+            self._order.results.clear()
+        if self._tokenizer is not None:
+            self._tokenizer.clear(crash_error(self.name, error))
+        super().restart(error)
+
+    def on_stop(self) -> None:
+        self._batcher.stop()
+        if self._cache is not None:
+            self._cache.clear()
+        if self._tokenizer is not None:
+            self._tokenizer.clear(self._stopped_error())
+        self._tokenizer = None
+        super().on_stop()
+
+    def _sync_instances(self) -> None:
+        for instance, member in list(self._pool.members.items()):
+            if member.role != "new":
+                self._batcher.deliver((Attach if member.role == "serving" else Detach)(instance))
+        self._batcher.deliver(FailWaiting(self.broken))
+        if self._draining:
+            self._batcher.deliver(Drain())
+
+    def _enqueue(self, request: Request) -> None:
+        if self._tokenizer is None:
+            self._batcher.enqueue(request)
+        else:
+            self._recorder.hold(request, "tokenizing")
+            self._tokenizer.add(request, request.payload, request.spec.nbytes)
+
+    def _on_tokenized(self, message: Tokenized) -> None:
+        assert self._tokenizer is not None
+        truncated = 0
+        for request, inputs in self._tokenizer.results_of(message):
+            if isinstance(inputs, Error):
+                self._requests.abort([request], inputs)
+            elif self._tokenizer.remove(request):
+                request.payload, request.spec = inputs.payload, inputs.spec
+                truncated += inputs.truncated
+                self._recorder.hold(request, None)
+                self._batcher.enqueue(request)
+        if truncated:
+            self._recorder.count(truncated=truncated)
+
+    def _on_completed(self, completed: Completed) -> None:
+        requests, results = list(completed.requests), list(completed.results)
+        for request, result in zip(completed.requests, completed.results):
+            if (cache := self._cache) is None or (flight := cache.members.get(request)) is None:
                 continue
             if result is NOT_RUN:
                 self._pass_lead(cache, flight)
@@ -157,138 +273,22 @@ class DynamicScheduler(Scheduler):
                 results += [respond_from(outputs, follower) for follower in followers]
             else:
                 results += copies(result, len(followers))
-        batcher.answer(requests, results, clean)
+        self._finish(requests, results, completed.all_ok)
 
-    def end_early(self, batcher: Batcher, request: Request, result: Any) -> None:
-        batcher.answer([request], [result], clean=False)
-
-    def belongs_in(self, batcher: Batcher, request: Request) -> bool:
-        flight = self.cache.members.get(request) if self.cache else None
-        if (flight and flight.leader is not request) or request.queue != batcher.name:
-            return False
-        if self._tokenizing(request):
-            return False
-        if any(isinstance(hit, Hit) and hit.request is request for hit in self.mailbox):
-            return False
-        return not (batcher.order and batcher.order.has_result(request))
-
-    def receive(self, message: Hit | Tokenized) -> None:
-        if isinstance(message, Tokenized):
-            self._queue_tokens(message)
-            return
-        request = message.request
-        self._batcher.answer([request], [respond_from(message.outputs, request)], clean=True)
-
-    def settle(self) -> None:
-        batcher = self._batcher
-        for instance in [i for i in batcher.instances if i.retiring and not batcher.uses(i)]:
-            batcher.instances.remove(instance)
-            self.dismiss(instance)
-        self.winding_down = self.draining or any(i.retiring for i in batcher.instances)
-        super().settle()
-
-    def halt(self) -> None:
-        if self.cache:
-            self.cache.clear()
-        if self._tokenizer is not None:
-            self._tokenizer.clear(Unavailable(self.endpoint.closed))
-        super().halt()
-
-    @property
-    def idle(self) -> bool:
-        return super().idle and not self.mailbox and not self._tokenizer
-
-    @property
-    def _policy(self) -> DynamicPolicy:
-        return cast(DynamicPolicy, self._batcher.policy)
-
-    def _attach(self, instance: Instance) -> None:
-        instance.batcher = self._batcher
-        self._batcher.instances.append(instance)
-        self._batcher.wake()
-
-    def _detach(self, instance: Instance) -> None:
-        instance.retiring, instance.stages = True, False
-
-    def _submit_checked(self, payload: Any, spec: InputSpec, options: Options | None) -> Request:
-        endpoint, admission, batcher, cache = (
-            self.endpoint,
-            self._admission,
-            self._batcher,
-            self.cache,
-        )
-        self.check_options(options)
-        if options is not None and (options.sequence_id or options.start or options.end):
-            raise InvalidRequest(
-                f"Model {endpoint.model_name!r} has no sequence_batching, so it takes no "
-                "sequence_id, start or end."
-            )
-        if self._tokenizer is None:  # The cost of text is only a guess.
-            admission.check_cost(spec)
-        level = admission.level(options)
-        if options is not None and (ignored := admission.ignored(level, options)):
-            self.warn_once(ignored)
-        began_ns = self.supervisor.clock.now() if cache else 0
-        key = cache_key(payload, spec, options.cache_salt if options else b"") if cache else None
-        cached = cache.get(key) if cache and key else None
-        flight = cache.flights.get((key, level)) if cache and key else None
-        if cached is None and flight is None:
-            tokenizing = self._tokenizer.count_at(level) if self._tokenizer else 0
-            admission.check_room(level, self._policy.queue.count_at(level) + tokenizing)
-        if key and cached is None and self._tokenizer is None:
-            # The answer is stored under this key, so the caller must not be able to change them.
-            payload = {name: array.copy() for name, array in payload.items()}
-        request = endpoint.admit(payload, spec, batcher.name, options)
-        request.level = level
-        if batcher.order is not None:
-            batcher.order.enter(request)
-        if cached is not None:
-            endpoint.counters.count_lookup(request.arrived_ns - began_ns, hit=True)
-            self.send(Hit(request, cached))
-            return request
-        if timeout_ns := admission.timeout_ns(level, options):
-            endpoint.set_deadline(request, request.arrived_ns + timeout_ns)
-        if cache and flight:
-            endpoint.counters.count_lookup(request.arrived_ns - began_ns, hit=True)
-            flight.followers[request] = None
-            cache.members[request] = flight
-            endpoint.hold(request, "identical_request")
-            return request
-        if cache and key:
-            endpoint.counters.count_lookup(request.arrived_ns - began_ns, hit=False)
-            cache.members[request] = cache.flights[key, level] = Flight(key, level, request)
-        self._enqueue(request)
-        return request
-
-    def _enqueue(self, request: Request) -> None:
-        if self._tokenizer is None:
-            self._batcher.enqueue(request)
-        else:
-            self.endpoint.hold(request, "tokenizing")
-            self._tokenizer.add(request, request.payload, request.spec.nbytes)
-
-    def _tokenizing(self, request: Request) -> bool:
-        return self._tokenizer is not None and request in self._tokenizer
-
-    def _queue_tokens(self, message: Tokenized) -> None:
-        assert self._tokenizer is not None
-        for request, inputs in zip(message.requests, message.results):
-            if isinstance(inputs, Error):
-                self.endpoint.abort([request], inputs)
-            elif self._tokenizer.remove(request):
-                request.payload, request.spec = inputs.payload, inputs.spec
-                self.endpoint.counters.truncated += inputs.truncated
-                self.endpoint.hold(request, None)
-                self._batcher.enqueue(request)
+    def _on_batch_lost(self) -> None:
+        for flight in list(self._cache.flights.values()) if self._cache else ():
+            if self._cache and flight.leader.batch is not None:
+                self._pass_lead(self._cache, flight)
+        self._sync_instances()
 
     def _pass_lead(self, cache: Cache, flight: Flight) -> None:
-        """The leader has ended without running, so the next identical request is queued."""
+        """The leader will give no answer, so the next identical request is queued."""
         del cache.members[flight.leader]
         if not flight.followers:
             del cache.flights[flight.key, flight.level]
             return
         flight.leader = leader = next(iter(flight.followers))
         del flight.followers[leader]
-        leader.queued_ns = self.supervisor.clock.now()
-        self.endpoint.hold(leader, None)
+        leader.queued_ns = self.endpoint.supervisor.clock.now()
+        self._recorder.hold(leader, None)
         self._enqueue(leader)

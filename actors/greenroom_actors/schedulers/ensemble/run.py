@@ -10,15 +10,15 @@ from msgspec import Struct, field
 
 from greenroom_actors.config import EnsembleStep
 from greenroom_actors.core.request import Options, Request
-from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.messages import EndpointRef
 from greenroom_actors.schedulers.ensemble.plan import Plan
 
 
-class Run(Struct, eq=False):
+class EnsembleRun(Struct, eq=False):
     request: Request
     plan: Plan
     options: Options  # For its steps.
-    calls: dict[Request, Endpoint] = field(default_factory=dict)
+    calls: dict[Request, EndpointRef] = field(default_factory=dict)
     begun: bool = False
     changed_state: bool = False  # A stateful step has answered.
     pause: asyncio.Future[None] | None = None  # What a streaming run's task is waiting for.
@@ -31,20 +31,20 @@ class Run(Struct, eq=False):
 class Flow(Struct, eq=False):
     """One pass through a plan's steps."""
 
-    run: Run
+    run: EnsembleRun
     plan: Plan
     tensors: dict[str, Any]
     waits: list[int]
     unfinished: int
 
 
-class Call(Struct, eq=False):
+class StepCall(Struct, eq=False):
     """A step's reply. Unlike a future, it lets a whole batch of steps share one loop callback."""
 
     flow: Flow
     position: int
     request: Request
-    send: Callable[[Call], None]
+    send: Callable[[StepCall], None]
     result: Any = None
 
     @property
@@ -57,9 +57,3 @@ class Call(Struct, eq=False):
 
     def set_exception(self, error: BaseException, /) -> None:
         self.set_result(error)
-
-    def done(self) -> bool:
-        return False
-
-    def cancel(self) -> None:
-        """Only its run cancels it, and that has ended."""

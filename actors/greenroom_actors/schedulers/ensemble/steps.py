@@ -17,10 +17,10 @@ from greenroom_actors.core.errors import (
     Unavailable,
 )
 from greenroom_actors.core.request import Options, Request
-from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.messages import EndpointRef
 from greenroom_actors.schedulers.ensemble.fit import check_fit, with_rank
 
-Find = Callable[[str, int | None], Endpoint]  # By name and version. Raises NotLoaded.
+Find = Callable[[str, int | None], EndpointRef]  # By name and version. Raises NotLoaded.
 
 _KINDS: tuple[type[Error], ...] = InvalidRequest, QueueFull, QueueTimeout, Unavailable
 
@@ -36,10 +36,10 @@ class StepModels:
         self._find = find
         self._made = {t for step in config.ensemble_scheduling for t in step.output_map.values()}
 
-    def endpoint(self, step: EnsembleStep) -> Endpoint:
+    def endpoint(self, step: EnsembleStep) -> EndpointRef:
         return self._find(step.model_name, None if step.model_version == -1 else step.model_version)
 
-    def loaded(self, config: ModelConfig | None = None) -> Iterator[Endpoint]:
+    def loaded(self, config: ModelConfig | None = None) -> Iterator[EndpointRef]:
         """Every step's model that is loaded, through the ensembles among them too."""
         for step in (config or self._config).ensemble_scheduling:
             try:
@@ -65,7 +65,7 @@ class StepModels:
             raise ValueError("its steps lead back to itself")
         schedulers = [self.endpoint(step).scheduler for step in steps]
         for step, scheduler in zip(steps, schedulers):
-            if not isinstance(scheduler.definition.validator, TensorValidator):
+            if not isinstance(scheduler.validator, TensorValidator):
                 raise ValueError(f"{step.model_name!r} does not take and give tensors")
         check_fit(self._config, [scheduler.config for scheduler in schedulers])
 
@@ -85,7 +85,7 @@ class StepModels:
 
     def submit(
         self, step: EnsembleStep, tensors: Mapping[str, Any], options: Options
-    ) -> tuple[Endpoint, Request]:
+    ) -> tuple[EndpointRef, Request]:
         endpoint = self.endpoint(step)
         if endpoint.scheduler.streams and not options.stream:
             raise Unavailable("Its model now answers many times. Load the ensemble again.")

@@ -2,14 +2,14 @@
 
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from msgspec.structs import replace
 
 from greenroom_actors.batcher.queue import RequestQueue
-from greenroom_actors.core.policy import Decision, Dispatch, Wait
-from greenroom_actors.core.records import BatchRecord, WaitReason
+from greenroom_actors.core.policy import Dispatch, Wait
+from greenroom_actors.core.records import WaitReason
 from greenroom_actors.core.request import Request
 from greenroom_actors.schedulers.generation.kv_cache.manager import KVCacheManager
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -39,8 +39,6 @@ class GenerationPolicy:
         self.blocked: WaitReason | None = None  # Why the last step left some in the queue.
         self.holds: list[tuple[Request, WaitReason | None]] = []  # For the actor to record.
         self.preemptions = 0
-        self.add: Callable[[Request], None] = self._add
-        self.remove: Callable[[Request], bool] = self._remove
         self._limits = limits
         self._aging_ns = aging_ns
         self._budget = 0
@@ -51,7 +49,7 @@ class GenerationPolicy:
     def __iter__(self) -> Iterator[Request]:
         return chain(self._between_steps(), self.preempted, self.queue)
 
-    def decide(self, now_ns: int, draining: bool) -> Decision:
+    def decide(self, now_ns: int) -> Dispatch | Wait:
         self._budget, self.blocked = self._limits.max_num_tokens, None
         step: list[Request] = []
         ahead = deque(sorted(self.running, key=self._place))
@@ -65,15 +63,9 @@ class GenerationPolicy:
         tokens = sum(request.payload.scheduled.tokens for request in step)
         return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
 
-    def decide_early(self, now_ns: int) -> None:
-        """A step depends on the tokens of the one before it."""
-
     def take(self, dispatch: Dispatch) -> None:
         for request in dispatch.requests:
             self.running[request].status = GenerationStatus.IN_STEP
-
-    def observe(self, batch: BatchRecord) -> None:
-        """Fixed limits learn nothing."""
 
     def commit(self, request: Request, parents: Sequence[int] | None, accepted: int = 0) -> None:
         """The request's part of the step has run, and so many of its drafts were right."""
@@ -88,7 +80,7 @@ class GenerationPolicy:
         """The request has ended, and is in no step."""
         if (generation := self.running.get(request)) is not None:
             generation.status = GenerationStatus.RUNNING
-        self._remove(request)
+        self.remove(request)
 
     def pause(self, request: Request, paused: bool) -> None:
         generation: GenerationEntry = request.payload
@@ -107,7 +99,7 @@ class GenerationPolicy:
         running = self.running.items()
         return [request for request, entry in running if entry.status is GenerationStatus.RUNNING]
 
-    def _add(self, request: Request) -> None:
+    def add(self, request: Request) -> None:
         generation: GenerationEntry = request.payload
         generation.allocation = generation.scheduled = None
         if generation.progress.steps:
@@ -117,7 +109,7 @@ class GenerationPolicy:
             generation.status = GenerationStatus.WAITING
             self.queue.add(request)
 
-    def _remove(self, request: Request) -> bool:
+    def remove(self, request: Request) -> bool:
         if (generation := self.running.get(request)) is not None:
             if generation.status is GenerationStatus.IN_STEP:
                 return False  # The model is writing to its blocks. They come back after the step.
@@ -168,7 +160,7 @@ class GenerationPolicy:
         while (allocation := self.cache.open(state, prefilled=state.arrival is not None)) is None:
             if not self._displace(request, ahead):
                 return "kv_blocks"
-        self._remove(request)
+        self.remove(request)
         generation.allocation, generation.level = allocation, level
         generation.status, self.running[request] = GenerationStatus.RUNNING, generation
         if not (generation.progress.steps or allocation.arriving):
@@ -228,7 +220,7 @@ class GenerationPolicy:
 
     def _preempt(self, request: Request) -> None:
         generation = self.running[request]
-        self._remove(request)
+        self.remove(request)
         generation.status = GenerationStatus.PREEMPTED
         insort(self.preempted, request, key=_rank)
         generation.progress.preemptions += 1

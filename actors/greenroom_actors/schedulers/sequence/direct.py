@@ -1,33 +1,26 @@
 """The Direct policy: row n of a batch is slot n."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from greenroom_actors.config import Direct
-from greenroom_actors.core.policy import Decision, Dispatch, Wait
-from greenroom_actors.core.records import BatchRecord, DispatchReason
+from greenroom_actors.core.policy import Decision, Dispatch, Policy, Wait
+from greenroom_actors.core.records import DispatchReason
 from greenroom_actors.core.request import Request
 from greenroom_runtime.clock import to_ns
 
 
-class DirectPolicy:
+class DirectPolicy(Policy):
     """Holds each slot's next step. `filler_like` makes a row for a slot that has none."""
 
     def __init__(
         self, slots: int, config: Direct, filler_like: Callable[[Request], Request]
     ) -> None:
-        self.add: Callable[[Request], None] = self._add
-        self.remove: Callable[[Request], bool] = self._remove
         self._slot_count = slots
         self._filler_like = filler_like
         self._share = config.minimum_slot_utilization
         self._delay_ns = to_ns(config.max_queue_delay) if self._share else 0
         self._slots: dict[Request, int] = {}
-
-    def __len__(self) -> int:
-        return len(self._slots)
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self._slots)
+        self.waiting, self.add, self.remove = self._slots, self._add, self._remove
 
     def decide(self, now_ns: int, draining: bool) -> Decision:
         ready = self._slots
@@ -46,15 +39,9 @@ class DirectPolicy:
         filler = self._filler_like(first) if len(taken) < rows else first
         return Dispatch([taken.get(slot, filler) for slot in range(rows)], rows, reason)
 
-    def decide_early(self, now_ns: int) -> Dispatch | None:
-        return None
-
     def take(self, dispatch: Dispatch) -> None:
         for request in dispatch.requests:
             self._slots.pop(request, None)
-
-    def observe(self, batch: BatchRecord) -> None:
-        """Fixed settings learn nothing."""
 
     def _add(self, request: Request) -> None:
         assert request.step is not None

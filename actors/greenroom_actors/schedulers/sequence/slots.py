@@ -13,10 +13,10 @@ Holder = TypeVar("Holder", bound=Hashable)
 class _Row(Generic[Holder]):
     """One instance's slots. Those past `len(owners) + len(freed)` have never been used."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_more: bool = True) -> None:
         self.owners: dict[int, Holder] = {}
         self.freed: list[int] = []
-        self.open = True
+        self.open = takes_more
 
     @property
     def lowest_free(self) -> int:
@@ -29,18 +29,16 @@ class Slots(Generic[Place, Holder]):
         self.backlog: OrderedDict[Holder, None] = OrderedDict()
         self._rows: dict[Place, _Row[Holder]] = {}
 
-    def add_place(self, place: Place) -> None:
-        self._rows[place] = _Row()
-
-    def close_place(self, place: Place) -> None:
-        """Its holders stay, but it takes no more."""
-        self._rows[place].open = False
-
-    def reopen_place(self, place: Place) -> None:
-        self._rows[place].open = True
+    def set_place(self, place: Place, *, takes_more: bool) -> None:
+        self._rows.setdefault(place, _Row()).open = takes_more
 
     def remove_place(self, place: Place) -> None:
-        assert not self._rows.pop(place).owners, "a place was removed with slots in use"
+        row = self._rows.pop(place, _Row())
+        assert not row.owners, "a place was removed with slots in use"
+
+    def clear(self) -> None:
+        self.backlog.clear()
+        self._rows = {place: _Row(takes_more=False) for place in self._rows}
 
     def holders(self, place: Place) -> list[Holder]:
         return list(self._rows[place].owners.values())

@@ -18,7 +18,7 @@ from greenroom.backends.llm.parallel.worker import RankConfig
 from greenroom.backends.llm.runner import ModelRunner
 from greenroom_actors.core.errors import ConfigError, InstanceLost
 from greenroom_actors.core.model import InstanceInfo
-from greenroom_actors.instance.crewed import CrewedModel
+from greenroom_actors.instance.model_copy import MultiRankModel
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
@@ -54,7 +54,7 @@ def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str)
     return layout
 
 
-class ParallelLanguageModel(LanguageModel, CrewedModel):
+class ParallelLanguageModel(LanguageModel, MultiRankModel):
     def __init__(
         self,
         checkpoint: Checkpoint,

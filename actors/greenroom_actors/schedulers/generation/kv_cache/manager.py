@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom_actors.core.snapshots import KVCacheSnapshot, PoolStats
 from greenroom_actors.schedulers.generation.kv_cache.blocks import NO_BLOCK, BlockPool
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.state import GenerationState
@@ -56,6 +57,19 @@ class KVCacheManager:
         self.limits = limits
         self.pools = [BlockPool(spec.blocks) for spec in limits.pools]
         self.cross_pool = BlockPool(limits.cross_pool.blocks if limits.cross_pool else 0)
+
+    def snapshot(self, requests: int) -> KVCacheSnapshot:
+        pools = [("self", spec.window, pool) for spec, pool in zip(self.limits.pools, self.pools)]
+        pools += [("cross", None, self.cross_pool)] if self.limits.cross_pool else []
+        stats = [
+            PoolStats(
+                kind=kind, window=window, blocks=p.size, used=p.size - p.available, cached=p.idle
+            )
+            for kind, window, p in pools
+        ]
+        return KVCacheSnapshot(
+            requests=requests, tokens_per_block=self.limits.block_tokens, pools=tuple(stats)
+        )
 
     def open(self, state: GenerationState, *, prefilled: bool = False) -> BlockAllocation | None:
         """Start from the longest cached prefix, or else from the end of a `prefilled` prompt.

@@ -13,12 +13,13 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from greenroom.observe.stats import loads_of
 from greenroom.observe.tracefile.format import ActorEntry, ModelEntry, model_key
 from greenroom.observe.tracefile.gauges import actor_entries, model_entry
-from greenroom_actors.core.records import BatchRecord, Refused, Waited
-from greenroom_actors.core.request import Request
+from greenroom_actors.core.records import BatchRecord, Waited
+from greenroom_actors.core.request import Refused, Request
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.endpoint.history import WAITS_KEPT, Story
+from greenroom_actors.endpoint.history import WAITS_KEPT, RequestTimeline
 from greenroom_actors.registry import Registry
 
 TRACE_OFF = "The trace is off. Make the engine with a trace_capacity above 0."
@@ -33,14 +34,14 @@ class Memory(Struct, frozen=True):
 
     sample: Sequence[Request] = ()
     live: Collection[Request] = ()
-    slowest: Sequence[Story] = ()
-    failures: Sequence[Story | Refused] = ()
+    slowest: Sequence[RequestTimeline] = ()
+    failures: Sequence[RequestTimeline | Refused] = ()
     waits: Sequence[Waited] = ()  # Oldest first, and with those that have not ended.
     known_from_ns: int = 0  # Earlier waits have been forgotten.
     running: Sequence[BatchRecord] = ()
 
 
-class Moment:
+class EngineSnapshot:
     """Each part is read when it is first asked for, so a view pays only for what it shows.
 
     A live one holds the engine's own records. Use it on the engine's loop, with no await between.
@@ -140,7 +141,7 @@ class Moment:
     def end_ns(self, request: Request) -> int:
         return request.ended_ns if request.ended_ns >= 0 else max(self.now_ns, request.arrived_ns)
 
-    def story(self, request: Request) -> Story:
+    def story(self, request: Request) -> RequestTimeline:
         """With the waits from whichever reaches further back, its model's memory or the ring."""
         memory = self.memories.get(model_key(request.queue))
         queued_ns = request.queued_ns
@@ -155,7 +156,7 @@ class Moment:
                 if wait.since_ns >= left_ns:
                     break
                 own.append(wait)
-        return Story(request, tuple(own), known_from_ns)
+        return RequestTimeline(request, tuple(own), known_from_ns)
 
     @cached_property
     def _not_requests(self) -> list[Struct]:
@@ -172,13 +173,13 @@ class Moment:
                 yield record.at_ns
 
 
-def look(registry: Registry, max_records: int | None = None) -> Moment:
+def look(registry: Registry, max_records: int | None = None) -> EngineSnapshot:
     supervisor = registry.supervisor
     capacity = min(supervisor.trace.capacity, max_records or supervisor.trace.capacity)
     now_ns = supervisor.clock.now()
     # One that is being unloaded gives way to a new one with its name and version.
     endpoints = {endpoint.name: endpoint for endpoint in registry.all_endpoints()}
-    return Moment(
+    return EngineSnapshot(
         now_ns=now_ns,
         unix_time=time.time(),
         capacity=capacity,
@@ -198,13 +199,13 @@ def _copy(request: Request) -> Request:
 
 
 def _memory(endpoint: Endpoint, now_ns: int) -> Memory:
-    recent = endpoint.recent
+    recent = endpoint.recorder.history
     return Memory(
         recent.sample,
-        endpoint.live,
+        endpoint.requests.live,
         recent.slowest(),
         recent.failures,
         [*recent.waits, *recent.open_waits(now_ns)],
         recent.waits[0].until_ns if len(recent.waits) == WAITS_KEPT else 0,
-        [job.record for each in endpoint.schedulers for i in each.instances for job in i.jobs],
+        [batch for load in loads_of(endpoint) for each in load.instances for batch in each.batches],
     )
