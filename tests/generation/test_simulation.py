@@ -3,15 +3,15 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 import greenroom as gr
 import probes
-from generation.scripted import Script, greedy, plain_beams, plain_greedy, report, serving
+from generation.scripted import Script, greedy, plain_beams, plain_greedy, report, scripted, serving
 from greenroom_actors.schedulers.generation.kv_cache.blocks import NO_BLOCK
-
-pytestmark = pytest.mark.looptime
+from simulation.faults import Planted, on_virtual_time, with_one_fault
 
 SIGHTS = [([None], 0), ([5], 0), ([7], 3), ([3, None], 6), ([1, 9], 1)]
 
@@ -53,8 +53,8 @@ async def call(llm, rng, stems, sight):
     return "finished"
 
 
-@pytest.mark.parametrize("seed", range(30))
-async def test_a_random_load(seed):
+def random_setting(seed):
+    """(dice, options for `serving`, the prompts' stems, what attention sees)"""
     rng = random.Random(seed)
     windows, sinks = SIGHTS[seed % len(SIGHTS)]
     options = {
@@ -65,7 +65,13 @@ async def test_a_random_load(seed):
         "max_num_tokens": rng.choice([3, 7, 16, 64]),
     }
     stems = [[rng.randint(1, 255) for _ in range(24)] for _ in range(3)]
-    sight = {"windows": windows, "sinks": sinks}
+    return rng, options, stems, {"windows": windows, "sinks": sinks}
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("seed", range(30))
+async def test_a_random_load(seed):
+    rng, options, stems, sight = random_setting(seed)
     async with serving(Script(layers=2), **options) as (engine, llm, script):
         calls = [call(llm, random.Random(rng.random()), stems, sight) for _ in range(40)]
         ended = asyncio.gather(*calls)
@@ -76,3 +82,39 @@ async def test_a_random_load(seed):
         assert Counter(ended.result())["finished"] >= 15
         assert report(engine).preemptions and report(engine).cached_tokens
     assert max(len(step.token_ids) for step in script.buffers) <= options["max_num_tokens"]
+
+
+async def load_with_a_fault(seed, fault):
+    rng, options, stems, sight = random_setting(seed)
+    async with serving(Script(layers=2), **options) as (engine, llm, script):
+
+        async def swap():
+            await asyncio.sleep(rng.random() / 2)
+            with suppress(gr.ModelError):
+                await engine.load("m", scripted(Script(layers=2), **model), options["config"])
+
+        model = {name: value for name, value in options.items() if name != "config"}
+        calls = [call(llm, random.Random(rng.random()), stems, sight) for _ in range(10)]
+        with fault.armed():
+            tasks = [*map(asyncio.create_task, calls + [swap() for _ in range(seed % 2)])]
+            _, waiting = await asyncio.wait(tasks, timeout=60)
+        assert not waiting, "a call never ended"
+        for task in tasks:
+            with suppress(*[Planted, gr.ModelError] * fault.raised):
+                task.result()  # Whoever did get an answer has compared it with the right one.
+        await asyncio.sleep(1)
+        audit(probes.policy(probes.scheduler(llm)), script.limits)
+        async with asyncio.timeout(5):
+            later = await llm.generate(stems[0][:6], greedy(4))
+        assert later.token_ids == plain_greedy(stems[0][:6], 4, **sight)
+
+
+@pytest.mark.parametrize("first", range(0, 100, 50))
+def test_generation_survives_any_one_call_inside_the_actors_raising(first, monkeypatch):
+    async def on_the_loop(name, read):  # Virtual time would not wait for a thread.
+        return read()
+
+    monkeypatch.setattr("greenroom_actors.registry.run_off_loop", on_the_loop)
+    for seed in range(first, first + 50):
+        fault = with_one_fault(lambda it: on_virtual_time(load_with_a_fault(seed, it)), seed)  # noqa: B023
+        assert fault.raised

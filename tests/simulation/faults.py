@@ -1,9 +1,11 @@
 """Raises one exception at a chosen call inside the actors' code."""
 
 import asyncio
+import dis
 import logging
 import random
 import sys
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +28,7 @@ class Fault:
         self.function, self.call = function, call
         self.calls = Counter()
         self.raised = False
+        self.in_hook = False  # It then counts as that hook's failure, and the hook has not run.
 
     def __repr__(self):
         return f"call {self.call} of {self.function}"
@@ -41,12 +44,20 @@ class Fault:
 
     def _trace(self, frame, event, argument):
         code = frame.f_code
-        if code.co_filename.startswith(ACTORS) and not self.raised:
+        if code.co_filename.startswith(ACTORS) and not self.raised and not _resumes(frame):
             function = code.co_filename[len(ACTORS) + 1 :], code.co_qualname
             self.calls[function] += 1
             if function == self.function and self.calls[function] == self.call:
                 self.raised = True
+                callers = [caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame)]
+                self.in_hook = "LoopExecutor.call.<locals>.run" in callers
                 raise Planted
+
+
+def _resumes(frame):
+    """A tracer also sees a "call" each time that a coroutine or a generator goes on."""
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return operation != dis.opmap["RESUME"] or argument & 3 != 0
 
 
 def on_virtual_time(main):

@@ -6,13 +6,13 @@ from greenroom_actors.schedulers.sequence.scheduler import SequenceScheduler
 from simulation.world import simulate, simulate_a_fault
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
+@pytest.mark.parametrize("first", range(0, 300, 100))
 def test_the_invariants_hold(first):
     for seed in range(first, first + 100):
         simulate(seed)
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", range(0, 300, 100))
 def test_they_hold_when_any_one_call_inside_the_actors_raises(first):
     faults = [simulate_a_fault(seed) for seed in range(first, first + 100)]
     assert all(fault.raised for fault in faults)

@@ -82,10 +82,10 @@ class Model(gr.Model):
     def release(self, sequence_id, why):
         world = self.world
         # A crash may leave it unknown whether a step reached the model.
-        unsure = world.crashed and sequence_id not in world.released
+        unsure = world.crashed and world.releases[sequence_id] < world.lives.get(sequence_id, 1)
         world.expect(sequence_id in world.open or unsure, f"{sequence_id} was released twice")
         world.open.discard(sequence_id)
-        world.released.add(sequence_id)
+        world.releases[sequence_id] += 1
         self.owners = {slot: owner for slot, owner in self.owners.items() if owner != sequence_id}
         world.history.append((world.now(), why, str(sequence_id).startswith("s") and sequence_id))
 
@@ -98,7 +98,6 @@ class Model(gr.Model):
             step.start or sequence_id in world.open, f"{sequence_id} ran after its release"
         )
         world.open.add(sequence_id)
-        world.released.discard(sequence_id)
         if self.config.sequence_batching.direct:
             # A slot's last owner may have moved to another load, but only with implicit state.
             owner = self.owners.get(position, sequence_id)
@@ -120,7 +119,7 @@ class World:
         self.kind = dice.choice(["dynamic", "dynamic", "streaming", "oldest", "direct"])
         self.fault = fault
         self.history, self.broken, self.runs = [], [], Counter()
-        self.open, self.released = set(), set()
+        self.open, self.lives, self.releases = set(), Counter(), Counter()
         self.loaded, self.numbers = 0, iter(range(1, 10**6))
         self.crashes, self.closing, self.moves, self.upset = 0, False, False, False
         self.faults = dice.choice([[0], [0] * 12 + [POISON], [0] * 25 + [POISON, HANG]])
@@ -171,7 +170,8 @@ class World:
             assert (table.live, table.live_bytes) == (set(), 0)
             assert not any(table.has_id(request.id) for request in admitted)
         assert asyncio.all_tasks() == tasks_before and not engine.registry.supervisor.actors
-        assert (self.broken, self.loaded) == ([], 0), (self.broken, self.loaded)
+        assert not self.broken, self.broken
+        self._check_loaded(0)
         # A copy that is stopped while it reloads cannot be told.
         assert not self.open or self.upset, f"{self.open} were never released"
         if not self.config.isolate_failures and not self.config.response_cache:
@@ -202,6 +202,11 @@ class World:
                 with suppress(Planted):  # It was raised in that caller's own call.
                     task.result()
 
+    def _check_loaded(self, copies):
+        hook_lost = bool(self.fault and self.fault.in_hook)
+        self.upset |= hook_lost
+        assert copies <= self.loaded <= copies + hook_lost, (self.loaded, copies)
+
     def _check_at_rest(self):
         stats = self.engine.stats()
         for model in stats.models.values():
@@ -209,8 +214,9 @@ class World:
         model = stats.models["m"]
         assert len(probes.endpoint(self.model).schedulers) == 1
         assert {instance.state for instance in model.instances} == {"idle"}
-        assert self.loaded == len(model.instances) and not probes.permits_held(self.engine)
-        assert len(probes.actors(self.model, "Instance")) == self.loaded
+        self._check_loaded(len(model.instances))
+        assert len(probes.actors(self.model, "Instance")) == len(model.instances)
+        assert not probes.permits_held(self.engine)
         self.upset |= any(actor.restarts for actor in stats.actors if "instance" in actor.name)
         assert not self.open or self.upset, f"{self.open} were never released"
         crashes = [record for record in probes.trace(self.engine) if hasattr(record, "restarted")]
@@ -365,6 +371,7 @@ class World:
         sequence_id = f"s{next(self.numbers)}"
 
         def send(inputs, first, **options):
+            self.lives[sequence_id] += first
             return self.model.infer(inputs, sequence_id=sequence_id, start=first, **options)
 
         # The second life reuses the id, often while the first is still ending.

@@ -12,7 +12,7 @@ from typing import Any, assert_never
 from greenroom_actors.batcher.link import InstanceLink, error_for_all, make_job
 from greenroom_actors.batcher.retry import MAX_LOSSES, RetryQueue, losses
 from greenroom_actors.config import ModelConfig
-from greenroom_actors.core.errors import Error, Unavailable, copies, crash_error
+from greenroom_actors.core.errors import Error, ModelError, Unavailable, copies, crash_error
 from greenroom_actors.core.job import NOT_RUN, NOTHING, Job, LateResult
 from greenroom_actors.core.policy import Dispatch, Policy, Reject, Wait
 from greenroom_actors.core.records import BatchRecord, DispatchReason, WaitReason
@@ -429,6 +429,10 @@ class Batcher(Actor[BatcherMessage]):
             self._report(ended, None, NOT_RUN)
 
     def _reclaim(self, job: Job) -> None:
+        if self._stateful:  # Only its scheduler knows whether each sequence has survived.
+            error = ModelError("The step's instance was replaced before the step ran.")
+            self._fail(job, error, may_rerun=True)
+            return
         # The old thread still holds the claimed job, and must go on finding it taken.
         del self._jobs[job]
         self._retry(Job(job.requests, job.payloads, job.record, batcher=self))

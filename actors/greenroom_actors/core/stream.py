@@ -112,10 +112,10 @@ class Stream:
             self.on_read()
 
     def set_result(self, result: Any, /) -> None:
-        self._end()
-        if result is not NOTHING:
+        if result is not NOTHING and not self._ended:
             self.push(result)
-        self.on_first = None
+        self._ended, self.on_first = True, None  # At once, so that a second try pushes nothing.
+        self._end()
 
     def set_exception(self, error: BaseException, /) -> None:
         self._error = self._error or error

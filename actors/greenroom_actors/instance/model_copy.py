@@ -81,7 +81,7 @@ class ModelCopy:
         self._culprit = f"Model {source.model_name!r}"
         self._worker: WorkerExecutor | None = None
         self._collector: Collector | None = None
-        self._unloads = True
+        self._unloads = False
         name, loop, deliver = instance.name, supervisor.loop, instance.deliver
         self.executor: Executor
         if placement.worker is not None:
@@ -112,6 +112,7 @@ class ModelCopy:
         if overrides(self.model, "load"):
             culprit = f"{self._culprit}, while loading,"
             calls.append(self.executor.call("load", culprit, self.model.load, self._info))
+        self._unloads = True
         return asyncio.gather(*calls, return_exceptions=True) if calls else None
 
     def connect(self) -> None:
