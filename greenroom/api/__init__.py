@@ -1,8 +1,8 @@
 """The engine, and the handles through which callers use its models.
 
 `Engine.load` takes a `Loadable` (handle.py), which gives a definition for the registry to serve and
-names the handle that callers get. The kinds are tensor models (tensor.py, sequence.py), `@batched`
-functions (batched.py), language models (llm/) and text encoders (encoders/).
+names the handle that callers get; loaded.py keeps both. The kinds are tensor models (tensor.py,
+sequence.py), `@batched` functions (batched.py), language models (llm/) and encoders (encoders/).
 
 A handle's call submits one request to its endpoint's scheduler and awaits the reply. streaming.py
 and map.py do the same for many responses and for many requests.

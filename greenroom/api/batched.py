@@ -136,15 +136,10 @@ class Batched(Loadable[FunctionHandle[Item, Result]], _Function[Item, Result]):
 
     async def __call__(self, item: Item, /) -> Result:
         # This is `FunctionQueue.call` for the usual case, a queue that is open on this loop.
-        route = self._queue.route
-        endpoint = route.endpoint()
-        if (
-            endpoint
-            and (scheduler := endpoint.scheduler).name is route.load
-            and not endpoint.requests.closed
-        ):
+        endpoint = self._queue.endpoint
+        if endpoint is not None and not endpoint.stopped:
             try:
-                request = scheduler.submit(item, self._options)
+                request = endpoint.scheduler.submit(item, self._options)
             except WrongLoop:  # The endpoint checks the loop anyway, so no check is made here.
                 pass
             else:
@@ -178,6 +173,9 @@ class Batched(Loadable[FunctionHandle[Item, Result]], _Function[Item, Result]):
 
     def on_load(self, endpoint: Endpoint) -> None:
         self._queue.adopt(endpoint)
+
+    def before_unload(self, endpoint: Endpoint) -> None:
+        self._queue.expect_removal(endpoint)
 
     def __repr__(self) -> str:
         return f"<batched {self._queue.name}>"

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar, overload
-from weakref import WeakValueDictionary
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from greenroom.api.handle import Handle, Loadable
+from greenroom.api.loaded import Load, LoadedModels
 from greenroom.api.loops import LoopThread, call_blocking, keep_inherited
 from greenroom.api.sync import Sync, blocking, blocking_plain
 from greenroom.api.tensor import ModelHandle, SyncModelHandle, TensorModel
@@ -38,13 +35,6 @@ S_co = TypeVar("S_co", covariant=True)
 _JOIN_SECONDS = 1.0  # For a loop's thread, once its engine has closed.
 
 
-class _Load(Struct, frozen=True):
-    """What an endpoint serves, kept so that a forked process can load it again."""
-
-    definition: ModelDefinition
-    source: Loadable[Handle] | None
-
-
 class Engine:
     """Runs models on the event loop that starts it. Use `async with`, or `start` and `aclose`.
 
@@ -61,13 +51,8 @@ class Engine:
             if not is_whole(count, least):
                 raise ConfigError(f"{name} must be a whole number, {least} or more, not {count!r}.")
         self._trace_capacity = trace_capacity
-        self._registry: Registry | None = None
+        self._models: LoadedModels | None = None
         self._process = os.getpid()  # The one in which it started.
-        self._handle_types: dict[str, type[Handle]] = {}
-        self._handles: dict[Endpoint, Handle] = {}
-        self._loads: dict[Endpoint, _Load] = {}
-        self._successors: dict[Endpoint, Endpoint] = {}  # A parent process's, and their reloads.
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._sync = SyncEngine(self)
         self.repositories: list[Repository] = []
 
@@ -84,8 +69,8 @@ class Engine:
         if self.active:
             self.running()
             return
-        self._forget_models()
-        self._registry = Registry(self._resources, self._trace_capacity)
+        self._models = self._new_models()
+        self.repositories.clear()
         self._process = os.getpid()
 
     async def aclose(self, grace: float = 30) -> None:
@@ -95,11 +80,12 @@ class Engine:
         """
         _check_grace(grace)
         if self.active:
-            self.registry.check_loop()
+            models = self._started()
+            models.registry.check_loop()
             try:
-                await self.registry.close(grace)
+                await models.registry.close(grace)
             finally:
-                self._forget_models()
+                models.clear()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -156,7 +142,7 @@ class Engine:
         if version is not None and not is_whole(version, 1):
             raise ConfigError(f"version must be a whole number, 1 or more, not {version!r}.")
         source = model if isinstance(model, Loadable) else TensorModel(model)
-        self._check_same_kind(name, source.handle_type)
+        self._started().check_kind(name, source.handle_type)
         definition = await source.define(name, config)
         return await self.install(name, version, definition, source)
 
@@ -173,15 +159,8 @@ class Engine:
     async def unload(self, name: str, version: int | None = None, *, grace: float = 30) -> None:
         """Stop serving one version, or all. Work in hand has `grace` seconds to finish."""
         _check_grace(grace)
-        registry = self.running()
-        found = registry.find(name, version)
-        endpoints = [found] if version else self._endpoints(name)
-        for endpoint in endpoints:
-            self._handles.pop(endpoint, None)
-            self._loads.pop(endpoint, None)
-        await registry.unload(endpoints, grace)
-        if name not in self and name not in self._locks:
-            self._handle_types.pop(name, None)
+        self.running()
+        await self._started().unload(name, version, grace)
 
     def __getitem__(self, key: str | tuple[str, int]) -> Any:
         """The handle that `load` returned. `engine[name]` is the highest version."""
@@ -192,7 +171,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """A snapshot of every model and actor."""
-        return engine_stats(self._registry)
+        return engine_stats(self.registry if self.started else None)
 
     def explain(self, request_id: RequestId) -> Explanation:
         """A live or recent request's waits, with their reasons. It prints as plain words.
@@ -214,12 +193,12 @@ class Engine:
 
     @property
     def started(self) -> bool:
-        return self._registry is not None
+        return self._models is not None
 
     @property
     def active(self) -> bool:
         """Whether it has started, and has not finished closing."""
-        return self._registry is not None and not self._registry.supervisor.stopped
+        return self.started and not self.registry.supervisor.stopped
 
     @property
     def inherited(self) -> bool:
@@ -229,12 +208,7 @@ class Engine:
     @property
     def registry(self) -> Registry:
         """That of the latest start, even if the engine has closed since."""
-        if self._registry is None:
-            raise Unavailable(
-                "The engine has not started. Use `async with gr.Engine() as engine` or "
-                "`await engine.start()`; in blocking code, `with gr.Engine().sync as engine`."
-            )
-        return self._registry
+        return self._started().registry
 
     def running(self) -> Registry:
         """The registry, if the engine takes work and this is its loop."""
@@ -245,10 +219,7 @@ class Engine:
 
     def handle(self, name: str, version: int | None = None) -> Handle:
         """A loaded model's handle, of whatever kind."""
-        endpoint = self.registry.find(name, version)
-        if (handle := self._handles.get(endpoint)) is None:
-            handle = self._handles[endpoint] = self._handle_types[name](endpoint, self)
-        return handle
+        return self._started().handle(name, version)
 
     async def install(
         self,
@@ -258,23 +229,8 @@ class Engine:
         source: Loadable[Handle] | None = None,
     ) -> Handle:
         """Serve a definition. With no `source`, it is a tensor model's."""
-        registry = self.running()
-        handle_type = ModelHandle if source is None else source.handle_type
-        async with self._locks.setdefault(name, asyncio.Lock()):
-            self._check_same_kind(name, handle_type)
-            self._handle_types[name] = handle_type
-            before = {e: e.scheduler.name for e in self._endpoints(name)}
-            try:
-                endpoint = await registry.load(name, version, definition)
-            finally:  # A load that is cancelled while the old model unloads has still swapped in.
-                for each in self._endpoints(name):
-                    if each.scheduler.name != before.get(each):
-                        self._note_load(each, _Load(definition, source))
-                if name not in self:
-                    self._handle_types.pop(name, None)
-        return (
-            handle_type(endpoint, self) if endpoint.closed else self.handle(name, endpoint.version)
-        )
+        self.running()
+        return await self._started().install(name, version, Load(definition, source))
 
     def find_loop(self) -> asyncio.AbstractEventLoop:
         """The loop for a blocking call."""
@@ -286,48 +242,29 @@ class Engine:
 
     def successor(self, endpoint: Endpoint) -> Endpoint:
         """The endpoint that has taken this one's place after a fork, or else itself."""
-        while endpoint in self._successors:
-            endpoint = self._successors[endpoint]
-        return endpoint
+        return self._started().successors.get(endpoint, endpoint)
 
     async def reload_inherited(self) -> None:
         """Start on this loop, with the parent process's models. On an error nothing changes."""
-        parents, successors = self.registry, {}
-        keep_inherited(parents)
-        self._registry = registry = Registry(self._resources, self._trace_capacity)
+        keep_inherited(parents := self._started())
+        self._models = self._new_models()
         try:
-            for old in _steps_first(list(parents.endpoints.values())):
-                definition = replace(self._loads[old].definition, config=old.scheduler.config)
-                successors[old] = await registry.load(old.model_name, old.version, definition)
+            await self._models.inherit(parents)
         except BaseException:
-            self._registry = parents
+            self._models = parents
             raise
-        self._successors |= successors
-        self._handles = {successors.get(old, old): h for old, h in self._handles.items()}
-        for old, new in successors.items():
-            self._note_load(new, self._loads.pop(old))
         self._process = os.getpid()
 
-    def _endpoints(self, name: str) -> list[Endpoint]:
-        return [self.registry.find(name, version) for version in self.registry.versions(name)]
+    def _new_models(self) -> LoadedModels:
+        return LoadedModels(Registry(self._resources, self._trace_capacity), self)
 
-    def _note_load(self, endpoint: Endpoint, load: _Load) -> None:
-        self._loads[endpoint] = load
-        if load.source is not None:
-            load.source.on_load(endpoint)
-
-    def _forget_models(self) -> None:
-        for table in self._handle_types, self._handles, self._loads, self.repositories:
-            table.clear()
-
-    def _check_same_kind(self, name: str, handle_type: type[Handle]) -> None:
-        serving = self._handle_types.get(name, handle_type)
-        if serving is not handle_type and name in self:
-            raise ConfigError(
-                f"Models of two kinds cannot share the name {name!r}: its callers hold a "
-                f"{serving.__name__}, and this one needs a {handle_type.__name__}. Unload it "
-                "first, or choose another name."
+    def _started(self) -> LoadedModels:
+        if self._models is None:
+            raise Unavailable(
+                "The engine has not started. Use `async with gr.Engine() as engine` or "
+                "`await engine.start()`; in blocking code, `with gr.Engine().sync as engine`."
             )
+        return self._models
 
 
 class _HasSync(Protocol[S_co]):
@@ -475,22 +412,6 @@ class SyncRepository(Sync[Repository]):
     @property
     def errors(self) -> dict[str, Error]:
         return self._target.errors
-
-
-def _steps_first(endpoints: list[Endpoint]) -> list[Endpoint]:
-    """Each ensemble after the models that it runs. One that has lost a step is left out."""
-    ordered: list[Endpoint] = []
-    while True:
-        loaded = {e.model_name for e in ordered} - {e.model_name for e in endpoints}
-        ready = [
-            endpoint
-            for endpoint in endpoints
-            if all(s.model_name in loaded for s in endpoint.scheduler.config.ensemble_scheduling)
-        ]
-        if not ready:
-            return ordered
-        ordered += ready
-        endpoints = [endpoint for endpoint in endpoints if endpoint not in ready]
 
 
 def _check_grace(grace: float) -> None:

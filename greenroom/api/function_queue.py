@@ -46,41 +46,35 @@ class _OwnedFunction(FunctionModel):
         self._owner = owner
 
 
-class Route(Struct, frozen=True):
-    """One load of a function. A swap puts another load, with another name, at the same endpoint.
+class _EngineLoad:
+    """One load of the function in an engine. A swap puts another at the same endpoint."""
 
-    The reference is weak, or a decorator would keep alive each object whose method was loaded.
-    """
+    def __init__(self, endpoint: Endpoint) -> None:
+        # Weak, or a decorator would keep alive each object whose method was ever loaded.
+        self._endpoint = weakref.ref(endpoint)
+        self._name = endpoint.scheduler.name
+        self.leaving = False  # It may be replaced at any moment, so each call has to ask.
 
-    endpoint: Callable[[], Endpoint | None]
-    load: str
-
-    def serving(self) -> Endpoint | None:
-        endpoint = self.endpoint()
-        if endpoint is None or endpoint.stopped or endpoint.scheduler.name != self.load:
+    def endpoint(self) -> Endpoint | None:
+        """None once the endpoint has stopped, or serves another load."""
+        endpoint = self._endpoint()
+        if endpoint is None or endpoint.stopped or endpoint.scheduler.name != self._name:
             return None
         return endpoint
-
-
-_NO_ROUTE = Route(lambda: None, "")
-
-
-def _route_to(endpoint: Endpoint) -> Route:
-    return Route(weakref.ref(endpoint), endpoint.scheduler.name)
 
 
 class FunctionQueue:
     def __init__(self, name: str, function: Callable[[Any], Any], settings: Settings) -> None:
         self.name = name
         self.config = settings.config
-        self.route = _NO_ROUTE  # Where the latest call went.
+        self.endpoint: Endpoint | None = None  # Takes calls from its own loop, unless stopped.
         self._function = function
         self._is_async = is_async(function)
         self._cost = settings.cost
         self._limit = InstanceLimit(
             self.config.instance_group[0].count, self.config.execution_timeout
         )
-        self._loads: list[Route] = []  # In engines.
+        self._loads: list[_EngineLoad] = []
         self._loop: AbstractEventLoop | None = None  # The queue's, while no engine holds it.
         self._on_main_thread = False
         self._endpoints: list[Endpoint] = []  # The private one, if it has started.
@@ -101,9 +95,15 @@ class FunctionQueue:
     def adopt(self, endpoint: Endpoint) -> None:
         """Send calls to an engine's endpoint, for as long as it serves this function."""
         with _lock:
-            self._loads = [load for load in self._loads if load.serving()]
-            self._loads.append(_route_to(endpoint))
+            self._loads = [load for load in self._loads if load.endpoint() not in (None, endpoint)]
+            self._loads.append(_EngineLoad(endpoint))
             self._move(None)
+
+    def expect_removal(self, endpoint: Endpoint) -> None:
+        with _lock:
+            self.endpoint = None
+            for load in self._loads:
+                load.leaving |= load.endpoint() is endpoint
 
     async def call(self, item: Any, options: Options | None) -> Any:
         """One call, from any loop."""
@@ -123,8 +123,8 @@ class FunctionQueue:
 
     def endpoint_here(self) -> Endpoint | None:
         """The endpoint on the running loop, started if need be. None if the queue is elsewhere."""
-        loop, found = asyncio.get_running_loop(), self.route.serving()
-        if found is not None and found.supervisor.loop is loop and not found.closed:
+        loop, found = asyncio.get_running_loop(), self.endpoint
+        if found is not None and found.supervisor.loop is loop and not found.stopped:
             return found
         with _lock:
             if (found := self._engine_endpoint(loop)) is not None:
@@ -136,8 +136,9 @@ class FunctionQueue:
                 found = self._endpoints[0]
             if found is None or found.supervisor.loop is not loop:
                 return None
-            if _shared is None or loop is not _shared.loop:  # No caller is on that loop itself.
-                self.route = _route_to(found)
+            shared = _shared is not None and loop is _shared.loop  # No caller is on that loop.
+            if not shared and not any(x.leaving and x.endpoint() is found for x in self._loads):
+                self.endpoint = found
             return found
 
     def find_loop(self, caller: AbstractEventLoop | None) -> AbstractEventLoop:
@@ -152,7 +153,7 @@ class FunctionQueue:
         return self._engine_endpoint(None) is not None
 
     def reset_after_fork(self) -> None:
-        self.route, self._loads, self._loop = _NO_ROUTE, [], None
+        self.endpoint, self._loads, self._loop = None, [], None
         self._endpoints.clear()
         self._limit.reset()
 
@@ -161,7 +162,7 @@ class FunctionQueue:
         serving = [
             endpoint
             for load in self._loads
-            if (endpoint := load.serving()) and endpoint.supervisor.loop.is_running()
+            if (endpoint := load.endpoint()) and endpoint.supervisor.loop.is_running()
         ]
         return min(
             serving, key=lambda e: (bool(e.closed), e.supervisor.loop is not caller), default=None
@@ -180,7 +181,7 @@ class FunctionQueue:
         return loop
 
     def _move(self, loop: AbstractEventLoop | None) -> None:
-        self.route, self._loop = _NO_ROUTE, loop
+        self.endpoint, self._loop = None, loop
         _discard(self._endpoints)
 
 

@@ -76,3 +76,6 @@ class Loadable(ABC, Generic[H_co]):
 
     def on_load(self, endpoint: Endpoint) -> None:
         """The endpoint now serves its definition."""
+
+    def before_unload(self, endpoint: Endpoint) -> None:
+        """A swap or an unload has begun. If the swap fails, `on_load` is called again."""

@@ -19,22 +19,32 @@ from greenroom_actors.collector.items import ItemCollector
 _POLL_SECONDS = 0.1  # How soon a waiting batch notices that a running one was abandoned.
 
 
+# When a batch began, if there is a timeout, and the loop that it runs on, if it is a task.
+_Holder = tuple[float, AbstractEventLoop | None]
+
+
 class InstanceLimit:
-    """A fair semaphore for threads and for tasks of any loop. A batch is known by its list."""
+    """A fair semaphore for threads and for tasks of any loop. A batch is known by its list's id.
+
+    A batch enters itself in `_running` and then looks for rivals, so that one with none, as nearly
+    all are, takes no lock.
+    """
 
     def __init__(self, count: int, execution_timeout: float | None) -> None:
         self._count = count
-        self._timeout = execution_timeout or inf
-        self._poll_seconds = min(_POLL_SECONDS, self._timeout / 10)
+        self._timeout = execution_timeout or 0.0
+        self._poll_seconds = min(_POLL_SECONDS, (execution_timeout or inf) / 10)
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._running: dict[int, tuple[float, AbstractEventLoop | None]] = {}
+        self._running: dict[int, _Holder] = {}
         self._waiting: dict[int, tuple[Future[None], AbstractEventLoop | None]] = {}
 
-    def acquire(self, batch: object) -> None:
-        if (turn := self._enter(batch, None)) is not None:
+    def acquire(self, key: int) -> None:
+        self._running[key] = self._timeout and monotonic(), None
+        if self._waiting or len(self._running) > self._count:
+            turn = self._queue_up(key, None)
             while not turn.done():
                 self._drop_abandoned()
                 wait([turn], self._poll_seconds)
@@ -43,37 +53,46 @@ class InstanceLimit:
         """An `async def` that acquires first."""
 
         async def limited(batch: Any) -> Any:
-            if (turn := self._enter(batch, asyncio.get_running_loop())) is not None:
-                granted = asyncio.wrap_future(turn)
-                while not turn.done():
-                    self._drop_abandoned()
-                    await asyncio.wait([granted], timeout=self._poll_seconds)
+            self._running[id(batch)] = self._timeout and monotonic(), asyncio.get_running_loop()
+            if self._waiting or len(self._running) > self._count:
+                await self._await_turn(id(batch))
             return await function(batch)
 
         return limited
 
     def release(self, key: int) -> None:
-        """The batch with this `id` has ended, whether it ran, waited or never came."""
-        with self._lock:
-            if self._running.pop(key, None) is None:
+        """The batch has ended, whether it ran, waited or never came."""
+        if self._running.pop(key, None) is None or self._waiting:
+            with self._lock:
                 self._waiting.pop(key, None)
-            elif self._waiting:
-                turn, loop = self._waiting.pop(first := next(iter(self._waiting)))
-                self._running[first] = monotonic(), loop
-                turn.set_result(None)
+                self._running.pop(key, None)  # Its turn may have come just now.
+                self._grant()
 
-    def _enter(self, batch: object, loop: AbstractEventLoop | None) -> Future[None] | None:
+    async def _await_turn(self, key: int) -> None:
+        turn = self._queue_up(key, asyncio.get_running_loop())
+        granted = asyncio.wrap_future(turn)
+        while not turn.done():
+            self._drop_abandoned()
+            await asyncio.wait([granted], timeout=self._poll_seconds)
+
+    def _queue_up(self, key: int, loop: AbstractEventLoop | None) -> Future[None]:
+        turn: Future[None] = Future()
         with self._lock:
-            if len(self._running) < self._count:
-                self._running[id(batch)] = monotonic(), loop
-                return None
-            turn: Future[None] = Future()
-            self._waiting[id(batch)] = turn, loop
-            return turn
+            self._waiting[key] = turn, loop
+            self._running.pop(key, None)
+            self._grant()
+        return turn
+
+    def _grant(self) -> None:
+        while self._waiting and len(self._running) < self._count:
+            key, (turn, loop) = next(iter(self._waiting.items()))
+            self._running[key] = monotonic(), loop  # First, so that a newcomer sees one of the two.
+            del self._waiting[key]
+            turn.set_result(None)
 
     def _drop_abandoned(self) -> None:
         for key, (since, loop) in self._running.copy().items():
-            if monotonic() - since >= self._timeout or (loop and not loop.is_running()):
+            if 0 < self._timeout <= monotonic() - since or (loop and not loop.is_running()):
                 self.release(key)
 
 
@@ -85,7 +104,7 @@ class LimitedCollector(ItemCollector):
         self._limit = limit
 
     def call(self, execute: Callable[[Any], Any], collected: Collected) -> Any:
-        self._limit.acquire(collected.batch)
+        self._limit.acquire(id(collected.batch))
         return execute(collected.batch)
 
     def release(self, collected: Collected) -> None:

@@ -22,7 +22,17 @@ RETURNED = BatchRequest, Repository, SyncRepository
 NOT_MADE_BY_USERS = gr.Batched, gr.SequenceHandle, Handle, Sync
 # For greenroom's own parts, which reach no private attribute. The manual shows none of them.
 INTERNAL = {
-    *("active", "define", "find_loop", "handle", "inherited", "install", "on_load", "registry"),
+    *(
+        "active",
+        "before_unload",
+        "define",
+        "find_loop",
+        "handle",
+        "inherited",
+        "install",
+        "on_load",
+        "registry",
+    ),
     *("reload_inherited", "restart_after_fork", "run", "running", "started", "submit", "successor"),
 }
 

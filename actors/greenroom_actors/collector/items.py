@@ -75,20 +75,22 @@ class ItemCollector(Collector):
     def split(
         self, job: Job, collected: Collected, returned: Any, partial: bool
     ) -> tuple[list[Any], bool]:
-        if type(returned) is not list and (
-            isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable)
+        if type(returned) is list:
+            if len(returned) == len(job.requests) and _SCALARS.issuperset(map(type, returned)):
+                return returned.copy(), True
+        elif isinstance(returned, str | bytes | Mapping | set) or not isinstance(
+            returned, Iterable
         ):
             raise WrongReturn(
                 f"returned a {type(returned).__name__}. Return a list, with a result for each item."
             )
-        plain = type(returned) is list and _SCALARS.issuperset(map(type, returned))
-        results = list(returned) if plain else _owned_results(returned)
+        results = _owned_results(returned)
         if len(results) != len(job.requests):
             raise WrongReturn(
                 f"returned {len(results)} results for {len(job.requests)} items. Return one result "
                 "for each item, in order."
             )
-        if not plain and any(issubclass(kind, BaseException) for kind in set(map(type, results))):
+        if any(issubclass(kind, BaseException) for kind in set(map(type, results))):
             return [self._checked(result) for result in results], False
         return results, True
 
