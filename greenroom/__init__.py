@@ -13,7 +13,7 @@ from greenroom.api.encoders.handles import (
     SyncRerankerHandle,
 )
 from greenroom.api.encoders.models import Classifier, Embedder, Reranker
-from greenroom.api.engine import Engine, SyncEngine
+from greenroom.api.engine import Engine, SyncEngine, prometheus_collector
 from greenroom.api.llm.handle import LLMHandle, SyncLLMHandle
 from greenroom.api.llm.model import LLM
 from greenroom.api.sequence import SequenceHandle, SyncSequenceHandle
@@ -29,7 +29,6 @@ from greenroom.backends.llm.speculation.options import (
 from greenroom.backends.onnx.model import OnnxModel
 from greenroom.backends.pytorch.model import TorchModel
 from greenroom.dashboard import dashboard_app
-from greenroom.observe.prometheus import prometheus_collector
 from greenroom.observe.spans import record_spans
 from greenroom.server import grpc_server, inference_app
 from greenroom.server.limits import ServerLimits

@@ -29,7 +29,7 @@ from greenroom_actors.core.request import (
     Options,
     Request,
     SequenceId,
-    Step,
+    SequenceStep,
 )
 from greenroom_actors.core.response import Response
 from greenroom_actors.core.snapshots import InstanceSnapshot, SchedulerSnapshot
@@ -301,7 +301,7 @@ class Emitted(Message, frozen=True):
     """One of a request's several responses. A batcher passes a step's on to its scheduler."""
 
     request: Request
-    step: Step | None
+    step: SequenceStep | None
     response: Response
 
 
@@ -325,7 +325,7 @@ class Completed(Message, frozen=True):
 
     batcher: BatcherRef
     requests: list[Request]
-    steps: list[Step | None] | None
+    steps: list[SequenceStep | None] | None
     results: list[Any]
     all_ok: bool
     may_rerun: bool = False
@@ -465,7 +465,7 @@ class Requests(Protocol):
         """The live requests that wait in this actor or its children, in the order they came."""
 
 
-class Recording(Protocol):
+class RecorderRef(Protocol):
     """An endpoint's recorder."""
 
     def formed(self, batch: BatchRecord, /) -> None: ...
@@ -500,7 +500,7 @@ class EndpointRef(Address[EndpointMessage], Protocol):
     def requests(self) -> Requests: ...
 
     @property
-    def recorder(self) -> Recording: ...
+    def recorder(self) -> RecorderRef: ...
 
     @property
     def scheduler(self) -> SchedulerRef:
@@ -538,7 +538,7 @@ class SchedulerRef(Address[SchedulerMessage], Protocol):
     def submit(self, inputs: Any, options: Options | None) -> Request:
         """Admit and queue a request, or raise."""
 
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
         """The table has ended a request, which may or may not be this scheduler's."""
 
     def on_timeout(self, request: Request) -> bool | None:

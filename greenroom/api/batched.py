@@ -19,7 +19,7 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
-from greenroom.api.function_queue import FunctionQueue, Settings
+from greenroom.api.function_queue import FunctionQueue, FunctionSettings
 from greenroom.api.handle import Handle, HandleOwner, Loadable
 from greenroom.api.loops import LoopStopped, would_block
 from greenroom.api.map import Submitted, TaskRequest, Window, map_through, ordered_map
@@ -252,7 +252,7 @@ class _Decorated(Batched[Item, Result]):
 
     __qualname__: str
 
-    def __init__(self, function: Any, settings: Settings) -> None:
+    def __init__(self, function: Any, settings: FunctionSettings) -> None:
         plain = getattr(function, "__func__", function) if _is_descriptor(function) else function
         if not callable(plain) or is_generator(plain):
             raise ConfigError(
@@ -416,7 +416,7 @@ def batched(
     )
 
     def decorate(function: Any) -> Any:
-        return _Decorated(function, Settings(config, cost))
+        return _Decorated(function, FunctionSettings(config, cost))
 
     return decorate if function is None else decorate(function)
 

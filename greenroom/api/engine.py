@@ -16,6 +16,7 @@ from greenroom.api.loops import LoopThread, call_blocking, keep_inherited
 from greenroom.api.sync import Sync, blocking, blocking_plain
 from greenroom.api.tensor import ModelHandle, SyncModelHandle, TensorModel
 from greenroom.observe.explain import Explanation, explain
+from greenroom.observe.prometheus import EngineCollector
 from greenroom.observe.stats import EngineStats, engine_stats
 from greenroom.triton.repository.repository import Repository, open_repository
 from greenroom_actors.config import ModelConfig
@@ -265,6 +266,16 @@ class Engine:
                 "`await engine.start()`; in blocking code, `with gr.Engine().sync as engine`."
             )
         return self._models
+
+
+def prometheus_collector(engine: Engine) -> EngineCollector:
+    """For `prometheus_client.REGISTRY.register`. Needs the `metrics` extra.
+
+    It may be made before the engine starts, and scraped from any thread.
+    """
+    if not isinstance(engine, Engine):
+        raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")
+    return EngineCollector(lambda: engine.registry if engine.started else None)
 
 
 class _HasSync(Protocol[S_co]):

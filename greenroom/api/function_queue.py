@@ -33,7 +33,7 @@ _private: dict[AbstractEventLoop, Registry] = {}  # Each ends when its loop canc
 _shared: LoopThread | None = None
 
 
-class Settings(Struct, frozen=True):
+class FunctionSettings(Struct, frozen=True):
     config: ModelConfig
     cost: Callable[[Any], float] | None
 
@@ -64,7 +64,9 @@ class _EngineLoad:
 
 
 class FunctionQueue:
-    def __init__(self, name: str, function: Callable[[Any], Any], settings: Settings) -> None:
+    def __init__(
+        self, name: str, function: Callable[[Any], Any], settings: FunctionSettings
+    ) -> None:
         self.name = name
         self.config = settings.config
         self.endpoint: Endpoint | None = None  # Takes calls from its own loop, unless stopped.

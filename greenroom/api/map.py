@@ -10,10 +10,10 @@ from typing import Any
 from greenroom_actors.batcher.admission import Admission, batching_of
 from greenroom_actors.collector.items import ITEM
 from greenroom_actors.config import ModelConfig
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import Error, Unavailable
 from greenroom_actors.core.request import Options, Request
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_runtime.clock import to_ns
 
 _BATCHES_IN_FLIGHT = 4  # For each instance: one running, one staged, and some to choose from.
 _CALLS_PER_TURN = 512  # Then the loop gets a turn, however large the batches are.

@@ -13,12 +13,12 @@ from greenroom_actors.endpoint.actor import Endpoint
 async def streaming(endpoint: Endpoint, submit: Callable[[], Request]) -> AsyncIterator[Any]:
     request = submit()
     try:
-        yield Reader(request)
+        yield StreamReader(request)
     finally:
         endpoint.cancel(request)
 
 
-class Reader:
+class StreamReader:
     """A request's stream, without the producer's methods."""
 
     def __init__(self, request: Request) -> None:

@@ -23,7 +23,7 @@ TIMELINES_KEPT = 3
 
 
 class Reader:
-    """`look` gives the present snapshot, with the whole trace or only as much as a poll may read."""
+    """`look` gives the present snapshot, with the whole trace or as much as a poll may read."""
 
     def __init__(self, look: Callable[[bool], EngineSnapshot]) -> None:
         self._look = look

@@ -20,7 +20,7 @@ from greenroom_actors.registry import Registry
 Span = tuple[WaitReason, int, int]
 
 
-class Wait(Struct, frozen=True, kw_only=True):
+class RecordedWait(Struct, frozen=True, kw_only=True):
     reason: str
     start: float  # Seconds after the request arrived.
     seconds: float
@@ -29,7 +29,7 @@ class Wait(Struct, frozen=True, kw_only=True):
         return f"Waited {duration(self.seconds)} {waited(self.reason)}."
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class BatchRun(Struct, frozen=True, kw_only=True):
     reason: str
     start: float
     seconds: float
@@ -58,8 +58,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     failure: str | None
     seconds: float
     priority: int = 0  # The level it was queued at, or 0 where there are no levels.
-    waits: tuple[Wait, ...] = ()
-    batches: tuple[Run, ...] = ()  # Of a generation's steps, only the first.
+    waits: tuple[RecordedWait, ...] = ()
+    batches: tuple[BatchRun, ...] = ()  # Of a generation's steps, only the first.
     generation: Progress | None = None
     steps: tuple["Explanation", ...] = ()  # An ensemble's calls to its models.
 
@@ -72,8 +72,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
         return "\n".join([title, *(indent(str(line), "  ") for line in (*lines, *self.steps))])
 
 
-def in_order(explanation: Explanation) -> list[Wait | Run]:
-    parts: list[Wait | Run] = [*explanation.waits, *explanation.batches]
+def in_order(explanation: Explanation) -> list[RecordedWait | BatchRun]:
+    parts: list[RecordedWait | BatchRun] = [*explanation.waits, *explanation.batches]
     return sorted(parts, key=lambda part: part.start)
 
 
@@ -143,11 +143,11 @@ def tell(moment: EngineSnapshot, story: RequestTimeline | Refused) -> Explanatio
         seconds=seconds(end_ns),
         priority=request.level,
         waits=tuple(
-            Wait(reason=reason, start=seconds(since), seconds=(until - since) / 1e9)
+            RecordedWait(reason=reason, start=seconds(since), seconds=(until - since) / 1e9)
             for reason, since, until in waits_of(moment, story)
         ),
         batches=tuple(
-            Run(
+            BatchRun(
                 reason=batch.reason,
                 start=seconds(batch.started_ns),
                 seconds=(stopped_ns(batch, end_ns) - batch.started_ns) / 1e9,

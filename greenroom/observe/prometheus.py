@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from greenroom.api.engine import Engine
 from greenroom.observe.families import FAMILIES, describe_actors, describe_model
 from greenroom.observe.recent import recent_requests
-from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.registry import Registry
 from greenroom_runtime.extras import require
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ _ATTEMPTS = 20
 
 
 class EngineCollector:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, find_registry: Callable[[], Registry | None]) -> None:
+        self._find_registry = find_registry
         self._client = require("prometheus_client", extra="metrics", needed_for="Serving metrics")
 
     def describe(self) -> list[Metric]:
@@ -34,9 +34,8 @@ class EngineCollector:
         return self._read()
 
     def _read(self) -> list[Metric]:
-        if not self._engine.started:
+        if (registry := self._find_registry()) is None:
             return []
-        registry = self._engine.registry
         metrics = {metric.name: metric for metric in self.describe()}
         # One that is draining comes first, and gives way to a newer one of the same name.
         endpoints = {endpoint.name: endpoint for endpoint in registry.all_endpoints()}
@@ -52,18 +51,6 @@ class EngineCollector:
             metrics[family].add_sample(family + suffix, labels, value)
         return [metric for metric in metrics.values() if metric.samples]
 
-
-def prometheus_collector(engine: Engine) -> EngineCollector:
-    """For `prometheus_client.REGISTRY.register`. Needs the `metrics` extra.
-
-    It may be made before the engine starts, and scraped from any thread.
-    """
-    if not isinstance(engine, Engine):
-        raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")
-    return EngineCollector(engine)
-
-
-def exposition(engine: Engine) -> tuple[bytes, str]:
-    """The body of a `/metrics` reply, and its content type."""
-    collector = EngineCollector(engine)
-    return collector._client.generate_latest(collector), "text/plain; version=0.0.4; charset=utf-8"
+    def exposition(self) -> tuple[bytes, str]:
+        """The body of a `/metrics` reply, and its content type."""
+        return self._client.generate_latest(self), "text/plain; version=0.0.4; charset=utf-8"

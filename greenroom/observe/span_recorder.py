@@ -16,7 +16,6 @@ from greenroom_actors.core.job import Job
 from greenroom_actors.core.records import BatchRecord, Progress
 from greenroom_actors.core.request import Options, Request
 from greenroom_actors.endpoint.recorder import Recorder, observers
-from greenroom_actors.schedulers.generation.step import GenerationEntry
 from greenroom_runtime.supervisor import Supervisor
 
 Arguments = ParamSpec("Arguments")
@@ -94,14 +93,13 @@ class SpanRecorder:
     @_harmless
     def ran(self, recorder: Recorder, job: Job) -> None:
         batch, members = job.record, []
-        for request, payload in zip(job.requests, job.payloads):
+        for request in job.requests:
             followed = self._open.get((recorder.supervisor, request.number))
             followed = followed or self._left_early.pop(request, None)
             # A generation would otherwise have a span for every token.
             if followed and (not followed.linked or batch.retry_of or batch.failure):
                 followed.linked = True
-                if isinstance(payload, GenerationEntry):
-                    followed.progress = payload.progress
+                followed.progress = request.progress
                 members.append(followed)
         if members:
             self._record_batch(recorder, batch, members)

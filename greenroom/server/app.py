@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from greenroom.observe.prometheus import exposition
+from greenroom.api.engine import prometheus_collector
 from greenroom.observe.spans import joining
 from greenroom.server import tei
 from greenroom.server.errors import ErrorReply, NotFound, Unauthorized, error_reply
@@ -107,7 +107,9 @@ class InferenceApp:
         frontend = self._frontend
         try:
             async with self._scraping:  # So that scrapers never take both threads.
-                body, content_type = await frontend.run(True, exposition, frontend.engine)
+                body, content_type = await frontend.run(
+                    True, prometheus_collector(frontend.engine).exposition
+                )
         except ImportError as error:
             raise NotFound(str(error)) from None
         return Response(body, headers={"content-type": content_type})

@@ -59,7 +59,7 @@ async def embed_with_function(
     caller = function.with_options(priority=priority)
     for _ in range(_ATTEMPTS):
         load, vectors = endpoint.scheduler, []
-        async with aclosing(caller.map(texts)) as results:  # type: ignore[type-var]
+        async with aclosing(caller.map(texts)) as results:
             async for result in results:
                 if endpoint.scheduler is not load and len(texts) > 1:
                     break

@@ -13,7 +13,7 @@ from greenroom.workers.transport import BatchInfo, Packed, StepInfo, Transport, 
 from greenroom_actors.core.errors import ConfigError, DeviceLost, InstanceLost, InvalidRequest
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import FunctionModel, Model, overrides
-from greenroom_actors.core.request import Request, Step
+from greenroom_actors.core.request import Request, SequenceStep
 from greenroom_actors.instance.executors.base import WorkerTerms, ignore
 from greenroom_actors.instance.executors.thread import ThreadExecutor
 from greenroom_actors.instance.runner import drop_ended
@@ -210,7 +210,7 @@ def _batch_info(job: Job) -> BatchInfo:
     )
 
 
-def _step_info(step: Step | None) -> StepInfo:
+def _step_info(step: SequenceStep | None) -> StepInfo:
     return None if step is None else (step.sequence_id, step.start, step.end, step.rowless)
 
 

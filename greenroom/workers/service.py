@@ -21,11 +21,11 @@ from greenroom_actors.core.errors import DeviceLost, WrongReturn, blame
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import InstanceInfo, Model, is_async
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import InputSpec, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Request, SequenceId, SequenceStep
 from greenroom_actors.instance.runner import misuse
 from greenroom_actors.schedulers.sequence.record import UnpicklableValue
 from greenroom_runtime.tensors.host import as_tensor, on_host
-from greenroom_runtime.threads import LoopThread, run_on_loop
+from greenroom_runtime.threads import ModelLoop, run_on_loop
 
 _MAX_NOTICES = 2**16
 _WAITING: Any = object()  # In place of the reply of a request that has not ended.
@@ -46,7 +46,7 @@ class _SequenceStates:
     def __init__(self) -> None:
         self.kept: dict[SequenceId, dict[int, object]] = {}
 
-    def restore(self, steps: list[Step | None], packed: Packed) -> None:
+    def restore(self, steps: list[SequenceStep | None], packed: Packed) -> None:
         states = [{} for _ in steps] if packed is None else unpack(packed)
         for step, state in zip(steps, states):
             if step is None:
@@ -59,7 +59,7 @@ class _SequenceStates:
                     if type(value) is UnpicklableValue:
                         state[key] = used[value.token] = before[value.token]
 
-    def save(self, steps: list[Step | None]) -> Packed:
+    def save(self, steps: list[SequenceStep | None]) -> Packed:
         """Each step's state and `again`, or None if they are all as new."""
         if not any(step and (step.state or step.again) for step in steps):
             return None
@@ -68,7 +68,7 @@ class _SequenceStates:
         except Exception:
             return seal([step and (self._tokens(step), step.again) for step in steps], ReplyPickler)
 
-    def _tokens(self, step: Step) -> dict[Any, Any]:
+    def _tokens(self, step: SequenceStep) -> dict[Any, Any]:
         state: dict[Any, Any] = step.state.copy()
         for key, value in state.items():
             try:
@@ -94,7 +94,7 @@ class WorkerService:
 
     def __init__(self) -> None:
         self._gpu: Collector | None = None
-        self._loop_thread: LoopThread | None = None
+        self._loop_thread: ModelLoop | None = None
         self._states = _SequenceStates()
         self._runs: dict[
             int, _RunningBatch
@@ -209,7 +209,7 @@ class WorkerService:
         ]
         job = Job(requests, [], record)
         if steps is not None:
-            job.steps = [step and Step(None, *step[:3], None, step[3]) for step in steps]
+            job.steps = [step and SequenceStep(None, *step[:3], None, step[3]) for step in steps]
             self._states.restore(job.steps, states)
         return job
 
@@ -236,7 +236,7 @@ class WorkerService:
             except BaseException as raised:  # A task cannot carry every kind.
                 return None, raised
 
-        self._loop_thread = self._loop_thread or LoopThread("greenroom")
+        self._loop_thread = self._loop_thread or ModelLoop("greenroom")
         result, raised = run_on_loop(self._loop_thread.loop, guarded())
         if raised is not None:
             raise raised

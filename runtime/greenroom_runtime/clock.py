@@ -8,10 +8,6 @@ from functools import partial
 from greenroom_runtime.timers import LoopTimer, SwitchingTimer, Timer, precise_timer
 
 
-def to_ns(seconds: float) -> int:
-    return round(seconds * 1e9)
-
-
 class Clock:
     """The time of one event loop. All its alarms share one timer, armed for the earliest."""
 

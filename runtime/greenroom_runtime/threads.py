@@ -73,7 +73,7 @@ class WorkerThread:
         _running.discard(self)
 
 
-class LoopThread:
+class ModelLoop:
     """An event loop on a thread of its own, for a model's coroutines."""
 
     def __init__(self, name: str) -> None:

@@ -24,6 +24,8 @@ NOT_MADE_BY_USERS = gr.Batched, gr.SequenceHandle, Handle, Sync
 INTERNAL = {
     *(
         "active",
+        "job",
+        "request_record",
         "before_unload",
         "define",
         "find_loop",

@@ -94,9 +94,10 @@ class Model(gr.Model):
 
     def _check_slot(self, position, step):
         world, sequence_id = self.world, step.sequence_id
-        world.expect(
-            step.start or sequence_id in world.open, f"{sequence_id} ran after its release"
-        )
+        # After a crash, a hook may wait behind a hung batch, and run on the abandoned copy.
+        late = world.crashed and HANG in world.faults and world.lives[sequence_id] > 1
+        is_open = step.start or sequence_id in world.open or late
+        world.expect(is_open, f"{sequence_id} ran after its release")
         world.open.add(sequence_id)
         if self.config.sequence_batching.direct:
             # A slot's last owner may have moved to another load, but only with implicit state.

@@ -16,7 +16,7 @@ from greenroom_actors.core.errors import Error, ModelError, Unavailable, copies,
 from greenroom_actors.core.job import NOT_RUN, NOTHING, Job, LateResult
 from greenroom_actors.core.policy import Dispatch, Policy, Reject, Wait
 from greenroom_actors.core.records import BatchRecord, DispatchReason, WaitReason
-from greenroom_actors.core.request import Request, Step
+from greenroom_actors.core.request import Request, SequenceStep
 from greenroom_actors.core.response import Response
 from greenroom_actors.core.stream import Stream, readers_behind
 from greenroom_actors.messages import (
@@ -229,7 +229,9 @@ class Batcher(Actor[BatcherMessage]):
         self._links: list[InstanceLink] = []
         self._jobs.clear()
         self._paused: dict[Job, InstanceLink] = {}
-        self._unanswered: dict[Request, Step | None] = {}  # Their results come after their batch.
+        self._unanswered: dict[
+            Request, SequenceStep | None
+        ] = {}  # Their results come after their batch.
         self._retries = RetryQueue(self._config.max_batch_size)
         self._recallable = False  # Whether a staged job may be waiting, which can be taken back.
         self._rate_limited: bool = False
@@ -368,7 +370,7 @@ class Batcher(Actor[BatcherMessage]):
         if job.dropped:
             self._report(job.dropped, None, NOT_RUN)
 
-    def _report(self, requests: list[Request], step: Step | None, result: Any) -> None:
+    def _report(self, requests: list[Request], step: SequenceStep | None, result: Any) -> None:
         """End requests apart from their batch. Only one that comes alone may have a step."""
         results = [result] * len(requests)
         if self._reports:
@@ -454,13 +456,13 @@ class Batcher(Actor[BatcherMessage]):
         for position in message.closing:
             self._end_early(requests[position], steps[position], NOTHING)
 
-    def _emit(self, request: Request, step: Step | None, response: Response) -> None:
+    def _emit(self, request: Request, step: SequenceStep | None, response: Response) -> None:
         if self._stateful:
             self._scheduler.deliver(Emitted(request, step, response))
         else:
             self._requests.emit(request, response)
 
-    def _end_early(self, request: Request, step: Step | None, result: Any) -> None:
+    def _end_early(self, request: Request, step: SequenceStep | None, result: Any) -> None:
         """The model has ended one request of a batch that goes on."""
         if not request.ended and (isinstance(result, Error) or not (step and step.again)):
             self._report([request], step, result)
@@ -485,7 +487,7 @@ class Batcher(Actor[BatcherMessage]):
 
     def _keep_unanswered(
         self, job: Job, results: list[Any]
-    ) -> tuple[list[Request], list[Step | None], list[Any]]:
+    ) -> tuple[list[Request], list[SequenceStep | None], list[Any]]:
         """Gives the requests that do leave with the batch, with their steps and results."""
         requests, steps, answers = [], [], []
         for request, step, result in zip(job.requests, job.steps or repeat(None), results):

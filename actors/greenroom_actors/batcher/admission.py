@@ -1,9 +1,9 @@
 """The priority level, queue limit and timeout that apply to a request."""
 
 from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import InvalidRequest, QueueFull
 from greenroom_actors.core.request import InputSpec, Options
-from greenroom_runtime.clock import to_ns
 
 # With no scheduler named, Triton runs requests singly and ignores their timeouts.
 _NO_BATCHING = DynamicBatching(default_queue_policy=QueuePolicy(allow_timeout_override=False))

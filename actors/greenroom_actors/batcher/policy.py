@@ -5,10 +5,10 @@ from operator import attrgetter
 from greenroom_actors.batcher.queue import PlainQueue, RequestQueue
 from greenroom_actors.batcher.selection import Candidate, Selector, padding_costs
 from greenroom_actors.config import DynamicBatching
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.policy import Decision, Dispatch, Policy, Reject, Wait
 from greenroom_actors.core.records import DispatchReason
 from greenroom_actors.core.request import Request
-from greenroom_runtime.clock import to_ns
 
 
 class DynamicPolicy(Policy):

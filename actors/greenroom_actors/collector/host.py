@@ -174,7 +174,7 @@ def _respond_by_row(requests: list[Request], outputs: dict[str, Array]) -> list[
             continue
         for request, row in zip(requests, rows):
             response = Response()
-            response._request = request
+            response.request_record = request
             response[key] = row
             responses.append(response)
     return responses

@@ -9,7 +9,7 @@ from msgspec import Struct
 from greenroom_actors.collector.layout import BatchLayout, OutputKey, OutputSlice, Shape
 from greenroom_actors.core.errors import Error, WrongReturn, blame
 from greenroom_actors.core.job import NOTHING, Job
-from greenroom_actors.core.request import Request, Step
+from greenroom_actors.core.request import Request, SequenceStep
 from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import Home, Tensor, as_tensor
 
@@ -92,7 +92,7 @@ def _split_batch(
 def _own_result(
     layout: BatchLayout,
     request: Request,
-    step: Step | None,
+    step: SequenceStep | None,
     entry: Any,
     partial: bool,
     lenient: bool,

@@ -125,3 +125,8 @@ def is_seconds(value: object) -> bool:
     if not isinstance(value, Real) or isinstance(value, bool):
         return False
     return bool(value <= MAX_SECONDS and not value < 0)  # float() could overflow.
+
+
+def to_ns(seconds: float) -> int:
+    """Settings are in seconds, and everything else is in whole nanoseconds."""
+    return round(seconds * 1e9)

@@ -6,36 +6,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.request import RequestId, SequenceId, Step
+from greenroom_actors.core.request import RequestId, SequenceId, SequenceStep
 
 
 class Batch(dict[str, Any]):
     """A model's inputs by name: NumPy arrays on a CPU, torch tensors on a GPU."""
 
-    __slots__ = ("_job", "_requests")
-    _job: Job
+    __slots__ = ("_requests", "job")
+    job: Job
     _requests: list[BatchRequest | None]
 
     @property
     def size(self) -> int:
         """The number of rows."""
-        return self._job.record.rows
+        return self.job.record.rows
 
     @property
     def instance(self) -> int:
         """The index of the instance that runs it."""
-        return self._job.record.instance
+        return self.job.record.instance
 
     @property
     def reason(self) -> str:
         """Why it left when it did, such as "full" or "delay_expired"."""
-        return self._job.record.reason
+        return self.job.record.reason
 
     @property
     def requests(self) -> list[Any]:
         """A `BatchRequest` for each request, in row order, or None for a filler slot."""
         if not hasattr(self, "_requests"):
-            job, row = self._job, 0
+            job, row = self.job, 0
             self._requests = []
             for position, request in enumerate(job.requests):
                 filler = job.steps is not None and job.steps[position] is None
@@ -46,7 +46,7 @@ class Batch(dict[str, Any]):
 
 def make_batch(job: Job, tensors: Mapping[str, Any]) -> Batch:
     batch = Batch(tensors)
-    batch._job = job
+    batch.job = job
     return batch
 
 
@@ -108,7 +108,7 @@ class BatchRequest:
     def __repr__(self) -> str:
         return f"<request {self.id!r}, rows {self.rows.start}:{self.rows.stop}>"
 
-    def _sequence_step(self, feature: str) -> Step:
+    def _sequence_step(self, feature: str) -> SequenceStep:
         if self._step is None:
             raise AttributeError(f"{feature} needs a config with sequence_batching.")
         return self._step

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import InputSpec, Request, Step
+from greenroom_actors.core.request import InputSpec, Request, SequenceStep
 from greenroom_runtime.actor import Address
 
 
@@ -30,7 +30,7 @@ class Job(Struct, eq=False):
     requests: list[Request]
     payloads: list[Any]
     record: BatchRecord
-    steps: list[Step | None] | None = None  # For sequences; None marks a filler.
+    steps: list[SequenceStep | None] | None = None  # For sequences; None marks a filler.
     spec: InputSpec | None = None  # Set if it is known that the requests all share one.
     batcher: Address[Any] | None = None  # None for a warm-up.
     claim: list[bool] | None = None  # While staged: whoever pops this owns the job.
@@ -60,5 +60,5 @@ class LateResult(Struct, eq=False):
     """
 
     request: Request
-    step: Step | None
+    step: SequenceStep | None
     result: Any = None  # The batcher sets this.

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole, plain_str
+from greenroom_actors.config.checks import MAX_SECONDS, is_seconds, is_whole, plain_str, to_ns
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.records import BatchRecord, Held, Progress
-from greenroom_runtime.clock import to_ns
 from greenroom_runtime.tensors.host import Home
 
 MAX_ID_LENGTH = 256
@@ -72,7 +71,7 @@ class Reply(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class Step(Struct, eq=False):
+class SequenceStep(Struct, eq=False):
     """A request's part in a sequence."""
 
     sequence: Any  # The scheduler's own record, which only the loop touches.
@@ -104,7 +103,7 @@ class Request(Struct, eq=False, gc=False):
     failure: str | None = None
     level: int = 0
     deadline_ns: int | None = None
-    step: Step | None = None
+    step: SequenceStep | None = None
     first_batch: BatchRecord | None = None  # Set only if it may run in one batch after another.
     holds: list[Held] | None = None  # These two outlast the trace's ring.
     progress: Progress | None = None

@@ -21,17 +21,17 @@ class Timing(Struct, frozen=True):
 class Response(dict[str, Any]):
     """A request's outputs by name. The arrays are the caller's own."""
 
-    __slots__ = ("_request",)
-    _request: Request
+    __slots__ = ("request_record",)
+    request_record: Request
 
     @property
     def id(self) -> RequestId:
         """The `request_id`, or the one that the engine chose. `engine.explain` takes it."""
-        return self._request.id
+        return self.request_record.id
 
     @property
     def timing(self) -> Timing:
-        request = self._request
+        request = self.request_record
         marks = [request.arrived_ns]
         if batch := request.batch:
             stages = batch.started_ns, batch.collected_ns, batch.computed_ns, batch.split_ns
@@ -45,5 +45,5 @@ class Response(dict[str, Any]):
 
 def respond(request: Request, outputs: Any = ()) -> Response:
     response = Response(outputs)
-    response._request = request
+    response.request_record = request
     return response

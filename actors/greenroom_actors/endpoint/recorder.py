@@ -37,7 +37,7 @@ observers: list[Observer] = []
 
 
 class Recorder:
-    """Implements `messages.Recording`. Its cost is for each batch, not for each request."""
+    """Implements `messages.RecorderRef`. Its cost is for each batch, not for each request."""
 
     def __init__(
         self, actor: Actor[Any], model_name: str, version: int, supervisor: Supervisor

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from greenroom_actors.config import ModelConfig
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import (
     Cancelled,
     Error,
@@ -29,7 +30,7 @@ from greenroom_actors.endpoint.deadlines import Deadlines
 from greenroom_actors.endpoint.recorder import Recorder, observers
 from greenroom_actors.messages import SchedulerRef
 from greenroom_runtime.actor import direct_call
-from greenroom_runtime.clock import Alarm, to_ns
+from greenroom_runtime.clock import Alarm
 
 
 class RequestTable:

@@ -15,6 +15,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal, assert_never, cast
 
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import (
     DeviceLost,
     Error,
@@ -63,7 +64,7 @@ from greenroom_actors.messages import (
     Yielded,
 )
 from greenroom_runtime.actor import Actor, Address
-from greenroom_runtime.clock import Alarm, to_ns
+from greenroom_runtime.clock import Alarm
 from greenroom_runtime.logs import log
 
 MAX_ABANDONED = 3

@@ -27,7 +27,7 @@ from greenroom_actors.core.request import (
     Options,
     Request,
     SequenceId,
-    Step,
+    SequenceStep,
 )
 from greenroom_actors.core.snapshots import SchedulerKind, SchedulerSnapshot
 from greenroom_actors.instance.model_copy import CopySource
@@ -124,7 +124,7 @@ class Scheduler(Actor[SchedulerMessage | Own]):
         """Refuse a valid request, or `_admit` it and put it where it is to wait."""
 
     @abstractmethod
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None: ...
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None: ...
 
     @property
     @abstractmethod
@@ -327,7 +327,7 @@ class PooledScheduler(Scheduler[ToOwner | Own]):
                 except InvalidRequest as error:
                     raise ConfigError(f"A warm-up request is wrong: {error}") from None
                 record = BatchRecord(0, self.name, "warmup", 1, request.spec.rows, 0, 0)
-                steps: list[Step | None] | None = [request.step] if request.step else None
+                steps: list[SequenceStep | None] | None = [request.step] if request.step else None
                 yield Job([request], [request.payload], record, steps)
 
     def _warmup_request(self, payload: Any, spec: InputSpec) -> Request:

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 from numpy.typing import ArrayLike
 
 from greenroom.api.handle import Handle, SyncHandle
-from greenroom.api.streaming import Reader
+from greenroom.api.streaming import StreamReader
 from greenroom.api.sync import blocking, blocking_stream
 from greenroom_actors.core.request import Options, RequestId, make_options
 from greenroom_actors.schedulers.generation.handover.format import Handover
@@ -99,7 +99,7 @@ class LLMHandle(Handle):
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
         scheduler = cast(GenerationScheduler, self._endpoint.scheduler)
         request = scheduler.submit(call, options)
-        chunks = Reader(request)
+        chunks = StreamReader(request)
         try:
             await scheduler.accepted(request)
             yield chunks

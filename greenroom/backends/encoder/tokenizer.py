@@ -21,7 +21,7 @@ _CHARACTERS_PER_TOKEN = 6
 _LONGEST_COMPARED = 16  # In model lengths.
 
 
-class Tokens(NamedTuple):
+class TokenizedText(NamedTuple):
     ids: list[int]
     types: list[int]
     truncated: bool
@@ -58,12 +58,12 @@ class _SpecialTokens:
         ends = [*(start for start, _ in spans[1:]), len(ids)]
         self._after = [(types[a], ids[b:c], types[b:c]) for (a, b), c in zip(spans, ends)]
 
-    def around(self, parts: list[list[int]], truncated: bool) -> Tokens:
+    def around(self, parts: list[list[int]], truncated: bool) -> TokenizedText:
         ids, types = map(list, self._opening)
         for part, (own_type, closing, closing_types) in zip(parts, self._after):
             ids += part + closing
             types += [own_type] * len(part) + closing_types
-        return Tokens(ids, types, truncated)
+        return TokenizedText(ids, types, truncated)
 
 
 class EncoderTokenizer:
@@ -125,7 +125,7 @@ class EncoderTokenizer:
 
     def join(
         self, text: Text, prompt: str, parts: tuple[str, ...], readings: list[Reading], left: bool
-    ) -> Tokens:
+    ) -> TokenizedText:
         """Cut what was read to the model's length, and add the special tokens."""
         special = self._single if len(parts) == 1 else self._pair
         room = self.max_tokens - (0 if self._chat else special.count)
@@ -138,7 +138,7 @@ class EncoderTokenizer:
         suffix = []
         if truncated and self._chat.keeps_suffix:
             suffix = self._suffix(self._chat, prompt, not isinstance(text, str))[-room:]
-        return Tokens(ids[0][: room - len(suffix)] + suffix, [0] * len(ids[0]), truncated)
+        return TokenizedText(ids[0][: room - len(suffix)] + suffix, [0] * len(ids[0]), truncated)
 
     def unpooled_tokens(self, prompt: str) -> int:
         """How many tokens at the start of a text with this prompt stay out of the pooling."""

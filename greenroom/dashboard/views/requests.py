@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from greenroom.dashboard.views import Json, label, shapes
 from greenroom.observe.explain import (
-    Wait,
+    RecordedWait,
     generation_line,
     in_order,
     outcome_of,
@@ -81,7 +81,7 @@ def waterfall(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Jso
     numbers = iter([batch.number for batch in runs_of(request)])
     parts: list[Json] = [
         {"kind": "wait", "reason": part.reason} | _when(part.start, part.seconds, part)
-        if isinstance(part, Wait)
+        if isinstance(part, RecordedWait)
         else {"kind": "run", "reason": part.reason, "batch": next(numbers), "failure": part.failure}
         | _when(part.start, part.seconds, part)
         for part in in_order(told)

@@ -27,7 +27,7 @@ from greenroom_actors.collector.layout import BatchLayout
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error, WrongReturn
 from greenroom_actors.core.job import Job, LateResult
-from greenroom_actors.core.request import Options, Request, SequenceId, Step
+from greenroom_actors.core.request import Options, Request, SequenceId, SequenceStep
 from greenroom_actors.core.response import Response, respond
 from greenroom_runtime.tensors.host import on_host, send_home
 
@@ -115,7 +115,7 @@ class ReceivedRequest(InferenceRequest):
         collector: RequestCollector,
         job: Job,
         request: Request,
-        step: Step | None,
+        step: SequenceStep | None,
         inputs: list[Tensor],
     ) -> None:
         self._collector = collector

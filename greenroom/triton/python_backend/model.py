@@ -27,7 +27,7 @@ from greenroom_actors.config.export import triton_config
 from greenroom_actors.core.errors import ConfigError, blame, copies
 from greenroom_actors.core.model import InstanceInfo, Model
 from greenroom_actors.schedulers.definition import ModelDefinition
-from greenroom_runtime.threads import LoopThread
+from greenroom_runtime.threads import ModelLoop
 
 log = logging.getLogger("greenroom")
 
@@ -76,7 +76,7 @@ class PythonModel(Model):
             "model_name": self._name,
         }
         self._decoupled = instance.config.decoupled
-        self._loop_thread: LoopThread | None = None
+        self._loop_thread: ModelLoop | None = None
         self._context = self._make_context()
         with self._starting, ExitStack() as opened:
             self._model = opened.enter_context(self._imported(self._context))()
@@ -128,7 +128,7 @@ class PythonModel(Model):
                 raise RuntimeError(type(raised).__name__) from raised
 
         if (runs := self._loop_thread) is None:
-            runs = self._loop_thread = LoopThread(f"greenroom {self._name} loop")
+            runs = self._loop_thread = ModelLoop(f"greenroom {self._name} loop")
             if runs.thread.ident and not self._decoupled:
                 self._context.blocking_threads.add(runs.thread.ident)
             self._opened.callback(runs.stop)

@@ -10,13 +10,13 @@ from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.batcher.policy import DynamicPolicy
 from greenroom_actors.batcher.selection import Candidate
 from greenroom_actors.config import DynamicBatching
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import QueueTimeout
 from greenroom_actors.core.policy import Decision, Dispatch, Reject, Wait
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
 from greenroom_actors.schedulers.dynamic.curve import CostCurve
 from greenroom_actors.schedulers.dynamic.forecast import Arrivals, QueueForecast
-from greenroom_runtime.clock import to_ns
 
 _LOOK_AHEAD_BATCHES = 4
 _JITTERS_OF_MARGIN = 3

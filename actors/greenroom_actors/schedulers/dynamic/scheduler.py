@@ -13,7 +13,7 @@ from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import Error, InvalidRequest, copies, crash_error
 from greenroom_actors.core.job import NOT_RUN
 from greenroom_actors.core.policy import Policy
-from greenroom_actors.core.request import InputSpec, Options, Request, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceStep
 from greenroom_actors.core.response import Response
 from greenroom_actors.messages import (
     Attach,
@@ -151,7 +151,7 @@ class DynamicScheduler(PooledScheduler[FromBatcher | CacheHit | Tokenized]):
         return request
 
     @direct_call
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
         if request.queue == self._batcher.name:
             self._batcher.withdraw(request)
         elif request.queue != self.name:

@@ -21,7 +21,7 @@ from greenroom_actors.core.errors import (
     NotLoaded,
 )
 from greenroom_actors.core.job import NOTHING
-from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, SequenceStep
 from greenroom_actors.core.response import Response, respond
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.messages import (
@@ -117,7 +117,7 @@ class EnsembleScheduler(Scheduler[EnsembleRun | StepCall]):
         return request
 
     @direct_call
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
         if (run := self._runs.get(request)) is not None:
             unheard = run.changed_state and isinstance(error, Cancelled) and not run.options.end
             if unheard and (sequence_id := run.options.sequence_id):

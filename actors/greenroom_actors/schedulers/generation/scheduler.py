@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from greenroom_actors.batcher.admission import Admission, batching_of
 from greenroom_actors.batcher.link import InstanceLink, error_for_all, make_job
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import Error, Unavailable, blame, copies, crash_error
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.policy import Wait
 from greenroom_actors.core.records import BatchRecord, Progress, WaitReason
-from greenroom_actors.core.request import InputSpec, Options, Request, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceStep
 from greenroom_actors.core.snapshots import SchedulerSnapshot
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.messages import (
@@ -54,7 +55,6 @@ from greenroom_actors.schedulers.generation.state import GenerationState
 from greenroom_actors.schedulers.generation.step import GenerationEntry, StepOutput
 from greenroom_actors.schedulers.tokenizing import Tokenized, TokenizerStage
 from greenroom_runtime.actor import direct_call
-from greenroom_runtime.clock import to_ns
 
 
 class GenerationDefinition(ModelDefinition, frozen=True):
@@ -165,7 +165,7 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
             self._policy.add(request)
 
     @direct_call
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
         if request.queue != self.name:
             return
         if self._tokenizing.remove(request, error):

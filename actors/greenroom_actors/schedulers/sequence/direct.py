@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from greenroom_actors.config import Direct
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.policy import Decision, Dispatch, Policy, Wait
 from greenroom_actors.core.records import DispatchReason
 from greenroom_actors.core.request import Request
-from greenroom_runtime.clock import to_ns
 
 
 class DirectPolicy(Policy):

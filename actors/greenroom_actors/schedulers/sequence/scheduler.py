@@ -15,7 +15,7 @@ from greenroom_actors.config import DynamicBatching, Oldest
 from greenroom_actors.core.errors import Error, InvalidRequest, QueueFull, QueueTimeout, Unavailable
 from greenroom_actors.core.model import overrides
 from greenroom_actors.core.policy import Policy
-from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, SequenceStep
 from greenroom_actors.core.snapshots import (
     MAX_ENDINGS_SHOWN,
     MAX_SLOTS_SHOWN,
@@ -212,7 +212,9 @@ class SequenceScheduler(PooledScheduler[SequenceMessage]):
         request = self._admit(payload, spec, self.name, options, not (start or is_new))
         if not (rowless := payload is None):
             sequence.last_spec = spec
-        request.step = Step(sequence, sequence.id, start, options.end, sequence.last_spec, rowless)
+        request.step = SequenceStep(
+            sequence, sequence.id, start, options.end, sequence.last_spec, rowless
+        )
         if closes:
             sequence.closed = "ended"
         before = None
@@ -262,7 +264,7 @@ class SequenceScheduler(PooledScheduler[SequenceMessage]):
         return sequence
 
     @direct_call
-    def withdraw(self, request: Request, step: Step | None, error: Error) -> None:
+    def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
         table = self._table
         for queue in list(table.queues.values()):
             if queue.batcher.name == request.queue:
@@ -452,6 +454,8 @@ class SequenceScheduler(PooledScheduler[SequenceMessage]):
 
     def _warmup_request(self, payload: Any, spec: InputSpec) -> Request:
         request, inputs = super()._warmup_request(payload, spec), self._inputs
-        request.step = step = Step(None, sequence_id := self.new_id(), True, True, spec, state={})
+        request.step = step = SequenceStep(
+            None, sequence_id := self.new_id(), True, True, spec, state={}
+        )
         inputs.complete(request, step, inputs.id_tensor(sequence_id), inputs.initial)
         return request

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import InvalidRequest
-from greenroom_actors.core.request import InputSpec, Request, SequenceId, Step
+from greenroom_actors.core.request import InputSpec, Request, SequenceId, SequenceStep
 from greenroom_actors.schedulers.sequence.initial_state import initial_state
 from greenroom_runtime.tensors.dtypes import numpy_type
 from greenroom_runtime.tensors.host import Array, Tensor, filled
@@ -87,7 +87,11 @@ class StepInputs:
         return np.full(self._control_shape, sequence_id, dtype)
 
     def complete(
-        self, request: Request, step: Step, id_tensor: Array | None, state: dict[str, Tensor]
+        self,
+        request: Request,
+        step: SequenceStep,
+        id_tensor: Array | None,
+        state: dict[str, Tensor],
     ) -> None:
         """Give a step, whose turn has come, the payload and spec with which it is batched."""
         spec = step.spec or self._declared

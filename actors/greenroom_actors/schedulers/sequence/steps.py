@@ -7,7 +7,7 @@ from typing import Any
 from greenroom_actors.collector.layout import kept_key
 from greenroom_actors.config import SequenceBatching
 from greenroom_actors.core.errors import Error, ModelError
-from greenroom_actors.core.request import Request, Step
+from greenroom_actors.core.request import Request, SequenceStep
 from greenroom_actors.core.response import Response
 from greenroom_actors.core.stream import Stream
 from greenroom_actors.messages import Completed, Emitted, EndpointRef
@@ -96,7 +96,9 @@ class SequenceSteps:
         if (request := sequence.current) is not None and request.queue == sequence.owner.name:
             self.begin(sequence, request, self._now())
 
-    def _iterate(self, sequence: Sequence, request: Request, step: Step, result: Any) -> None:
+    def _iterate(
+        self, sequence: Sequence, request: Request, step: SequenceStep, result: Any
+    ) -> None:
         assert request.batch is not None
         if not step.iterations:
             request.first_batch = request.batch
@@ -113,7 +115,7 @@ class SequenceSteps:
         else:
             self.resume(sequence)
 
-    def _keep_state(self, sequence: Sequence, step: Step, result: Any) -> None:
+    def _keep_state(self, sequence: Sequence, step: SequenceStep, result: Any) -> None:
         written = self._take_state(step, result)
         sequence.tensors = (sequence.tensors or self._inputs.initial) | written
         if len(written) < len(self._state_keys) and not step.end:
@@ -121,7 +123,7 @@ class SequenceSteps:
             names = [state.output_name for state in states if state.input_name not in written]
             self._warn_once(f"did not return the state {names}, so it stays as it was")
 
-    def _take_state(self, step: Step, result: Any) -> dict[str, Any]:
+    def _take_state(self, step: SequenceStep, result: Any) -> dict[str, Any]:
         """Move a response's state outputs to its step. Gives all that the step has written."""
         step.written = written = step.written or {}
         if type(result) is Response:

@@ -7,6 +7,7 @@ enter -> backlog -> slot <-> step running          `advance` makes each move but
 """
 
 from greenroom_actors.config import SequenceBatching
+from greenroom_actors.config.checks import to_ns
 from greenroom_actors.core.errors import Error, Unavailable
 from greenroom_actors.core.records import WaitReason
 from greenroom_actors.core.request import Request
@@ -21,7 +22,6 @@ from greenroom_actors.schedulers.sequence.record import (
 )
 from greenroom_actors.schedulers.sequence.slots import Slots
 from greenroom_actors.schedulers.sequence.steps import SequenceSteps
-from greenroom_runtime.clock import to_ns
 
 DEFAULT_IDLE_SECONDS = 1.0
 

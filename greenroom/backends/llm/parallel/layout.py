@@ -7,7 +7,7 @@ from msgspec import Struct
 from greenroom_actors.core.errors import ConfigError
 
 
-class Heads(Struct, frozen=True):
+class HeadSplit(Struct, frozen=True):
     queries: range
     keys: range
 
@@ -52,18 +52,20 @@ class ParallelLayout(Struct, frozen=True, kw_only=True):
         """Its part of an MLP."""
         return split(width, self.tensor)[rank % self.tensor]
 
-    def heads(self, rank: int, layer: int) -> Heads:
+    def heads(self, rank: int, layer: int) -> HeadSplit:
         """Where heads do not divide evenly, the larger share moves on with each layer."""
         place = (rank + layer) % self.tensor
         group = self.head_count // self.kv_head_count
         if self.tensor <= self.kv_head_count:
             keys = split(self.kv_head_count, self.tensor)[place]
-            return Heads(range(keys.start * group, keys.stop * group), keys)
+            return HeadSplit(range(keys.start * group, keys.stop * group), keys)
         # Several ranks each keep a copy of one KV head, and share out its queries.
         teams = enumerate(split(self.tensor, self.kv_head_count))
         key, team = next((key, team) for key, team in teams if place in team)
         own = split(group, len(team))[team.index(place)]
-        return Heads(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
+        return HeadSplit(
+            range(key * group + own.start, key * group + own.stop), range(key, key + 1)
+        )
 
 
 def split(count: int, parts: int) -> list[range]:
