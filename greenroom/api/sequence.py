@@ -176,7 +176,10 @@ async def snapshot_sequence(endpoint: Endpoint, sequence_id: SequenceId) -> byte
 def _find(endpoint: Endpoint, sequence_id: SequenceId, *, even_if_closed: bool = False) -> Sequence:
     endpoint.check_caller(even_if_closed=True)
     sequence_id = checked_id("sequence_id", sequence_id)
-    return _scheduler(endpoint, sequence_id).find(sequence_id, even_if_closed=even_if_closed)
+    sequence = _scheduler(endpoint, sequence_id).find(sequence_id, even_if_closed=even_if_closed)
+    if sequence.held:  # A service may pass on ids that its clients chose.
+        raise InvalidRequest(f"Sequence {sequence_id!r} is held by `async with`. Use its handle.")
+    return sequence
 
 
 def _scheduler(endpoint: Endpoint, sequence_id: SequenceId | None) -> SequenceScheduler:

@@ -130,7 +130,8 @@ class CallReader:
 def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCall, Binary]:
     text = body[:offset]
     sliced = offset > LARGE_BYTES and b"NaN" not in text and b"Infinity" not in text
-    request = parse_json(text, _LARGE_REQUEST if sliced else _REQUEST, limits, tensors=True)
+    decoder: msgspec.json.Decoder[Any] = _LARGE_REQUEST if sliced else _REQUEST
+    request: _JsonRequest = parse_json(text, decoder, limits, tensors=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
     check_count(request.inputs, requested, parameters)
     inputs: dict[str, Array] = {}
@@ -179,7 +180,8 @@ def _parse_data(text: bytes, limits: ServerLimits) -> list[Any] | Iterator[list[
         while start < len(text):
             end = text.find(b",", start + LARGE_BYTES) + 1 or len(text) + 1
             piece = b"[%b]" % text[start : end - 1].translate(None, b"[]")
-            yield parse_json(piece, _VALUES, limits, tensors=True) or []
+            values = parse_json(piece, _VALUES, limits, tensors=True)
+            yield values or []
             start = end
 
     return slices()
