@@ -106,7 +106,9 @@ async def until(condition):
 
 
 def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("greenroom")]
+    """Without the loop that `@batched` functions share, which lasts as long as the process."""
+    own = [thread for thread in threading.enumerate() if thread.name.startswith("greenroom")]
+    return [thread for thread in own if thread.name != "greenroom shared loop"]
 
 
 def waits(engine, request_id):

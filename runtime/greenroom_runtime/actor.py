@@ -187,14 +187,16 @@ class Actor(ABC, Generic[Message]):
         count, message = 0, None
         try:
             while True:
-                while mailbox and count < MESSAGES_PER_SLICE and not self._crash:
+                if mailbox:
                     count += 1
                     self.receive(message := mailbox.popleft())
-                if self.stopped or self._crash:
-                    break
-                message = None
+                    if self._crash or self.stopped:
+                        break
+                    if mailbox and count < MESSAGES_PER_SLICE:
+                        continue
+                    message = None
                 self.after_messages()
-                if not mailbox:
+                if not mailbox or self._crash:
                     break
                 if count >= MESSAGES_PER_SLICE:
                     self.wake()

@@ -68,7 +68,7 @@ async def test_a_watched_coroutine_is_cancelled_and_fails_as_any_other():
         raise KeyError("late")
 
     async def watched():
-        await _BlockingTimer()(work(), BatchRecord(1, "q", "full", 1, 1, 0, 0))
+        await _BlockingTimer().watch(work(), BatchRecord(1, "q", "full", 1, 1, 0, 0))
 
     task = asyncio.create_task(watched())
     await asyncio.sleep(0.5)

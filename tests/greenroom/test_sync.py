@@ -189,7 +189,7 @@ def test_a_call_ends_when_its_loop_is_left_stopped():
 
 def handle_types(base=Handle):
     for kind in base.__subclasses__():
-        yield from [kind, *handle_types(kind)]
+        yield from [*handle_types(kind)] or [kind]  # A base class is never given to a caller.
 
 
 @pytest.mark.parametrize("kind", [gr.Engine, gr.SequenceHandle, *handle_types()])

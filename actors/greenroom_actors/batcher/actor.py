@@ -108,8 +108,9 @@ class Batcher(Actor[BatcherMessage]):
     def enqueue(self, request: Request) -> None:
         """Made for every request, so it spells out what `direct_call` would do."""
         request.queue = self.name
+        add = self._add
         try:
-            self._add(request)
+            add(request)
         except Exception as error:
             self.crashed(error)  # The restart finds the request by its `queue`.
         if not self.awake:
@@ -136,8 +137,11 @@ class Batcher(Actor[BatcherMessage]):
         self.wake()
 
     def receive(self, message: BatcherMessage) -> None:
+        if isinstance(message, Done):  # The usual one, which `match` would be slower to find.
+            self._on_outcome(message)
+            return
         match message:
-            case Done() | Failed() | Yielded() | Paused() | Returned() | Interrupted():
+            case Failed() | Yielded() | Paused() | Returned() | Interrupted():
                 self._on_outcome(message)
             case Resume(job):
                 self._resume(job)

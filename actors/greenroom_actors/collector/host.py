@@ -44,6 +44,8 @@ class HostCollector(Collector):
         self._returned: list[PooledBuffer[Array]] = []
 
     def blocks(self, job: Job) -> bool:
+        if (shared := job.spec) is not None and shared.plain and shared.home is None:
+            return shared.nbytes * len(job.requests) > _LOOP_COPY_BYTES
         specs = [request.spec for request in job.requests]
         return sum(spec.nbytes for spec in specs) > _LOOP_COPY_BYTES or any(
             not spec.plain or (spec.home is not None and spec.home.gpu is not None)

@@ -112,11 +112,10 @@ class RequestTable:
         if len(live) >= self._max_requests or live_bytes > self._max_bytes:
             raise self._over_limit(spec)
         now = clock()
-        request = Request(next(self._numbers), payload, spec, create_future(), queue, now, now)
-        if options is not None:
-            request.options = options
-            if options.stream or options.request_id is not None:
-                self._apply(options, request)
+        number = next(self._numbers)
+        request = Request(number, payload, spec, create_future(), queue, now, now, options)
+        if options is not None and (options.stream or options.request_id is not None):
+            self._apply(options, request)
         live.add(request)
         self.live_bytes = live_bytes
         if trace is not None:
@@ -148,11 +147,13 @@ class RequestTable:
             nbytes += request.spec.nbytes
             if (options := request.options) is not None:
                 request.step = None
-                self._named.pop(options.request_id, None)
+                if options.request_id is not None:
+                    self._named.pop(options.request_id, None)
                 # They are the caller's data, but a batch that is yet to be collected reads them.
                 if options.parameters and not (request.batch and request.batch.collected_ns < 0):
                     request.options = replace(options, parameters="")
-                one_run = one_run and request.first_batch is None
+                if request.first_batch is not None:
+                    one_run = False
         self.live.difference_update(requests)
         self.live_bytes -= nbytes
         if skipped:

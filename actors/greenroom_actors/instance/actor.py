@@ -133,13 +133,16 @@ class Instance(Actor[InstanceMessage]):
         )
 
     def receive(self, message: InstanceMessage) -> None:
+        # These come for every batch, and `isinstance` is much quicker than `match`.
+        if isinstance(message, Run):
+            if self._state is _READY:  # If not, its sender has `NotAvailable` to come.
+                self._run(message.job)
+            return
+        if isinstance(message, Outcome):
+            if message.job in self._jobs:  # If not, it comes from an abandoned copy.
+                self._on_outcome(message)
+            return
         match message:
-            case Run():
-                if self._state is _READY:  # If not, its sender has `NotAvailable` to come.
-                    self._run(message.job)
-            case Done() | Failed() | Yielded() | Paused():
-                if message.job in self._jobs:  # If not, it comes from an abandoned copy.
-                    self._on_outcome(message)
             case ReleaseSequence():
                 self._owed.append(message)
             case HookEnded(release):

@@ -105,8 +105,8 @@ class Scheduler(Actor[SchedulerMessage | Own]):
                 if self.broken or self.streams:
                     self._check_callable(options)
                 return self._accept(payload, spec, options)
-            request = self._admit(payload, spec, self.name, None, False)
-            enqueue(request)
+            admit = self._admit
+            enqueue(request := admit(payload, spec, self.name, None, False))
             return request
         except WrongLoop:
             raise  # From another thread, even counting the refusal would be a race.

@@ -95,7 +95,8 @@ def read_recording(
 def _own(trace: SavedTrace, model: ModelEntry) -> list[RequestEntry]:
     """Those of its last load. A model that was unloaded before it had queues of the same names."""
     prefix, since_ns = f"{model.settings.load}/", model.loaded_ns
-    return [r for r in trace.requests if r.queue.startswith(prefix) and r.arrived_ns >= since_ns]
+    recent = [request for request in trace.requests if request.arrived_ns >= since_ns]
+    return [request for request in recent if f"{request.queue}/".startswith(prefix)]
 
 
 def _choose(trace: SavedTrace, name: str | None) -> ModelEntry:

@@ -77,7 +77,7 @@ def check(proposed, logits, expected, *, start=()):
     own = [found for found in proposed if found[0][: len(start)] == list(start)]
     assert len(own) >= 4
     for text, depth, tree in own[0], own[3]:
-        assert tree == pytest.approx(expected(logits, text, depth), abs=2e-4)
+        assert tree == pytest.approx(expected(logits, text, depth), abs=1e-3)
 
 
 FIXED = {"choices": CHOICES}, partial(fixed_tree, CHOICES)

@@ -328,7 +328,7 @@ async def test_a_rank_that_cannot_load_fails_the_load_or_the_restart(uneven, ran
             await engine.load("other", gr.LLM(uneven, tensor_parallel=3))
         with pytest.raises(gr.ModelError, match="rank 1"):
             await llm.generate([5, 6], greedy(4))
-        with pytest.raises(gr.Unavailable, match=r"replacement failed to load.*no room"):
+        with pytest.raises(gr.Unavailable, match=r"a new copy could not start.*no room"):
             await llm.generate([5, 6], greedy(4))
         assert not report(engine).slots_in_use
 

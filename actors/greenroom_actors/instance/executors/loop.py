@@ -46,7 +46,7 @@ class LoopExecutor:
         self._loop = loop
         self._deliver = deliver
         self._calls: deque[tuple[_Call, bool]] = deque()
-        self._time = _BlockingTimer()
+        self._timer = _BlockingTimer()
         self._loaded = True
         self._answered = False  # The running job has yielded, so it cannot run again.
         self._interruptible = self._interrupted = False
@@ -154,15 +154,18 @@ class LoopExecutor:
         outcome: Outcome
         self._answered = job.responses is not None
         try:
+            quick = not runner.collector.blocks(job)  # It then needs no `_stage`.
             if job.responses is not None:
                 outcome = await self._stream(job)
-            elif not await self._stage(runner.collect, job):
+            elif not (runner.collect(job) if quick else await self._stage(runner.collect, job)):
                 outcome = await self._stage(runner.finish_stream, job)
-            elif inspect.isasyncgen(called := runner.execute(job.collected.batch)):
+            elif type(called := runner.execute(job.collected.batch)) is types.AsyncGeneratorType:
                 job.responses = called
                 outcome = await self._stream(job)
+            elif quick:
+                outcome = runner.finish(job, await self._timer.watch(called, job.record))
             else:
-                called = self._time(called, job.record)
+                called = self._timer.watch(called, job.record)
                 outcome = await self._stage(runner.finish, job, await called)
         except BaseException as raised:
             if self._abandoned(raised):
@@ -177,6 +180,10 @@ class LoopExecutor:
             self._deliver(await self._stage(fail, job, raised))
         else:
             self._deliver(outcome)
+            # Its callback would do the same, but on the loop's next turn.
+            if (task := self._task) is not None:
+                self._next()
+                task.remove_done_callback(self._task_ended)
 
     async def _stream(self, job: Job) -> Outcome:
         runner, responses = self.runner, job.responses
@@ -184,7 +191,7 @@ class LoopExecutor:
             if readers_behind(job):
                 return Paused(job)
             try:
-                yielded = await self._time(anext(responses), job.record)
+                yielded = await self._timer.watch(anext(responses), job.record)
             except StopAsyncIteration:
                 break
             self._deliver(await self._stage(runner.emit, job, yielded))
@@ -222,7 +229,7 @@ class _BlockingTimer:
     def __init__(self) -> None:
         self._last: BatchRecord | None = None
 
-    def __call__(self, work: Awaitable[T], record: BatchRecord) -> Awaitable[T]:
+    def watch(self, work: Awaitable[T], record: BatchRecord) -> Awaitable[T]:
         last, self._last = self._last, record
         if last is not None and 0 <= last.computed_ns - last.collected_ns < _WORTH_TIMING_NS:
             return work

@@ -66,7 +66,9 @@ class SequenceTable:
     def add_step(self, sequence: Sequence, request: Request) -> None:
         sequence.idle_since_ns = None
         if sequence.current is None and sequence.queue is not None and not sequence.waiting:
-            self._begin(sequence, request, request.arrived_ns)
+            if request.step is not None and request.step.start:
+                self._restart(sequence)
+            self._steps.begin(sequence, request, request.arrived_ns)
             return
         sequence.waiting.append(request)
         if sequence not in self.sequences:
@@ -113,7 +115,9 @@ class SequenceTable:
         elif sequence.waiting:
             request = sequence.waiting.popleft()
             self._recorder.hold(request, None)
-            self._begin(sequence, request, self._now())
+            if request.step is not None and request.step.start:
+                self._restart(sequence)
+            self._steps.begin(sequence, request, self._now())
         elif self._held_expire or not sequence.held:
             self.for_reaper[sequence] = sequence.idle_since_ns = self._now()
 
@@ -204,11 +208,11 @@ class SequenceTable:
             if sequence.releasing is None or why == "shutdown":
                 self._forget(sequence)
 
-    def _begin(self, sequence: Sequence, request: Request, now_ns: int) -> None:
-        if sequence.seen and request.step is not None and request.step.start:
+    def _restart(self, sequence: Sequence) -> None:
+        """A START step's turn has come, so whatever came before it is over."""
+        if sequence.seen:
             self._release(sequence, "restarted")
             sequence.state, sequence.tensors = {}, {}
-        self._steps.begin(sequence, request, now_ns)
 
     def _wait_for_slot(self, sequence: Sequence, request: Request) -> None:
         """Record why a step has no slot. Its timeout runs only in the backlog."""
