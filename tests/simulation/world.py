@@ -173,8 +173,7 @@ class World:
         assert asyncio.all_tasks() == tasks_before and not engine.registry.supervisor.actors
         assert not self.broken, self.broken
         self._check_loaded(0)
-        # A copy that is stopped while it reloads cannot be told.
-        assert not self.open or self.upset, f"{self.open} were never released"
+        self._check_released()
         if not self.config.isolate_failures and not self.config.response_cache:
             assert all(count <= 3 for number, count in self.runs.items() if number)
         return self.history
@@ -208,6 +207,13 @@ class World:
         self.upset |= hook_lost
         assert copies <= self.loaded <= copies + hook_lost, (self.loaded, copies)
 
+    def _check_released(self):
+        """A copy that is lost, or stopped while it reloads, cannot be told. Gives the crashes."""
+        crashes = [record for record in probes.trace(self.engine) if hasattr(record, "restarted")]
+        self.upset |= any(crash.actor.split("/")[-1].startswith("instance") for crash in crashes)
+        assert not self.open or self.upset, f"{self.open} were never released"
+        return crashes
+
     def _check_at_rest(self):
         stats = self.engine.stats()
         for model in stats.models.values():
@@ -218,9 +224,7 @@ class World:
         self._check_loaded(len(model.instances))
         assert len(probes.actors(self.model, "Instance")) == len(model.instances)
         assert not probes.permits_held(self.engine)
-        self.upset |= any(actor.restarts for actor in stats.actors if "instance" in actor.name)
-        assert not self.open or self.upset, f"{self.open} were never released"
-        crashes = [record for record in probes.trace(self.engine) if hasattr(record, "restarted")]
+        crashes = self._check_released()
         assert all(crash.error.startswith("Planted") for crash in crashes), crashes
         assert not self.fault or len(crashes) <= 1, crashes
         if sequences := model.sequences:
