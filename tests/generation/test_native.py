@@ -13,6 +13,7 @@ from greenroom.backends.hf.attention.metadata import AttentionMetadata, LayerCac
 from greenroom.backends.hf.attention.native import NativeAttention
 from greenroom.backends.hf.attention.pytorch import TorchAttention
 from greenroom.backends.hf.layers.panels import PanelLinear
+from greenroom.backends.hf.layers.quantization import QuantizedWeight, quantize
 from greenroom.backends.hf.native import DECODER_KERNELS
 
 
@@ -24,20 +25,28 @@ def lanes(request, monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("exact_in_bfloat16", [False, True])
-def test_linear_layers(lanes, exact_in_bfloat16):
-    for rows, inputs, outputs in (0, 8, 8), (1, 1, 1), (5, 33, 47), (13, 64, 64), (131, 1100, 70):
-        weight, bias, x = (
-            torch.randn(outputs, inputs),
-            torch.randn(outputs),
-            torch.randn(rows, inputs),
-        )
-        weight = weight.bfloat16().float() if exact_in_bfloat16 else weight
-        linear = PanelLinear(weight, bias)
-        assert linear.weights.half == exact_in_bfloat16
-        torch.testing.assert_close(linear(x), x @ weight.T + bias, atol=2e-4, rtol=1e-5)
+@pytest.mark.parametrize("form", [torch.float32, torch.bfloat16, torch.float16, 8, 4], ids=str)
+def test_linear_layers(lanes, form):
+    shapes = (0, 8, 8), (1, 1, 1), (4, 96, 20), (5, 33, 47), (13, 64, 64), (199, 1100, 70)
+    for rows, inputs, outputs in shapes:
+        weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
+        x = torch.randn(rows, inputs)
+        weight = quantize(weight, form) if form in (8, 4) else weight.to(form).float()
+        linear, weight = PanelLinear(weight, bias), weight.float()
+        assert linear.format == form
+        error = 1e-2 if form in (8, 4) else 2e-4  # Beside integers, the rows have 16 bits.
+        torch.testing.assert_close(linear(x), x @ weight.T + bias, atol=error, rtol=1e-5)
         assert torch.equal(linear(x)[-1:], linear(x[-1:])), "a row's neighbours changed it"
-        assert torch.equal(linear.rows(torch.arange(outputs)).float(), weight)
+        assert torch.equal(linear.rows(torch.arange(outputs)), weight)
+
+
+def test_integers_at_their_limits_do_not_overflow_and_a_nan_stays_in_its_row(lanes):
+    values, scales = torch.full((3, 4096), -128, dtype=torch.int8), torch.ones(3, 128).half()
+    linear = PanelLinear(QuantizedWeight(values, scales, 8, 4096), None)
+    x = torch.tensor([1, -1e30, 0, 1e-20, 1, 1])[:, None].repeat(1, 4096)
+    x[4, 7], x[5, 9] = torch.nan, torch.inf
+    torch.testing.assert_close(linear(x)[:4, 0], x[:4, 0] * -128 * 4096, atol=0, rtol=1e-5)
+    assert not linear(x)[4:].isfinite().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -82,3 +91,13 @@ async def test_with_no_compiler_pytorch_takes_over(compiler, tmp_path, monkeypat
             with pytest.raises(gr.ConfigError, match=compiler):
                 await engine.load("m", gr.LLM(tmp_path, backend="native"))
     assert "Generating in plain PyTorch" in caplog.text
+
+
+async def test_kernels_that_multiply_wrongly_are_not_used(tmp_path, monkeypatch):
+    build(CONFIGS["llama"](), tmp_path)
+    (tmp_path / "fault.h").write_text("#include <stdint.h>\n#define INT16_MAX 65535\n")
+    monkeypatch.setenv("CC", f"cc -O0 -include {tmp_path / 'fault.h'}")
+    monkeypatch.setenv("GREENROOM_KERNEL_CACHE", str(tmp_path / "cache"))
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ConfigError, match="differs from PyTorch's"):
+            await engine.load("m", gr.LLM(tmp_path, backend="native"))

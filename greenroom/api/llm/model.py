@@ -23,6 +23,7 @@ from greenroom_runtime.extras import require
 DEFAULT_PRIORITY_LEVELS = 16
 
 _DTYPES = "auto", "float32", "bfloat16", "float16"
+_QUANTIZED_BITS = {"int8": 8, "int4": 4}
 _CONFIG_FIELDS = (
     "name",
     "dynamic_batching",
@@ -52,6 +53,7 @@ class LLM(Loadable[LLMHandle]):
     source: str | os.PathLike[str]
     _: KW_ONLY
     dtype: str = "auto"
+    quantize: str | None = None
     device: str = "cpu"
     threads: int | None = None
     backend: str = "auto"
@@ -76,6 +78,8 @@ class LLM(Loadable[LLMHandle]):
         if self.dtype not in _DTYPES:
             fields.refuse(f"dtype must be one of {', '.join(_DTYPES)}, not {self.dtype!r}")
         fields.device("device")
+        if self.quantize is not None and str(self.quantize) not in _QUANTIZED_BITS:
+            fields.refuse(f"quantize must be 'int8', 'int4' or None, not {self.quantize!r}")
         if self.device == "cuda:all":
             fields.refuse("name one device, such as 'cuda:0'. Further ranks take those after it")
         for name in (
@@ -125,7 +129,10 @@ class LLM(Loadable[LLMHandle]):
         from greenroom.backends.hf.layers.replace import choose_backend
         from greenroom.backends.llm.model import LanguageModel
 
-        checkpoint = read_checkpoint(str(self.source), self.dtype, on_cpu=device == "cpu")
+        bits = None if self.quantize is None else _QUANTIZED_BITS[self.quantize]
+        checkpoint = read_checkpoint(
+            str(self.source), self.dtype, on_cpu=device == "cpu", bits=bits
+        )
         limits = self._limits(checkpoint.spec)
         backend = choose_backend(self.backend, checkpoint.dtype, on_cpu=device == "cpu")
         options = checkpoint, limits, backend, self.threads, self.speculative

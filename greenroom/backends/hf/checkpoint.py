@@ -1,8 +1,9 @@
 """Reads what a checkpoint says about itself, and loads its weights."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,9 @@ from greenroom.backends.hf.generation_config import (
     read_settings,
     token_ids,
 )
+from greenroom.backends.hf.layers.stored import StoredWeight
 from greenroom.backends.hf.lora import find_adapter
+from greenroom.backends.hf.safetensors_files import safetensors_weights
 from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import EncoderSpec, ModelSpec
@@ -40,10 +43,17 @@ class Checkpoint:
     head_size: int
     spec: ModelSpec
     tokenizer: TransformersTokenizer
+    bits: int | None = None  # To quantise its weights to.
 
 
-def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint:
+def read_checkpoint(
+    source: str, dtype_name: str, *, on_cpu: bool, bits: int | None = None
+) -> Checkpoint:
     """Raises ConfigError."""
+    if bits is not None and not on_cpu:
+        raise ConfigError(
+            "LLM: quantised weights run only on a CPU. Leave out quantize, or use device='cpu'."
+        )
     adapter = find_adapter(source)
     base = adapter.base if adapter else source
     config, family = _read_config(base)
@@ -95,6 +105,7 @@ def read_checkpoint(source: str, dtype_name: str, *, on_cpu: bool) -> Checkpoint
         head_size=head_size,
         spec=spec,
         tokenizer=tokenizer,
+        bits=bits,
     )
 
 
@@ -123,27 +134,86 @@ def load_model(
             trust_remote_code=False,
             **options,
         )
-        missing = sorted(  # Transformers leaves them random.
-            name
-            for name in report["missing_keys"]
-            if set(name.split(".")).isdisjoint(unused) and not (adapter and adapter.replaces(name))
+        _check_loaded(
+            source,
+            model,
+            report,
+            lambda name: (
+                not set(name.split(".")).isdisjoint(unused)
+                or (adapter is not None and adapter.replaces(name))
+            ),
         )
-        if missing:
-            raise ConfigError(
-                f"{source!r} lacks {len(missing)} of the weights of {type(model).__name__}, such "
-                f"as {missing[0]}."
-            )
-        if dropped := sorted(name for name in report["unexpected_keys"] if _in_layer(model, name)):
-            raise ConfigError(
-                f"{source!r} has {len(dropped)} weights that {type(model).__name__} would leave "
-                f"out of its layers, such as {dropped[0]}. Check that config.json belongs to them."
-            )
         model = adapter.merge_into(model) if adapter else model
+    return model.eval().requires_grad_(False)
+
+
+def load_for_packing(checkpoint: Checkpoint) -> Any:
+    """As `load_model`, but matrices may be stand-ins until `replace_layers`. Raises ConfigError."""
+    source, dtype, loader = checkpoint.source, checkpoint.dtype, checkpoint.family.loader
+    if checkpoint.adapted or (stored := safetensors_weights(source, checkpoint.config)) is None:
+        return load_model(loader, source, dtype)
+    with _ONE_LOAD:
+        with torch.device("meta"):
+            empty = getattr(transformers, loader).from_config(deepcopy(checkpoint.config))
+        stand_ins = _stand_ins(empty, stored, dtype)
+        model, report = type(empty).from_pretrained(
+            None,
+            config=deepcopy(checkpoint.config),
+            state_dict={
+                name: stand_ins[name] if name in stand_ins else weight.read()
+                for name, weight in stored.items()
+            },
+            dtype=dtype,
+            output_loading_info=True,
+        )
+    _check_loaded(source, model, report)
+    parameters = {
+        weight.data_ptr(): weight for weight in model.parameters() if not any(weight.stride())
+    }
+    if any(stand_in.data_ptr() not in parameters for stand_in in stand_ins.values()):
+        return load_model(loader, source, dtype)  # Transformers converts this family's weights.
+    for name, stand_in in stand_ins.items():
+        stored[name].attach(parameters[stand_in.data_ptr()])
     return model.eval().requires_grad_(False)
 
 
 def refuse_architecture(source: str, architecture: str, cause: str) -> NoReturn:
     raise ConfigError(f"{source!r} is a {architecture}, which gr.LLM cannot run: {cause}.")
+
+
+def _stand_ins(
+    model: Any, stored: Mapping[str, StoredWeight], dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """For the stored matrices that the model takes as they are."""
+    shapes = {
+        name: weight.shape
+        for root in (model, model.base_model)
+        for name, weight in root.named_parameters(remove_duplicate=False)
+    }
+    return {
+        name: weight.stand_in(dtype)
+        for name, weight in stored.items()
+        if len(weight.shape) == 2 and shapes.get(name) == weight.shape
+    }
+
+
+def _check_loaded(
+    source: str,
+    model: Any,
+    report: Mapping[str, Collection[str]],
+    may_lack: Callable[[str], bool] = lambda _: False,
+) -> None:
+    # Transformers leaves them random.
+    if missing := sorted(name for name in report["missing_keys"] if not may_lack(name)):
+        raise ConfigError(
+            f"{source!r} lacks {len(missing)} of the weights of {type(model).__name__}, such "
+            f"as {missing[0]}."
+        )
+    if dropped := sorted(name for name in report["unexpected_keys"] if _in_layer(model, name)):
+        raise ConfigError(
+            f"{source!r} has {len(dropped)} weights that {type(model).__name__} would leave "
+            f"out of its layers, such as {dropped[0]}. Check that config.json belongs to them."
+        )
 
 
 def _in_layer(model: Any, weight: str) -> bool:

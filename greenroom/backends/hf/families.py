@@ -24,7 +24,7 @@ class Family:
     """The defaults suit a decoder that attends through transformers' AttentionInterface."""
 
     loader: str = "AutoModelForCausalLM"
-    llama_layers: bool = False  # The native kernels can stand in for its layers.
+    llama_layers: bool = False  # From embedding to logits it is a Llama, which C can stand in for.
     sharding: ShardingPlan | None = None
     positions: str | None = "position_ids"  # The keyword that takes them.
     position_module: str | None = None  # In a decoder that numbers tokens itself, what to correct.

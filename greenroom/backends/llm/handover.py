@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.hf.layers.stored import stored_weight
 from greenroom_actors.schedulers.generation.handover.payload import KVPayload
 
 _SAMPLED = 256  # Values, from each end and the middle of every weight.
@@ -56,7 +57,8 @@ def identify(checkpoint: Checkpoint, model: Any) -> dict[str, str]:
     """It depends on no path, backend, device or number of ranks. Weights are only sampled."""
     digests = set()
     for weight in model.parameters():
-        flat = weight.detach().flatten()
+        stored = stored_weight(weight)
+        flat = (weight.detach() if stored is None else stored.mapped()).flatten()
         sample = torch.cat([flat[:_SAMPLED], flat[len(flat) // 2 :][:_SAMPLED], flat[-_SAMPLED:]])
         values = sample.to(checkpoint.dtype).float().numpy()
         digests.add(hashlib.sha256(values.tobytes()).digest())
@@ -65,6 +67,7 @@ def identify(checkpoint: Checkpoint, model: Any) -> dict[str, str]:
     return {
         "model_type": config.model_type,
         "dtype": str(checkpoint.dtype).removeprefix("torch."),
+        **({"quantize": f"int{checkpoint.bits}"} if checkpoint.bits else {}),
         "layers": str(len(checkpoint.spec.windows)),
         "KV heads": f"{checkpoint.kv_heads} of {checkpoint.head_size} channels",
         "vocabulary": str(checkpoint.spec.vocab_size),

@@ -111,7 +111,7 @@ class PagedContext:
             self._pool_metadata(index, pool.window, distance_bias)
             for index, pool in enumerate(memory.limits.pools)
         ]
-        self._pools = list(map(backend, self._metadata))
+        self.pools = list(map(backend, self._metadata))
         if (cross := step.host.cross) is not None and not cross.skip:
             metadata = self._cross_metadata(cross)
             self._cross, self._new_sources = backend(metadata), len(metadata.slot_mapping)
@@ -120,7 +120,7 @@ class PagedContext:
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Tensor:
         pool, cache = self._memory.layers[layer]
-        return self._pools[pool].attend(cache, queries, keys, values, scoring)
+        return self.pools[pool].attend(cache, queries, keys, values, scoring)
 
     def cross_attend(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
@@ -151,7 +151,7 @@ class PagedContext:
             )
             for whole in self._metadata
         ]
-        part._pools = list(map(self._backend, part._metadata))
+        part.pools = list(map(self._backend, part._metadata))
         return part
 
     def _pool_metadata(

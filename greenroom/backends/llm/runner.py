@@ -8,8 +8,9 @@ from torch import Tensor
 
 from greenroom.backends.hf.attention.interface import IMPLEMENTATION, forward_context
 from greenroom.backends.hf.attention.probe import check_attention
-from greenroom.backends.hf.checkpoint import Checkpoint, load_model
+from greenroom.backends.hf.checkpoint import Checkpoint, load_for_packing, load_model
 from greenroom.backends.hf.families import decoder_layers
+from greenroom.backends.hf.layers.llama import FusedLlamaDecoder
 from greenroom.backends.hf.layers.replace import ATTENTION, replace_layers
 from greenroom.backends.llm.handover import identify
 from greenroom.backends.llm.paging import KVMemory, PagedContext
@@ -28,10 +29,13 @@ class ModelRunner:
         kv_cache: KVMemory,
         backend: str,
         identity: dict[str, str],
+        fused: FusedLlamaDecoder | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.identity = identity
         self._model = model
+        self._fused = fused
+        self._fused_taps: list[int] | None = None  # The layers that are watched, if any states are.
         self._attention = ATTENTION[backend]
         self._family = family = checkpoint.family
         decoder, length = model.get_decoder(), kv_cache.limits.max_seq_len
@@ -67,6 +71,8 @@ class ModelRunner:
         if self._every_token:
             context.logit_rows = torch.arange(len(step.token_ids), device=step.token_ids.device)
         self._states.clear()
+        if self._fused is not None:
+            return self._forward_fused(self._fused, step, context)
         cross = step.host.cross
         inputs = self._family.model_inputs(
             step.token_ids,
@@ -87,6 +93,7 @@ class ModelRunner:
         self._every_token = every_token
         states, dtype = self._states, self._spare_row.dtype
         self._watched = [sorted(set(layers)).index(layer) for layer in layers]
+        self._fused_taps = sorted(set(layers))
         for layer in set(layers):  # A copy, since a layer may work in place.
             decoder_layers(self._model)[1][layer].register_forward_pre_hook(
                 lambda _, inputs: states.append(inputs[0][0].to(dtype, copy=True))
@@ -107,6 +114,24 @@ class ModelRunner:
         logits: Tensor = self._model.get_output_embeddings().forward(states)  # Past the hooks.
         return logits
 
+    def _forward_fused(
+        self, decoder: FusedLlamaDecoder, step: StepTensors, context: PagedContext
+    ) -> Tensor:
+        """In place of the model's own code, and of the hooks on it."""
+        *taps, last = decoder(
+            step.token_ids,
+            step.position_ids,
+            context.pools,
+            context.logit_rows,
+            self._fused_taps or (),
+        )
+        if self._fused_taps is not None:
+            states = last.new_zeros(len(step.token_ids), last.shape[1])
+            states[context.logit_rows] = last
+            self._states.extend(part.to(self._spare_row.dtype) for part in (*taps, states))
+            last = states[step.logit_rows]
+        return self.head(last)
+
     def _encode(self, sources: Sequence[Tensor]) -> Tensor:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""
         if self._family.audio:
@@ -117,11 +142,16 @@ class ModelRunner:
 
 def load_runner(checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> ModelRunner:
     """Raises ConfigError."""
-    model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
+    if device == "cpu":
+        model = load_for_packing(checkpoint)
+    else:
+        model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
     identity = identify(checkpoint, model)
     check_attention(model, checkpoint, limits.max_seq_len)
-    model.to(device)
     if device == "cpu":
-        replace_layers(model, checkpoint.family, backend)
+        replace_layers(model, checkpoint.family, backend, bits=checkpoint.bits)
+    else:
+        model.to(device)
     kv_cache = KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
-    return ModelRunner(checkpoint, model, kv_cache, backend, identity)
+    fused = FusedLlamaDecoder(model, kv_cache.layers) if FusedLlamaDecoder.suits(model) else None
+    return ModelRunner(checkpoint, model, kv_cache, backend, identity, fused)

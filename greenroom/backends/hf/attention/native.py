@@ -37,7 +37,7 @@ class NativeAttention(TorchAttention):
         metadata = self.metadata
         if metadata.mask is not None or metadata.distance_bias is not None:
             return super().attend(cache, queries, keys, values, scoring)
-        native = self._native = self._native or self._describe(cache)
+        native = self.describe(cache)
         dtype, (_, heads, size), kv_heads = queries.dtype, queries.shape, len(cache.keys)
         if not kv_heads or heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly.")
@@ -71,7 +71,12 @@ class NativeAttention(TorchAttention):
             raise MemoryError("There is no memory left for attention to work in.")
         return out if dtype == torch.float32 else out.to(dtype)
 
-    def _describe(self, cache: LayerCache) -> _CMetadata:
+    def describe(self, cache: LayerCache) -> _CMetadata:
+        """The metadata as C reads it, for this cache and any other of its pool."""
+        self._native = self._native or self._checked(cache)
+        return self._native
+
+    def _checked(self, cache: LayerCache) -> _CMetadata:
         """Checks, once for all the layers, every number that C uses as an index."""
         metadata, pool_slots = self.metadata, cache.keys.shape[1]
         sequences, widest = metadata.key_slots.shape

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from greenroom.backends.hf.attention.interface import attends_to_source
 from greenroom.backends.hf.checkpoint import Checkpoint, refuse_architecture
@@ -39,6 +40,15 @@ class _Call:
 class _Recording:
     calls: list[_Call] = field(default_factory=list)
     masks: list[tuple[Tensor, _MaskRule]] = field(default_factory=list)
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Linear layers give zeros. Only shapes matter, and the weights may still be in their files."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and len(args) > 1:
+            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        return function(*args, **kwargs or {})
 
 
 _RECORDING: ContextVar[_Recording] = ContextVar("recording")
@@ -92,7 +102,7 @@ def _record(model: Any, checkpoint: Checkpoint) -> _Recording:
     )
     token = _RECORDING.set(recording)
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), _WithoutWeights():
             model(**inputs)
     finally:
         _RECORDING.reset(token)

@@ -2,7 +2,7 @@
 
 A model loads with transformers' dense layers, which `dense_weights` reads. A rank shards those in
 place. Last, each becomes a `Linear`, which keeps the weights in a form of its own and applies
-them. To add a form, subclass `Linear` and pick it in `replace.linear_kind`.
+them. To add a form, subclass `Linear` and pick it in `replace.LinearFactory`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from greenroom.backends.hf.layers.quantization import (
+    QuantizedWeight,
+    Weight,
+    quantize,
+    rows_at_once,
+)
+from greenroom.backends.hf.layers.stored import read_weight
+
 DENSE_LAYERS = nn.Linear, Conv1D
 _TYPICAL_ROWS = 32
 
@@ -22,11 +30,13 @@ class Linear(nn.Module, ABC):
 
     weight = None  # Some models look at their layers' weights, and accept this.
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
-            raise ValueError(f"A bias of {tuple(bias.shape)} is not for {len(weight)} outputs.")
+            raise ValueError(
+                f"A bias of {tuple(bias.shape)} is not for a weight of {weight.shape}."
+            )
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
@@ -40,6 +50,29 @@ class TorchLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self._weight, self._bias)
+
+
+class TorchQuantizedLinear(Linear):
+    """Keeps its weight quantised, and turns a little of it into floats at a time."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._bias, self._scales, self._bits = bias, weight.scales, weight.bits
+        values = weight.values
+        self._values = values if weight.bits == 8 else (values[:, ::2] & 15) | values[:, 1::2] << 4
+
+    def forward(self, x: Tensor) -> Tensor:
+        floats, step = x.float(), rows_at_once(self.in_features)
+        starts = range(0, self.out_features, step)
+        out = torch.cat([floats @ self.rows(slice(at, at + step)).T for at in starts], -1)
+        return (out if self._bias is None else out + self._bias).to(x.dtype)
+
+    def rows(self, indices: Tensor | slice) -> Tensor:
+        """Of the weight, in float32."""
+        values = self._values[indices]
+        if self._bits == 4:
+            values = torch.stack([values << 4 >> 4, values >> 4], -1).flatten(-2)
+        return QuantizedWeight(values, self._scales[indices], self._bits, self.in_features).float()
 
 
 class PrepackedLinear(Linear):
@@ -69,9 +102,31 @@ class PrepackedLinear(Linear):
             return False
 
 
-def dense_weights(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight, as [out_features, in_features], and the bias."""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
+class PackedTable:
+    """Takes the place of an embedding's weight, and reads its rows from a linear layer.
+
+    So a weight that the output layer shares is still kept only once, and the embedding's own code,
+    which may scale the rows, still runs.
+    """
+
+    def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
+        self.linear, self.dtype, self.device = linear, dtype, torch.device("cpu")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.embedding:
+            return NotImplemented
+        token_ids, table = args
+        return table.linear.rows(token_ids).to(table.dtype)
+
+
+def dense_weights(layer: Any, bits: int | None = None) -> tuple[Weight, Tensor | None]:
+    """The weight, as [out_features, in_features] and in no more than these bits, and the bias."""
+    weight = read_weight(layer.weight)
+    if isinstance(layer, Conv1D):
+        assert isinstance(weight, Tensor)
+        weight = weight.T
+    return weight if bits is None else quantize(weight, bits), getattr(layer, "bias", None)
 
 
 def shard_outputs(layer: Any, own: Sequence[int]) -> None:

@@ -1,17 +1,29 @@
-"""A stand-in for a Llama-family layer that runs as three C calls, not forty PyTorch operations."""
+"""Stand-ins for the Llama family: a layer that runs as three C calls, and a decoder as one."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, float32, nn
 
 from greenroom.backends.hf.attention.interface import current_context
-from greenroom.backends.hf.attention.metadata import Scoring
-from greenroom.backends.hf.layers.panels import CWeights, PanelLinear, pad_rows
+from greenroom.backends.hf.attention.metadata import Attention, LayerCache, Scoring
+from greenroom.backends.hf.attention.native import NativeAttention
+from greenroom.backends.hf.families import decoder_layers
+from greenroom.backends.hf.layers.linear import PackedTable, dense_weights
+from greenroom.backends.hf.layers.panels import (
+    Arena,
+    CWeights,
+    PanelLinear,
+    indices_below,
+    pad_rows,
+)
+from greenroom.backends.hf.layers.quantization import combine_rows
 from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.library import address
+
+_POINTER, _INTEGER, _DOUBLE = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 
 
 class TensorParallelGroup(Protocol):
@@ -25,47 +37,87 @@ class TensorParallelGroup(Protocol):
 class _CLayer(ctypes.Structure):
     _fields_ = (
         *((name, CWeights) for name in ("qkv", "out", "gate_up", "down")),
-        *((f"{name}_norm", ctypes.c_void_p) for name in ("attention", "mlp", "query", "key")),
-        *((name, ctypes.c_int64) for name in ("heads", "kv_heads", "head_size")),
-        ("epsilon", ctypes.c_double),
+        *((f"{name}_norm", _POINTER) for name in ("attention", "mlp", "query", "key")),
+        *((name, _INTEGER) for name in ("heads", "kv_heads", "head_size")),
+        ("epsilon", _DOUBLE),
     )
 
 
-class _Scratch:
-    """The activations that the layers of a step use in turn, while their `sizes` are the same."""
+class _CActivations(ctypes.Structure):
+    _fields_ = (
+        *((name, _POINTER) for name in ("cosines", "sines", "qkv", "gated", "scratch")),
+        ("threads", _INTEGER),
+    )
 
-    def __init__(self, sizes: tuple[int, ...], rows: int, rotation: Sequence[Tensor]) -> None:
-        self.sizes = width, heads, kv_heads, head_size, inner = sizes
-        self.rows = rows
+
+class _CCachedLayer(ctypes.Structure):
+    _fields_ = (
+        *((name, _POINTER) for name in ("layer", "keys", "values")),
+        ("pool", _INTEGER),
+        ("scale", _DOUBLE),
+        ("tap", _POINTER),
+    )
+
+
+class _CDecoder(ctypes.Structure):
+    _fields_ = (
+        *((name, _POINTER) for name in ("embedding", "layers")),
+        ("layer_count", _INTEGER),
+        *((name, _POINTER) for name in ("frequencies", "final_norm")),
+        *((name, _DOUBLE) for name in ("rotary_gain", "epsilon")),
+    )
+
+
+class _Activations:
+    """What the layers of a step use in turn, while their `sizes` are the same."""
+
+    def __init__(self, layer: "FusedLlamaLayer", rows: int, rotation: Sequence[Tensor]) -> None:
+        self.sizes = _, heads, kv_heads, head_size, inner = layer.sizes
+        self.rows, threads, size = rows, torch.get_num_threads(), _INTEGER()
+        DECODER_KERNELS.load().llama_scratch_bytes(layer.address, rows, threads, ctypes.byref(size))
         self._rotation = [part.float().contiguous() for part in rotation]
-        self.cosines, self.sines = (address(p, float32, 1, rows, head_size) for p in self._rotation)
-        self.normed, self.qkv, self.gated = (
-            torch.empty(rows, columns, dtype=float32, device="cpu")
-            for columns in (width, (heads + 2 * kv_heads) * head_size, inner)
-        )
-        by_head = self.qkv.view(rows, -1, head_size)
+        self._buffers = [
+            torch.empty(count, dtype=float32, device="cpu")
+            for count in (rows * (heads + 2 * kv_heads) * head_size, rows * inner, size.value // 4)
+        ]
+        by_head = self._buffers[0].view(rows, -1, head_size)
         self.parts = by_head.split_with_sizes([heads, kv_heads, kv_heads], 1)
+        self._described = _CActivations(
+            *(address(part, float32, 1, rows, head_size) for part in self._rotation),
+            *(buffer.data_ptr() for buffer in self._buffers),
+            threads,
+        )
+        self.address = ctypes.addressof(self._described)
 
 
 class FusedLlamaLayer(nn.Module):
     """It updates the hidden states in place, in float32, and the last layer casts them back."""
 
-    def __init__(self, layer: Any, *, last: bool, group: TensorParallelGroup | None = None) -> None:
+    def __init__(
+        self,
+        layer: Any,
+        *,
+        last: bool,
+        group: TensorParallelGroup | None = None,
+        bits: int | None = None,
+        arena: Arena | None = None,
+    ) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._kernels = DECODER_KERNELS.load()
-        self._index, self._scoring = attention.layer_idx, Scoring(attention.scaling)
+        self._index, self.scoring = attention.layer_idx, Scoring(attention.scaling)
         self._last, self._group, self._dtype = last, group, mlp.down_proj.weight.dtype
         size, (width, inner) = attention.head_dim, mlp.down_proj.weight.shape
         heads, kv_heads = (len(p.weight) // size for p in (attention.q_proj, attention.k_proj))
-        self._sizes = width, heads, kv_heads, size, inner
+        self.sizes = width, heads, kv_heads, size, inner
         projections = attention.q_proj, attention.k_proj, attention.v_proj
-        self._linears = [
-            _joined(projections, width, [heads * size, kv_heads * size, kv_heads * size]),
-            _joined([attention.o_proj], heads * size, [width]),
-            _joined([mlp.gate_proj, mlp.up_proj], width, [inner] * 2, self._kernels.vector_lanes()),
-            _joined([mlp.down_proj], inner, [width]),
-        ]
+        parts = (
+            (projections, width, [heads * size, kv_heads * size, kv_heads * size], None),
+            ([attention.o_proj], heads * size, [width], None),
+            ([mlp.gate_proj, mlp.up_proj], width, [inner] * 2, self._kernels.vector_lanes()),
+            ([mlp.down_proj], inner, [width], None),
+        )
+        self._linears = [_joined(*part, bits, arena) for part in parts]
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         self._norms = [None if norm is None else norm.weight.float().clone() for norm in norms]
@@ -78,58 +130,138 @@ class FusedLlamaLayer(nn.Module):
             layer.input_layernorm.variance_epsilon,
         )
         self._layer.gate_up.outputs = inner
-        self._address = ctypes.addressof(self._layer)
+        self.address = ctypes.addressof(self._layer)
 
     def forward(
         self, hidden_states: Tensor, *, position_embeddings: Sequence[Tensor], **_: object
     ) -> Tensor:
         context = current_context()
-        scratch: _Scratch | None = context.scratch
-        if scratch is None or scratch.sizes != self._sizes:  # A rank's share varies by layer.
-            scratch = _Scratch(self._sizes, hidden_states.shape[1], position_embeddings)
-            context.scratch, hidden_states = scratch, hidden_states.float().contiguous()
-        self._kernels.llama_project(
-            self._address,
-            address(hidden_states, float32, 1, scratch.rows, self._sizes[0]),
-            scratch.rows,
-            scratch.cosines,
-            scratch.sines,
-            scratch.normed.data_ptr(),
-            scratch.qkv.data_ptr(),
-            torch.get_num_threads(),
-        )
-        queries, keys, values = scratch.parts
-        attended = context.attend(self._index, queries, keys, values, self._scoring)
+        shared: _Activations | None = context.scratch
+        if shared is None or shared.sizes != self.sizes:  # A rank's share varies by layer.
+            shared = _Activations(self, hidden_states.shape[1], position_embeddings)
+            context.scratch, hidden_states = shared, hidden_states.float().contiguous()
+        x = address(hidden_states, float32, 1, shared.rows, self.sizes[0])
+        self._kernels.llama_project(self.address, shared.address, x, shared.rows)
+        queries, keys, values = shared.parts
+        attended = context.attend(self._index, queries, keys, values, self.scoring)
         if not self._last:
-            return self._finish(hidden_states, attended, scratch)
+            return self._finish(hidden_states, attended, shared)
         # Nothing reads the other tokens' states after this layer.
         rows = context.logit_rows
-        hidden_states[:, rows] = self._finish(hidden_states[:, rows], attended[rows], scratch)
+        hidden_states[:, rows] = self._finish(hidden_states[:, rows], attended[rows], shared)
         return hidden_states.to(self._dtype)
 
-    def _finish(self, states: Tensor, attended: Tensor, scratch: _Scratch) -> Tensor:
+    def _finish(self, states: Tensor, attended: Tensor, shared: _Activations) -> Tensor:
         """Add the attention's projection and then the MLP to the states."""
-        kernels, group, threads = self._kernels, self._group, torch.get_num_threads()
-        width, heads, _, size, _ = self._sizes
-        attended, rows = attended.contiguous(), min(attended.shape[0], scratch.rows)
+        width, heads, _, size, _ = self.sizes
+        attended, rows = attended.contiguous(), min(attended.shape[0], shared.rows)
         inputs = address(attended, float32, rows, heads, size)
         x = address(states, float32, 1, rows, width)
-        normed, gated = scratch.normed.data_ptr(), scratch.gated.data_ptr()
-        if group is None:
-            kernels.llama_finish(self._address, x, rows, inputs, normed, gated, threads)
+        if (group := self._group) is None:
+            self._kernels.llama_finish(self.address, shared.address, x, rows, inputs)
             return states
-        part = group.output_buffer(states)
-        out = address(part, float32, 1, rows, width)
-        kernels.linear(self._address + _CLayer.out.offset, inputs, rows, out, threads)
+        part = group.output_buffer(states).copy_(self._linears[1](attended.flatten(1)))
         states += group.all_reduce(part)
         part = group.output_buffer(states)
         out = address(part, float32, 1, rows, width)
-        kernels.llama_mlp(self._address, x, rows, out, normed, gated, threads)
+        self._kernels.llama_mlp(self.address, shared.address, x, rows, out)
         return states.add_(group.all_reduce(part))
 
 
+class FusedLlamaDecoder:
+    """From token ids to the last hidden states in one C call, for a model whose layers are fused.
+
+    `caches` gives each layer's pool and cache.
+    """
+
+    def __init__(self, model: Any, caches: Mapping[int, tuple[int, LayerCache]]) -> None:
+        decoder, self._kernels = model.get_decoder(), DECODER_KERNELS.load()
+        self._layers = layers = list(decoder_layers(model)[1])
+        self._embedding: PanelLinear = model.get_input_embeddings().weight.linear
+        self._width, _, kv_heads, size, _ = layers[0].sizes
+        self._caches = dict(caches)
+        self._pools = dict(sorted(dict(caches.values()).items()))  # One cache of each.
+        self._cached = (_CCachedLayer * len(layers))()
+        for index, layer in enumerate(layers):
+            pool, cache = caches[index]
+            like = self._pools[pool].keys
+            keys, values = (
+                address(part, like.dtype, kv_heads, like.shape[1], size)
+                for part in (cache.keys, cache.values)
+            )
+            self._cached[index] = layer.address, keys, values, pool, layer.scoring.scale, None
+        self._frequencies = decoder.rotary_emb.inv_freq.float().clone()
+        self._norm = decoder.norm.weight.float().clone()
+        self._decoder = _CDecoder(
+            ctypes.addressof(self._embedding.weights),
+            ctypes.addressof(self._cached),
+            len(layers),
+            address(self._frequencies, float32, size // 2),
+            address(self._norm, float32, self._width),
+            decoder.rotary_emb.attention_scaling,
+            decoder.norm.variance_epsilon,
+        )
+
+    @staticmethod
+    def suits(model: Any) -> bool:
+        layers, table = decoder_layers(model)[1], model.get_input_embeddings().weight
+        return (
+            all(isinstance(layer, FusedLlamaLayer) for layer in layers)
+            and all(layer.sizes == layers[0].sizes for layer in layers)
+            and isinstance(table, PackedTable)
+            and table.linear.in_features == layers[0].sizes[0]
+        )
+
+    def __call__(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        pools: Sequence[Attention],
+        wanted: Tensor,
+        tapped: Sequence[int] = (),
+    ) -> list[Tensor]:
+        """The input of each layer that is `tapped`, then the last states of the rows `wanted`."""
+        rows, count = len(token_ids), len(wanted)
+        described = (_POINTER * len(self._pools))()
+        for index, cache in self._pools.items():
+            pool = pools[index]
+            assert isinstance(pool, NativeAttention)
+            if not rows == pool.metadata.query_starts[-1] == len(pool.metadata.slot_mapping):
+                raise ValueError(f"A step's attention is not for its {rows} tokens.")
+            described[index] = ctypes.addressof(pool.describe(cache))
+        states = [
+            torch.empty(length, self._width, dtype=float32, device="cpu")
+            for length in (*(rows for _ in tapped), count)
+        ]
+        for index, tap in zip(tapped, states):
+            self._cached[index].tap = tap.data_ptr()
+        try:
+            done = self._kernels.llama_decode(
+                ctypes.addressof(self._decoder),
+                described,
+                indices_below(self._embedding.out_features, token_ids, rows),
+                address(positions, torch.int64, rows),
+                rows,
+                indices_below(rows, wanted, count),
+                count,
+                states[-1].data_ptr(),
+                torch.get_num_threads(),
+            )
+        finally:
+            for index in tapped:
+                self._cached[index].tap = None
+        if not done:
+            raise MemoryError("There is no memory left for a step to work in.")
+        return states
+
+
 def _joined(
-    linears: Sequence[nn.Linear], inputs: int, outputs: Sequence[int], run: int | None = None
+    linears: Sequence[nn.Linear],
+    inputs: int,
+    outputs: Sequence[int],
+    run: int | None,
+    bits: int | None,
+    arena: Arena | None,
 ) -> PanelLinear:
     """One layer with the outputs of all: end to end, or taking turns in runs of this length."""
     found = [tuple(linear.weight.shape) for linear in linears]
@@ -138,9 +270,10 @@ def _joined(
 
     def join(parts: list[Tensor]) -> Tensor:
         if run is None:
-            return torch.cat(parts)
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
         runs = [pad_rows(part, run).view(-1, run, *part.shape[1:]) for part in parts]
         return torch.stack(runs, 1).flatten(0, 2)
 
     bias = None if linears[0].bias is None else join([linear.bias for linear in linears])
-    return PanelLinear(join([linear.weight for linear in linears]), bias)
+    weight = combine_rows(join, [dense_weights(linear, bits)[0] for linear in linears])
+    return PanelLinear(weight, bias, arena)

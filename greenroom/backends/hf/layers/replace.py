@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from greenroom.backends.hf.attention.metadata import Attention
 from greenroom.backends.hf.attention.native import NativeAttention
@@ -13,12 +13,16 @@ from greenroom.backends.hf.families import Family, decoder_layers
 from greenroom.backends.hf.layers.linear import (
     DENSE_LAYERS,
     Linear,
+    PackedTable,
     PrepackedLinear,
     TorchLinear,
+    TorchQuantizedLinear,
     dense_weights,
 )
 from greenroom.backends.hf.layers.llama import FusedLlamaLayer, TensorParallelGroup
-from greenroom.backends.hf.layers.panels import PanelLinear, TiedEmbedding
+from greenroom.backends.hf.layers.panels import Arena, PanelLinear, check_kernels
+from greenroom.backends.hf.layers.quantization import QuantizedWeight, Weight
+from greenroom.backends.hf.layers.stored import read_remaining, stored_weight
 from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.library import NoKernels
 from greenroom_actors.core.errors import ConfigError
@@ -39,7 +43,7 @@ def choose_backend(asked: str, dtype: torch.dtype, *, on_cpu: bool) -> str:
     try:
         if not suits:
             raise NoKernels("they are for float32 and bfloat16 on a CPU")
-        DECODER_KERNELS.load()
+        check_kernels(DECODER_KERNELS.load())
     except NoKernels as why:
         if asked == "native":
             raise ConfigError(f"LLM: the native kernels cannot be used, since {why}.") from None
@@ -49,15 +53,24 @@ def choose_backend(asked: str, dtype: torch.dtype, *, on_cpu: bool) -> str:
     return "native"
 
 
-def linear_kind(dtype: torch.dtype, backend: str, device: str = "cpu") -> type[Linear]:
-    """The quickest that this device has."""
-    if device != "cpu":
-        return TorchLinear
-    prepacks = PrepackedLinear.works(dtype)
-    # The native kernels multiply in float32, which instructions made for bfloat16 would outrun.
-    if backend != "native" or (prepacks and dtype == torch.bfloat16 and _has_bf16_instructions()):
-        return PrepackedLinear if prepacks else TorchLinear
-    return PanelLinear
+class LinearFactory:
+    """Makes the quickest linear layers that a device has. Some weights may come `quantized`."""
+
+    def __init__(
+        self, dtype: torch.dtype, backend: str, device: str = "cpu", *, quantized: bool = False
+    ) -> None:
+        self.arena = Arena()
+        self._prepacks = device == "cpu" and PrepackedLinear.works(dtype)
+        # Panels of floats are multiplied in float32, which instructions for bfloat16 would outrun.
+        outrun = self._prepacks and dtype == torch.bfloat16 and _has_bf16_instructions()
+        self.panels = device == "cpu" and backend == "native" and (quantized or not outrun)
+
+    def __call__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+        if self.panels:
+            return PanelLinear(weight, bias, self.arena)
+        if isinstance(weight, QuantizedWeight):
+            return TorchQuantizedLinear(weight, bias)
+        return (PrepackedLinear if self._prepacks else TorchLinear)(weight.to(dtype), bias)
 
 
 def replace_layers(
@@ -65,33 +78,46 @@ def replace_layers(
     family: Family,
     backend: str,
     *,
+    bits: int | None = None,
     group: TensorParallelGroup | None = None,
     last_stage: bool = True,
 ) -> None:
     """For a model on a CPU. A rank may share its layers with a `group`, or lack the last."""
-    dtype = model.dtype
-    if (kind := linear_kind(dtype, backend)) is TorchLinear:
-        return
-    if kind is not PanelLinear:
-        # A packed copy of a weight that an embedding shares is the price of a quick head.
-        _replace_linears(model, kind)
-        return
-    if family.llama_layers and model.config.hidden_act == "silu":
+    stored = filter(None, map(stored_weight, model.parameters()))
+    quantized = bits is not None or any(weight.quantized for weight in stored)
+    make = LinearFactory(model.dtype, backend, quantized=quantized)
+    # The largest go first, while the rest are still in their files. At 4 bits these two would
+    # cost more quality than any others.
+    _replace_ends(model, make, None if bits is None else 8)
+    if make.panels and family.llama_layers and model.config.hidden_act == "silu":
         _, layers = decoder_layers(model)
         for index in range(len(layers)):
             last = last_stage and index == len(layers) - 1
-            layers[index] = FusedLlamaLayer(layers[index], last=last, group=group)
-    shared = model.get_output_embeddings().weight
-    _replace_linears(model, PanelLinear)
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if type(module) is nn.Embedding and module.weight is shared:
-            model.set_submodule(name, TiedEmbedding(model.get_output_embeddings(), dtype))
-
-
-def _replace_linears(model: Any, kind: type[Linear]) -> None:
+            layers[index] = FusedLlamaLayer(
+                layers[index], last=last, group=group, bits=bits, arena=make.arena
+            )
     # By name, so that each original is freed before the next is packed.
     for name in [name for name, part in model.named_modules() if type(part) in DENSE_LAYERS]:
-        model.set_submodule(name, kind(*dense_weights(model.get_submodule(name))))
+        layer = model.get_submodule(name)
+        model.set_submodule(name, make(*dense_weights(layer, bits), layer.weight.dtype))
+    read_remaining(model)
+
+
+def _replace_ends(model: Any, make: LinearFactory, bits: int | None) -> None:
+    """The output layer, and the embedding of tokens."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    table = embedding.weight
+    linear = make(*dense_weights(head, bits), head.weight.dtype)
+    model.set_output_embeddings(linear)
+    if not isinstance(linear, PanelLinear | TorchQuantizedLinear):
+        return  # A packed copy of a weight that an embedding shares is the price of a quick head.
+    if table is not head.weight:
+        linear = make(*dense_weights(embedding, bits), table.dtype)
+    if isinstance(linear, PanelLinear | TorchQuantizedLinear):
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module.weight is table:
+                del module.weight
+                vars(module)["weight"] = PackedTable(linear, table.dtype)
 
 
 def _has_bf16_instructions() -> bool:

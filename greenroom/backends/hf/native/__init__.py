@@ -12,9 +12,13 @@ DECODER_KERNELS = KernelLibrary(
     Path(__file__).with_name("decoder.c"),
     {
         "linear": "ppipi",
-        "llama_project": "ppippppi",
-        "llama_finish": "ppipppi",
-        "llama_mlp": "ppipppi",
+        "pack_weights": "piippi",
+        "read_rows": "ppip",
+        "llama_scratch_bytes": "piip",
+        "llama_project": "pppi",
+        "llama_finish": "pppip",
+        "llama_mlp": "pppip",
+        "llama_decode": "ppppipipi",
         "attend": "ppppipipiipiiiddpi",
     },
 )

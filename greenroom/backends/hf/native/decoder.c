@@ -2,3 +2,4 @@
 
 #include "attention.h"
 #include "llama.h"
+#include "packing.h"

@@ -189,6 +189,11 @@ def _load_shard(
     if device == "cpu":
         group, last = stage if stage.size > 1 else None, layout.layers(rank).stop
         replace_layers(
-            model, checkpoint.family, backend, group=group, last_stage=last == layout.layer_count
+            model,
+            checkpoint.family,
+            backend,
+            bits=checkpoint.bits,
+            group=group,
+            last_stage=last == layout.layer_count,
         )
     return model, identity

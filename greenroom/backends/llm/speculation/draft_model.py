@@ -36,7 +36,7 @@ class DraftModelProposer(Proposer[DraftModel]):
     def __init__(self, options: DraftModel, target: Checkpoint) -> None:
         source = str(options.source)
         dtype = str(target.dtype).removeprefix("torch.")
-        self._checkpoint = draft = read_checkpoint(source, dtype, on_cpu=True)
+        self._checkpoint = draft = read_checkpoint(source, dtype, on_cpu=True, bits=target.bits)
         if problem := _mismatch(draft, target):
             raise ConfigError(
                 f"{source!r} cannot draft for {target.source!r}: {problem}. Use a smaller model "

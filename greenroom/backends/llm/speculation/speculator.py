@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from greenroom.backends.hf.checkpoint import Checkpoint
-from greenroom.backends.hf.layers.replace import linear_kind
+from greenroom.backends.hf.layers.quantization import quantize
+from greenroom.backends.hf.layers.replace import LinearFactory
 from greenroom.backends.llm.heads.eagle import EagleProposer
 from greenroom.backends.llm.heads.medusa import MedusaProposer
 from greenroom.backends.llm.heads.redrafter import ReDrafterProposer
@@ -88,9 +89,13 @@ class Modes:
 def describe_target(
     runner: ModelRunner, checkpoint: Checkpoint, limits: Limits, device: str, backend: str
 ) -> Target:
+    bits = checkpoint.bits
+    make = LinearFactory(checkpoint.dtype, backend, device, quantized=bits is not None)
+
     def linear(weight: Tensor, bias: Tensor | None) -> Layer:
-        kind = linear_kind(weight.dtype, backend, device)
-        return kind(weight.to(device), None if bias is None else bias.to(device))
+        """Beside quantised weights, a head of floats would cost too large a share of a step."""
+        placed = weight.to(device) if bits is None else quantize(weight, 8)
+        return make(placed, None if bias is None else bias.to(device), weight.dtype)
 
     blocks = next((pool.blocks + 1 for pool in limits.pools if pool.window is None), 0)
     return Target(
