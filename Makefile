@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-frameworks browser lint bench soak gpu-check
+.PHONY: demo test test-frameworks browser lint bench soak families gpu-check
 # Installs into one venv, and timings on shared cores, must not overlap.
 .NOTPARALLEL:
 
@@ -43,6 +43,10 @@ bench-%: benchmarks/%.py .venv/.dev-installed
 
 soak: .venv/.dev-installed
 	.venv/bin/python tests/simulation/soak.py
+
+# Runs every causal architecture of transformers, and rewrites the list of those that are supported.
+families: .venv/.dev-installed
+	PYTHONPATH=tests .venv/bin/python -m generation.sweep
 
 # No venv: this needs the machine's own CUDA build of PyTorch.
 gpu-check:

@@ -99,7 +99,7 @@ async def test_an_unsupported_architecture_is_refused_by_name(tmp_path):
     config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     async with gr.Engine() as engine:
-        with pytest.raises(gr.ConfigError, match=r"MambaForCausalLM.*It runs bart, gpt2"):
+        with pytest.raises(gr.ConfigError, match=r"MambaForCausalLM.*cannot run: it has "):
             await engine.load("m", gr.LLM(tmp_path))
         with pytest.raises(gr.ConfigError, match="no folder or Hugging Face model"):
             await engine.load("m", gr.LLM(tmp_path / "missing"))

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.utils.hub import cached_file
 
-from greenroom.backends.hf.families import FAMILIES, Family
+from greenroom.backends.hf.families import FAMILIES, Family, refusal
 from greenroom.backends.hf.generation_config import (
     decoder_start,
     generation_config,
@@ -22,11 +22,13 @@ from greenroom.backends.hf.generation_config import (
 )
 from greenroom.backends.hf.layers.stored import StoredWeight
 from greenroom.backends.hf.lora import find_adapter
+from greenroom.backends.hf.rope import short_rope_lengths
 from greenroom.backends.hf.safetensors_files import safetensors_weights
 from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import EncoderSpec, ModelSpec
 
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "*.model"
 # Transformers patches its own classes while it loads, and two threads would leave them so.
 _ONE_LOAD = threading.Lock()
@@ -36,6 +38,7 @@ _ONE_LOAD = threading.Lock()
 class Checkpoint:
     source: str
     adapted: bool
+    text_part: bool = False  # The whole also reads images or sound, and `config` is the part's.
     config: Any
     family: Family
     dtype: torch.dtype
@@ -66,6 +69,8 @@ def read_checkpoint(
     kv_heads = None if config.is_encoder_decoder else _declared(config, "num_key_value_heads")
     kv_heads = kv_heads or heads
     head_size = _first(config, "head_dim", "d_kv") or config.hidden_size // heads
+    if _declared(config, "kv_lora_rank"):  # Latent attention, which expands to a key for each head.
+        kv_heads, head_size = heads, config.qk_nope_head_dim + config.qk_rope_head_dim
     # An adapter may have been trained with a chat template of its own.
     text = source if adapter and _has_file(source, "tokenizer_config.json") else base
     folder = Path(text)
@@ -87,6 +92,7 @@ def read_checkpoint(
         forced_bos=min(ids(settings.get("forced_bos_token_id")), default=None),
         generation_config=generation_config(settings, config, end_ids, audio=family.audio),
         largest_number=torch.finfo(dtype).max,
+        short_rope_length=min(short_rope_lengths(config), default=None),
         glm_positions=family.glm_positions,
         encoder=_encoder(config, settings, family) if config.is_encoder_decoder else None,
     )
@@ -98,6 +104,7 @@ def read_checkpoint(
     return Checkpoint(
         source=source,
         adapted=adapter is not None,
+        text_part=config.model_type != _config_fields(base)["model_type"],
         config=config,
         family=family,
         dtype=dtype,
@@ -150,8 +157,10 @@ def load_model(
 def load_for_packing(checkpoint: Checkpoint) -> Any:
     """As `load_model`, but matrices may be stand-ins until `replace_layers`. Raises ConfigError."""
     source, dtype, loader = checkpoint.source, checkpoint.dtype, checkpoint.family.loader
-    if checkpoint.adapted or (stored := safetensors_weights(source, checkpoint.config)) is None:
-        return load_model(loader, source, dtype)
+    unused = checkpoint.family.unused
+    plain = not (checkpoint.adapted or checkpoint.text_part)
+    if not plain or (stored := safetensors_weights(source, checkpoint.config)) is None:
+        return load_model(loader, source, dtype, unused=unused)
     with _ONE_LOAD:
         with torch.device("meta"):
             empty = getattr(transformers, loader).from_config(deepcopy(checkpoint.config))
@@ -171,7 +180,8 @@ def load_for_packing(checkpoint: Checkpoint) -> Any:
         weight.data_ptr(): weight for weight in model.parameters() if not any(weight.stride())
     }
     if any(stand_in.data_ptr() not in parameters for stand_in in stand_ins.values()):
-        return load_model(loader, source, dtype)  # Transformers converts this family's weights.
+        # Transformers converts this family's weights.
+        return load_model(loader, source, dtype, unused=unused)
     for name, stand_in in stand_ins.items():
         stored[name].attach(parameters[stand_in.data_ptr()])
     return model.eval().requires_grad_(False)
@@ -253,27 +263,33 @@ def _refuse_quantized(source: str, fields: dict[str, Any]) -> None:
 
 
 def _read_config(source: str) -> tuple[Any, Family]:
+    """Of a model that also reads images, the config of its text part."""
     fields = _config_fields(source)
-    if (family := FAMILIES.get(kind := fields.get("model_type", ""))) is None:
-        named = ", ".join(fields.get("architectures") or [kind])
-        raise ConfigError(
-            f"{source!r} is a {named} (model_type {kind!r}), which gr.LLM cannot run. It runs "
-            f"{', '.join(sorted(FAMILIES))}."
-        )
-    head = "CausalLM" if family.loader.endswith("CausalLM") else "ConditionalGeneration"
-    for name in fields.get("architectures") or ():
-        if name.partition("For")[2] not in ("", head) or name.endswith("EncoderModel"):
-            raise ConfigError(
-                f"{source!r} is a {name}, which gr.LLM cannot run. Use a checkpoint for {head}."
-            )
+    kind, names = fields.get("model_type", ""), fields.get("architectures") or ()
+
+    def refuse(cause: str) -> NoReturn:
+        refuse_architecture(source, f"{', '.join(names) or kind} (model_type {kind!r})", cause)
+
+    if (family := FAMILIES.get(kind)) is None:
+        refuse(refusal(kind))
     _refuse_quantized(source, fields)
-    config = transformers.AutoConfig.from_pretrained(source)
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    if rope in ("dynamic", "longrope"):
-        raise ConfigError(
-            f"{source!r} has {rope} rotary scaling, by which a request's output would depend on "
-            "the longest in its step. gr.LLM runs the fixed kinds, such as llama3 and yarn."
-        )
+    whole = transformers.AutoConfig.from_pretrained(source)
+    config = whole if whole.is_encoder_decoder else whole.get_text_config()
+    if whole.is_encoder_decoder and family.loader.endswith("CausalLM"):
+        refuse("it has an encoder, and the only such models that run are bart, t5 and whisper")
+    heads = ["ConditionalGeneration"] if whole.is_encoder_decoder or config is not whole else []
+    heads += [] if whole.is_encoder_decoder else ["CausalLM"]
+    for name in names:
+        if name.partition("For")[2] not in ("", *heads) or name.endswith("EncoderModel"):
+            refuse(f"it was saved for another task than {heads[0]}")
+    if getattr(config, "is_heterogeneous", False):
+        refuse("its layers differ in their sizes")
+    if other := set(_declared(config, "layer_types") or ()) - _LAYER_TYPES:
+        refuse(f"it has {min(other)} layers, and only full and sliding attention run")
+    if not _first(config, "decoder_attention_heads", "num_attention_heads"):
+        refuse("it has no attention heads")
+    if len(short_rope_lengths(config)) > 1:
+        refuse("its layers change their rotary factors at different lengths")
     return config, family
 
 

@@ -1,11 +1,19 @@
-"""The architectures that run, and the little that sets each apart."""
+"""The architectures that run, and the little that sets each apart.
 
+Most decoders need nothing of their own. `families.json` lists those that give transformers' answer,
+and why the others are refused. `make families` writes it, by running every one.
+"""
+
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+SWEPT = Path(__file__).with_suffix(".json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,7 @@ class Family:
     """The defaults suit a decoder that attends through transformers' AttentionInterface."""
 
     loader: str = "AutoModelForCausalLM"
+    unused: tuple[str, ...] = ()  # Its modules for images, which are dropped.
     llama_layers: bool = False  # From embedding to logits it is a Llama, which C can stand in for.
     sharding: ShardingPlan | None = None
     positions: str | None = "position_ids"  # The keyword that takes them.
@@ -81,15 +90,18 @@ _GPT2 = Family(
         mlp_out="mlp.c_proj",
     )
 )
+_VISION = "vision_tower", "multi_modal_projector"
+_LISTED = json.loads(SWEPT.read_bytes())
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = dict.fromkeys(_LISTED["supported"], Family()) | {
     "llama": _LLAMA,
     "mistral": _LLAMA,
+    "ministral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "gpt2": _GPT2,
-    "granite": Family(),
-    "granitemoehybrid": Family(),
+    "gemma3": Family(unused=_VISION),
+    "mistral3": Family(loader="AutoModelForImageTextToText", unused=_VISION),
     "t5": Family(loader="AutoModelForSeq2SeqLM", positions=None, distance_bias=_t5_bias),
     "bart": Family(
         loader="AutoModelForSeq2SeqLM",
@@ -105,3 +117,11 @@ FAMILIES = {
     ),
 }
 """By the `model_type` in a checkpoint's config."""
+
+
+def refusal(model_type: str) -> str:
+    """Why one that is not among `FAMILIES` cannot run."""
+    reasons = (reason for reason, kinds in _LISTED["refused"].items() if model_type in kinds)
+    return next(
+        reasons, f"it is no causal language model of transformers {_LISTED['transformers']}"
+    )

@@ -12,6 +12,7 @@ from greenroom.backends.hf.checkpoint import Checkpoint, load_for_packing, load_
 from greenroom.backends.hf.families import decoder_layers
 from greenroom.backends.hf.layers.llama import FusedLlamaDecoder
 from greenroom.backends.hf.layers.replace import ATTENTION, replace_layers
+from greenroom.backends.hf.rope import rotate_by_token
 from greenroom.backends.llm.handover import identify
 from greenroom.backends.llm.paging import KVMemory, PagedContext
 from greenroom.backends.llm.tensors import StepTensors, Upload, copy_to, step_tensors
@@ -54,6 +55,8 @@ class ModelRunner:
         model.get_output_embeddings().register_forward_pre_hook(
             lambda _, inputs: inputs[0][:, running[0].logit_rows]
         )
+        if (short_length := checkpoint.spec.short_rope_length) is not None:
+            rotate_by_token(model, short_length, lambda: running[0].long_rope)
         if family.position_module is not None:
             decoder.get_submodule(family.position_module).register_forward_pre_hook(
                 lambda _, inputs, options: (inputs, {"position_ids": running[0].position_ids}),
@@ -142,16 +145,21 @@ class ModelRunner:
 
 def load_runner(checkpoint: Checkpoint, limits: Limits, device: str, backend: str) -> ModelRunner:
     """Raises ConfigError."""
+    family = checkpoint.family
     if device == "cpu":
         model = load_for_packing(checkpoint)
     else:
-        model = load_model(checkpoint.family.loader, checkpoint.source, checkpoint.dtype)
+        model = load_model(family.loader, checkpoint.source, checkpoint.dtype, unused=family.unused)
+    for name in family.unused:
+        setattr(model.base_model, name, None)
     identity = identify(checkpoint, model)
     check_attention(model, checkpoint, limits.max_seq_len)
     if device == "cpu":
-        replace_layers(model, checkpoint.family, backend, bits=checkpoint.bits)
+        replace_layers(model, family, backend, bits=checkpoint.bits)
     else:
         model.to(device)
     kv_cache = KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
-    fused = FusedLlamaDecoder(model, kv_cache.layers) if FusedLlamaDecoder.suits(model) else None
+    # It rotates every token by one set of frequencies.
+    fuses = FusedLlamaDecoder.suits(model) and checkpoint.spec.short_rope_length is None
+    fused = FusedLlamaDecoder(model, kv_cache.layers) if fuses else None
     return ModelRunner(checkpoint, model, kv_cache, backend, identity, fused)

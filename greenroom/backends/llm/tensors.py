@@ -30,6 +30,7 @@ class StepTensors:
     sources: list[Tensor]  # The encoder's inputs that are new in this step.
     indirection: Tensor | None = None
     tree_mask: Tensor | None = None
+    long_rope: Tensor | None = None
     source_lengths: Tensor | None = None
     cross_blocks: Tensor | None = None
     cross_mask: Tensor | None = None

@@ -72,6 +72,7 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     # If drafts branch: whether each token sees the one that lies 0, 1, 2... places before it.
     # It sees all that lie further back, as it does those of the last column.
     tree_mask: SparseRows | None = None
+    long_rope: NDArray[np.bool_] | None = None  # If any token takes LongRoPE's long factors, which.
 
     def named(self, *, packed_mask: bool) -> dict[str, Buffer]:
         """All that must be on the model's device."""
@@ -84,6 +85,8 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
             named["indirection"] = self.indirection
         if self.tree_mask is not None:
             named["tree_mask"] = self.tree_mask
+        if self.long_rope is not None:
+            named["long_rope"] = self.long_rope
         if (cross := self.cross) is None or cross.skip:
             return named
         named["source_lengths"], named["cross_blocks"] = cross.lengths, cross.blocks
@@ -134,6 +137,7 @@ def build_buffers(
     for first, checked in trees:
         positions[first : first + len(checked.depths)] = places[first - 1] + _ints(checked.depths)
     widest = len(sequences), int(stops.max())
+    long_rope = [scheduled.state.long_rope for scheduled in sequences]
     return StepBuffers(
         token_ids=_ints(tokens),
         position_ids=_glm_positions(sequences, owners, positions) if glm_positions else positions,
@@ -157,6 +161,7 @@ def build_buffers(
         indirection=SparseRows(widest, np.int32(0), indirection) if indirection else None,
         cross=_cross_buffers(sequences, positions) if cross else None,
         tree_mask=_tree_mask(trees, len(tokens)) if trees else None,
+        long_rope=np.array(long_rope)[owners] if any(long_rope) else None,
     )
 
 

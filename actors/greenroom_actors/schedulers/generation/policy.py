@@ -75,6 +75,8 @@ class GenerationPolicy:
             generation.status, scheduled = GenerationStatus.RUNNING, generation.scheduled
             assert scheduled is not None
             self.cache.commit(scheduled.allocation, scheduled.stop + accepted, parents)
+            if generation.state.outgrew_rope and not generation.state.finished:
+                self._preempt(request)
 
     def release(self, request: Request) -> None:
         """The request has ended, and is in no step."""
@@ -157,6 +159,7 @@ class GenerationPolicy:
             return "no_free_slot" if full else "token_budget"
         if full and not self._displace(request, ahead):
             return "no_free_slot"
+        state.update_rope()
         while (allocation := self.cache.open(state, prefilled=state.arrival is not None)) is None:
             if not self._displace(request, ahead):
                 return "kv_blocks"

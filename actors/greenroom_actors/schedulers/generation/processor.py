@@ -151,6 +151,7 @@ class GenerationValidator:
             keys=None,
             block_tokens=limits.block_tokens,
             shareable=shareable,
+            short_rope_length=spec.short_rope_length,
             languages=languages,
         )
         if width > 1:
@@ -161,6 +162,8 @@ class GenerationValidator:
             state.drafting = self._drafters.drafting(call.speculative)
         if limits.reuse_prefixes:
             state.keys = PrefixKeys(limits.block_tokens, call.cache_salt, source, mask)
+        state.update_rope()
+        if state.keys is not None:
             state.keyed_columns(state.num_tokens)  # Hashed here, so that the loop need not.
         return state
 

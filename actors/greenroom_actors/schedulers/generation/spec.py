@@ -39,6 +39,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     forced_bos: int | None = None  # What must follow a decoder prompt of one token.
     generation_config: GenerationConfig = NEUTRAL
     largest_number: float = float(np.finfo(np.float32).max)
+    short_rope_length: int | None = None  # With LongRoPE, a longer sequence is rotated otherwise.
     glm_positions: bool = False
     encoder: EncoderSpec | None = None
 

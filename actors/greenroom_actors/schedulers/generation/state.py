@@ -56,6 +56,8 @@ class GenerationState:
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
+    short_rope_length: int | None = None  # None once it has switched, or if it never will.
+    long_rope: bool = False
     languages: NDArray[np.bool_] | None = None  # Until one is detected, the tokens to pick from.
     parser: OutputParser | None = None
     drafting: DraftState | None = None
@@ -83,6 +85,17 @@ class GenerationState:
         if self.languages is not None:
             return LANGUAGE_PLACE
         return len(self.prompt) + len((self.beams or self.outputs)[0].tokens)
+
+    @property
+    def outgrew_rope(self) -> bool:
+        """With LongRoPE, every key that was computed for it so far is then of no use."""
+        return self.short_rope_length is not None and self.num_tokens > self.short_rope_length
+
+    def update_rope(self) -> None:
+        """Switch to the long factors if they are due. It must hold no blocks."""
+        if self.outgrew_rope:
+            self.short_rope_length, self.long_rope, self.arrival = None, True, None
+            self.keys = None if self.keys is None else self.keys.salted(b"long rope")
 
     def tokens(self, beam: int, start: int, stop: int) -> list[int]:
         prompt, output = self.prompt, (self.beams or self.outputs)[beam].tokens

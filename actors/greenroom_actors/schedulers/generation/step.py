@@ -80,7 +80,8 @@ class StepOutput(Struct, gc=False):
 def depth_limit(state: GenerationState, limits: Limits) -> int:
     """The deepest draft of any use. Within a window, a node has all its ancestors in sight."""
     windows = (pool.window - 1 for pool in limits.pools if pool.window)
-    return min((state.max_length - state.num_tokens - 1, *windows))
+    last = min(state.max_length - 1, state.short_rope_length or state.max_length)
+    return max(min((last - state.num_tokens, *windows)), 0)
 
 
 def blame_decoding(error: Exception) -> Error:

@@ -1,6 +1,8 @@
 """Runs a model once as it loads, to see that its attention asks only for what ours does.
 
 A config does not tell: each architecture reads it in its own way. The calls that it makes do.
+Attention here gives one token NaN. If that reaches another token, the model mixes tokens elsewhere,
+as a convolution does, and would mix the requests of a step.
 """
 
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from greenroom.backends.hf.checkpoint import Checkpoint, refuse_architecture
 
 _PROBE = "greenroom_probe"
 _TOKENS = 3
+_MARKED = 1  # The token that gets NaN.
 _APPLIED = {"scaling", "softcap", "s_aux"}
 # These cannot change what eager attention gives: the mask holds the window, and dropout is off.
 _INERT = {"dropout", "sliding_window", "position_ids", "use_cache", "cache_position"}
@@ -34,20 +37,26 @@ class _Call:
     values: torch.Size
     mask: Tensor | None
     options: dict[str, Any]
+    marked: Tensor  # For each token, whether NaN has reached it.
 
 
 @dataclass
 class _Recording:
     calls: list[_Call] = field(default_factory=list)
     masks: list[tuple[Tensor, _MaskRule]] = field(default_factory=list)
+    marked_logits: Tensor = field(default_factory=lambda: torch.zeros(_TOKENS, dtype=torch.bool))
 
 
 class _WithoutWeights(TorchFunctionMode):
-    """Linear layers give zeros. Only shapes matter, and the weights may still be in their files."""
+    """Layers give zeros, or NaN for a token that has it. Their weights may still be in files."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and len(args) > 1:
-            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+            return 0 * args[0].sum(-1, keepdim=True).expand(*args[0].shape[:-1], len(args[1]))
+        if function is torch.addmm:  # GPT-2's linear layers.
+            return 0 * args[1].sum(-1, keepdim=True).expand(-1, args[2].shape[1])
+        if function is torch.nn.functional.embedding:
+            return args[1].new_zeros(*args[0].shape, args[1].shape[1])
         return function(*args, **kwargs or {})
 
 
@@ -67,7 +76,11 @@ def check_attention(model: Any, checkpoint: Checkpoint, max_seq_len: int) -> Non
     if len(own) < len(recording.calls) and checkpoint.spec.encoder is None:
         refuse("its attention is not causal")
     if [getattr(call.module, "layer_idx", None) for call in own] != list(range(len(windows))):
-        refuse(f"its {len(windows)} layers do not each attend once")
+        refuse("its layers do not each attend once")
+    # If not even the first token is spared, the weights hold NaN, which the warm-up reports.
+    reached = [call.marked for call in own] + [recording.marked_logits]
+    if any(marked[-1] and not marked[0] for marked in reached):
+        refuse("it mixes tokens outside its attention, as a convolution or a recurrence does")
     allowed = _APPLIED | _INERT | ({"position_bias"} if checkpoint.family.distance_bias else set())
     for call in recording.calls:
         options = {name for name, value in call.options.items() if value is not None}
@@ -103,7 +116,7 @@ def _record(model: Any, checkpoint: Checkpoint) -> _Recording:
     token = _RECORDING.set(recording)
     try:
         with torch.inference_mode(), _WithoutWeights():
-            model(**inputs)
+            recording.marked_logits = model(**inputs).logits[0].isnan().any(-1)
     finally:
         _RECORDING.reset(token)
     return recording
@@ -122,8 +135,12 @@ def _is_causal(rule: _MaskRule, window: int | None, length: int) -> bool:
 def _record_call(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    _RECORDING.get().calls.append(_Call(module, key.shape, value.shape, attention_mask, options))
-    return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+    marked = query.isnan().any((0, 1, 3))
+    call = _Call(module, key.shape, value.shape, attention_mask, options, marked)
+    _RECORDING.get().calls.append(call)
+    attended = query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3])
+    attended[:, _MARKED] = torch.nan
+    return attended, None
 
 
 def _record_mask(*, mask_function: _MaskRule, dtype: torch.dtype, **_: Any) -> Tensor:

@@ -98,6 +98,10 @@ class PrefixKeys:
             before = self._keys[-1] if self._keys else self._root
             self._keys.append(sha256(before + ids[start : start + size].tobytes()).digest())
 
+    def salted(self, salt: bytes) -> "PrefixKeys":
+        """Keys for the same request, still to be extended, that match none of these."""
+        return PrefixKeys(self._block_tokens, self._root, np.frombuffer(salt, np.uint8))
+
     def of_source(self, columns: int) -> list[bytes]:
         """The keys of the encoder's blocks, each of which depends on all of its input."""
         return [self._root + column.to_bytes(4) for column in range(columns)]
