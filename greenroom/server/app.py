@@ -1,11 +1,9 @@
 """The ASGI app: the key, the capacity and the errors that all its routes share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
@@ -13,20 +11,17 @@ from starlette.types import Receive, Scope, Send
 from greenroom.api.engine import prometheus_collector
 from greenroom.observe.spans import joining
 from greenroom.server import tei
-from greenroom.server.errors import ErrorReply, NotFound, Unauthorized, error_reply
+from greenroom.server.errors import ClientGone, ErrorReply, NotFound, error_reply
 from greenroom.server.frontend import Frontend
 from greenroom.server.http.requests import PERMIT
 from greenroom.server.http.responses import json_response
 from greenroom.server.kserve import http_routes
-from greenroom.server.kserve.http_routes import MODELS, Headers, HttpRoutes, Infer
+from greenroom.server.kserve.http_routes import MODELS, HttpRoutes
 from greenroom.server.limits import RequestPermit
 from greenroom.server.openai import routes as openai
 
 _OPEN = "/health", "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
 _CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
-
-Shortcut = Callable[[bytes], Awaitable[tuple[int, Headers, bytes]]]
-"""From a request's whole body to its reply's status, headers and body."""
 
 
 class InferenceApp:
@@ -58,7 +53,7 @@ class InferenceApp:
                 else:
                     await self._router(_apart(scope, self), receive, send)
             return
-        except ClientDisconnect:
+        except ClientGone:
             response = Response(status_code=_CLIENT_GONE)
         except Exception as error:
             response = error_response(error, scope["method"], path)
@@ -69,39 +64,6 @@ class InferenceApp:
             await response(scope, receive, send)
         except OSError:  # How a server with ASGI 2.4 says that the client has gone.
             pass
-
-    def shortcut(self, scope: Scope) -> Shortcut | None:
-        """What answers any request with this head, if it is a plain inference with a good key."""
-        frontend, path, given = self._frontend, _own_path(scope), dict(scope["headers"])
-        if (
-            scope["method"] != "POST"
-            or not path.startswith(MODELS)
-            or b"content-encoding" in given
-            or int(given.get(b"content-length", 0)) > frontend.limits.max_body_bytes
-        ):
-            return None
-        try:
-            if frontend.has_key:
-                frontend.check_key(given.get(b"authorization", b""))
-        except Unauthorized:
-            return None
-        infer = self._kserve.infer_for(path[len(MODELS) :], given)
-        return infer and partial(self._answer_whole, infer, path, scope["headers"].copy)
-
-    async def _answer_whole(
-        self, infer: Infer, path: str, headers: Callable[[], Headers], body: bytes
-    ) -> tuple[int, Headers, bytes]:
-        try:
-            permit = RequestPermit(self._frontend.capacity)
-            try:
-                permit.add(len(body))
-                with joining(headers):
-                    return 200, *await infer(permit, body)
-            finally:
-                permit.release()
-        except Exception as error:
-            response = error_response(error, "POST", path)
-            return response.status_code, response.raw_headers, bytes(response.body)
 
     async def _metrics(self, request: Request) -> Response:
         frontend = self._frontend

@@ -21,15 +21,18 @@ class ServerLimits:
     max_prompt_length: int = 2**20
     max_requests: int = 4096
     max_held_bytes: int = 2**30
+    max_connections: int = 8192
     body_timeout: float = 60
+    idle_timeout: float = 75  # Longer than load balancers wait, so that they close first.
 
     def __post_init__(self) -> None:
         checks = Fields(self)
         for field in fields(self):
             if field.type is int:
                 checks.whole(field.name, 1)
-        checks.seconds("body_timeout")
-        checks.positive("body_timeout")
+            else:
+                checks.seconds(field.name)
+                checks.positive(field.name)
         if self.max_nesting > 256:
             checks.refuse(f"max_nesting is {self.max_nesting}, and the most is 256")
         if self.max_body_bytes >= 2**31:
@@ -72,6 +75,14 @@ class Capacity:
         self.nbytes = 0
         self.shares: dict[str, ModelShare] = {}
 
+    def hold(self, nbytes: int) -> None:
+        if self.nbytes + nbytes > self.limits.max_held_bytes:
+            raise QueueFull(
+                f"The server's requests hold {self.nbytes:,} bytes, and max_held_bytes is "
+                f"{self.limits.max_held_bytes:,}. Try again later, or raise the limit."
+            )
+        self.nbytes += nbytes
+
 
 class RequestPermit:
     """One request's share of a server's capacity. Taking more than there is raises QueueFull."""
@@ -90,13 +101,7 @@ class RequestPermit:
         self._model: str | None = None
 
     def add(self, nbytes: int) -> None:
-        capacity = self._capacity
-        if capacity.nbytes + nbytes > capacity.limits.max_held_bytes:
-            raise QueueFull(
-                f"The server's requests hold {capacity.nbytes:,} bytes, and max_held_bytes is "
-                f"{capacity.limits.max_held_bytes:,}. Try again later, or raise the limit."
-            )
-        capacity.nbytes += nbytes
+        self._capacity.hold(nbytes)
         self._nbytes += nbytes
 
     def assign(self, model: str) -> None:

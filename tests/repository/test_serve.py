@@ -5,11 +5,13 @@ import os
 import queue
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -20,6 +22,7 @@ import torch
 import transformers
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
+import trustme
 from tritonclient.utils import InferenceServerException
 
 from encoders import checkpoints
@@ -184,12 +187,6 @@ def test_the_key_guards_the_dashboard_too(server):
         assert [status(path, auth=("me", "secret")), status(path, headers=key())] == [200, 200]
 
 
-def test_the_quick_protocol_and_its_limits_are_in_use(server):
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as client:
-        client.sendall(b"GET /v2 HTTP/1.1\r\ncookie: ".ljust(2**16 + 1, b"a"))
-        assert b"more than 65,536 bytes" in client.recv(1000)
-
-
 def test_a_limit_flag_is_enforced(server):
     reply = httpx.post(f"{server.url}/v2/models/both/infer", content=b" " * 2001, headers=key())
     assert (reply.status_code, "2,000" in reply.text) == (413, True)
@@ -287,13 +284,11 @@ def test_on_loopback_with_no_key_every_route_answers_only_to_known_names(root):
     foreign = ["rebound.example:8700", "localhost.test", "127.0.0.1.test", "[::2]:1", ""]
     with serving(root, *flags, "--load-model", "double") as server:
         for host in local + foreign:
-            # Twice, and each in one write, so that the second would take the shortcut.
             head = f"POST /v2/models/double/infer HTTP/1.1\r\nhost: {host}\r\n"
             request = f"{head}content-length: {len(sent)}\r\n\r\n{sent}".encode()
-            for _ in range(2):
-                with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
-                    client.sendall(request)
-                    assert client.recv(12)[-3:] == (b"200" if host in local else b"400"), host
+            with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
+                client.sendall(request)
+                assert client.recv(12)[-3:] == (b"200" if host in local else b"400"), host
         with httpx.Client(base_url=server.url, headers={"host": foreign[0]}) as client:
             assert client.post("/v2/repository/models/double/unload").status_code == 400
             for path in "/dashboard/", "/metrics", "/v1/models", "/health":
@@ -431,3 +426,22 @@ def test_a_busy_port_is_named_with_its_flag(fails, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         said = fails("models", flag, port := taken.getsockname()[1])
     assert said.startswith(f"Port {port} of 127.0.0.1 is in use") and flag in said
+
+
+def test_both_ports_speak_tls_and_can_ask_for_a_clients_certificate(root, tmp_path):
+    (authority := trustme.CA()).cert_pem.write_to_path(roots := str(tmp_path / "ca.pem"))
+    both = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    both.write_to_path(pem := str(tmp_path / "both.pem"))
+    flags = "--load-model", "double", "--ssl-certfile", pem, "--ssl-ca-certs", roots
+    with serving(root, *flags) as server:
+        address = next(line.split()[1] for line in server.lines if line.startswith("gRPC"))
+        connect = partial(triton_grpc.InferenceServerClient, address, ssl=True)
+        trusting = ssl.create_default_context(cafile=roots)
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{server.url}/health", verify=trusting)
+        with connect(root_certificates=roots) as client, pytest.raises(InferenceServerException):
+            client.is_server_live()
+        trusting.load_cert_chain(pem)
+        assert httpx.get(f"{server.url}/health", verify=trusting).status_code == 200
+        with connect(root_certificates=roots, private_key=pem, certificate_chain=pem) as client:
+            assert client.is_model_ready("double")

@@ -161,7 +161,8 @@ async def test_no_setting_of_generate_is_the_servers_fault():
 
 def test_grpc_requests_are_read_whole_or_refused():
     def read(data):
-        return grpc_messages.read_call(grpc_messages.parse("ModelInferRequest", data), LIMITS)[0]
+        parsed = grpc_messages.parse(grpc_messages.message("ModelInferRequest"), data)
+        return grpc_messages.read_call(parsed, LIMITS)[0]
 
     refused = 0
     for seed in range(400):

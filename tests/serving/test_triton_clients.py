@@ -87,7 +87,7 @@ async def test_compression(protocol, algorithm):
     async with serving(double) as (engine, _), connected(protocol, engine, limits=limits) as client:
         assert np.array_equal((await client.infer("m", {"x": x}, **options)).as_numpy("y"), 2 * x)
         bomb = client.infer("m", {"x": np.zeros(2**19, np.float32)}, **options)
-        await client.refused(bomb, 413, "larger than max" if client.is_grpc else "Decompressed")
+        await client.refused(bomb, 413, "Decompressed")
 
 
 async def test_requests_share_batches_in_order_of_priority_and_may_share_an_id(protocol):

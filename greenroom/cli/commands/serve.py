@@ -52,6 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
 
+    add = parser.add_argument_group("TLS, for both ports").add_argument
+    add("--ssl-certfile", metavar="FILE", help="the server's certificate chain, as PEM")
+    add("--ssl-keyfile", metavar="FILE", help="its private key (default: in the same file)")
+    add("--ssl-ca-certs", metavar="FILE", help="admit only clients with a certificate from these")
+
     add = parser.add_argument_group("for a repository").add_argument
     add("--model-control", action="store_true", help="let clients load and unload its models")
     add(
@@ -93,10 +98,11 @@ def run(options: argparse.Namespace) -> int:
         options.api_key = os.environ.get(KEY_VARIABLE)
     try:
         load = choose_loader(options)
-        for module in "uvicorn", "starlette", "httptools":
+        for module in "starlette", "httpunk":
             require(module, extra="http", needed_for="greenroom serve")
         if not options.no_grpc:
-            require("grpc", extra="grpc", needed_for="greenroom serve, without --no-grpc,")
+            for module in "google.protobuf", "tritonclient":
+                require(module, extra="grpc", needed_for="greenroom serve, without --no-grpc,")
         from greenroom.server.run.server import serve
 
         serve(options, load, dashboard_app if options.dashboard else None)

@@ -1,23 +1,26 @@
-"""Cancels a request's work when its HTTP client goes away, or stalls."""
+"""Cancels a request's work when its client goes away, or stalls."""
 
 import asyncio
 from types import TracebackType
+from typing import TYPE_CHECKING
 
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from greenroom.server.errors import ClientGone
+
+if TYPE_CHECKING:
+    from starlette.types import Receive
 
 # Watching takes a task, which costs more than a quick call does. So only slower calls get one.
 WATCH_AFTER_SECONDS = 0.05
 # Even a timer is too dear, so the blocks that are entered within this time share one.
 _SHARING_SECONDS = 0.01
 
-_entering: dict[asyncio.AbstractEventLoop, set["_Interruptible"]] = {}
+_entering: dict[asyncio.AbstractEventLoop, set["Interruptible"]] = {}
 
 
-class _Interruptible:
-    """A `with` block that is cancelled if `_until` returns, and that then raises `_error`."""
+class Interruptible:
+    """A `with` block that is cancelled if `until` returns, and that then raises `error`."""
 
-    _error: type[Exception]
+    error: type[Exception]
     _watcher: asyncio.Task[None] | None = None
     _interrupted = False
 
@@ -40,52 +43,52 @@ class _Interruptible:
         self._watcher.cancel()
         self._watcher = None
         if self._interrupted and not self._task.uncancel() and kind is asyncio.CancelledError:
-            raise self._error from None
+            raise self.error from None
 
     def start_watching(self, loop: asyncio.AbstractEventLoop) -> None:
         self._watcher = loop.create_task(self._watch())
 
-    async def _until(self) -> None:
+    async def until(self) -> None:
         raise NotImplementedError
 
     async def _watch(self) -> None:
-        await self._until()
+        await self.until()
         # A middleware's task group can swallow the watcher's cancellation.
         if self._watcher is not None and self._task is not None:
             self._interrupted = True
             self._task.cancel()
 
 
-class CancelOnDisconnect(_Interruptible):
-    """A `with` block that a disconnect cancels, and that then raises ClientDisconnect.
+class CancelOnDisconnect(Interruptible):
+    """A `with` block that a disconnect cancels, and that then raises ClientGone.
 
     Enter it once the body has been read. It waits on `receive`, since the polling of
     `Request.is_disconnected` sees nothing behind a BaseHTTPMiddleware.
     """
 
-    _error = ClientDisconnect
+    error = ClientGone
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: "Receive") -> None:
         self._receive = receive
 
-    async def _until(self) -> None:
+    async def until(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             await asyncio.sleep(0)
 
 
-class RoughTimeout(_Interruptible):
+class RoughTimeout(Interruptible):
     """As `asyncio.timeout`, but cheaper, and up to a twentieth of a second late."""
 
-    _error = TimeoutError
+    error = TimeoutError
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
-    async def _until(self) -> None:
+    async def until(self) -> None:
         await asyncio.sleep(self._seconds - WATCH_AFTER_SECONDS + _SHARING_SECONDS)
 
 
-def _open_group(loop: asyncio.AbstractEventLoop) -> set[_Interruptible]:
+def _open_group(loop: asyncio.AbstractEventLoop) -> set[Interruptible]:
     def watch_the_rest() -> None:
         for block in group:
             block.start_watching(loop)
@@ -97,7 +100,7 @@ def _open_group(loop: asyncio.AbstractEventLoop) -> set[_Interruptible]:
     for other in list(_entering):
         if other.is_closed():
             _entering.pop(other, None)
-    group: set[_Interruptible] = set()
+    group: set[Interruptible] = set()
     _entering[loop] = group
     loop.call_later(_SHARING_SECONDS, close)
     return group

@@ -1,20 +1,15 @@
-"""Responses: JSON, compression and server-sent events."""
+"""Responses: JSON and server-sent events."""
 
-import asyncio
-import zlib
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 
 import msgspec
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from greenroom.server.errors import ErrorReply, error_reply
+from greenroom.server.errors import ClientGone, ErrorReply, error_reply
 from greenroom.server.http.disconnect import CancelOnDisconnect
-from greenroom.server.http.requests import WINDOW_BITS
 
-_COMPRESS_ON_LOOP_BYTES = 2**15
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -27,25 +22,6 @@ def json_response(
 ) -> Response:
     """Bytes are taken to be JSON already."""
     return Response(_encoded(document), status, headers, "application/json")
-
-
-def chosen_encoding(accepted: bytes) -> bytes | None:
-    """The compression that an Accept-Encoding header prefers, if it prefers one that we have."""
-    weights = {}
-    for choice in accepted.lower().replace(b" ", b"").split(b",")[:16]:
-        name, _, weight = choice.partition(b";q=")
-        try:
-            weights[name] = float(weight or 1)
-        except ValueError:
-            pass
-    best = max(b"gzip", b"deflate", b"identity", key=lambda name: weights.get(name, 0))
-    return best if best in WINDOW_BITS and weights.get(best, 0) > 0 else None
-
-
-async def compress(body: bytes, encoding: bytes) -> bytes:
-    if len(body) < _COMPRESS_ON_LOOP_BYTES:
-        return zlib.compress(body, 1, WINDOW_BITS[encoding])
-    return await asyncio.to_thread(zlib.compress, body, 1, WINDOW_BITS[encoding])
 
 
 class EventStream(Response):
@@ -74,11 +50,11 @@ class EventStream(Response):
                     await _send_event(send, first)
                     async for event in events:
                         await _send_event(send, event)
-            except ClientDisconnect:
+            except ClientGone:
                 return
             except Exception as error:
                 last = self._error_body(error_reply(error))
-        with suppress(ClientDisconnect):
+        with suppress(ClientGone):
             await _send_event(send, last, more=False)
 
 
@@ -97,4 +73,4 @@ async def _send(send: Send, message: Message) -> None:
     try:
         await send(message)
     except OSError:  # How a server with ASGI 2.4 says that the client has gone.
-        raise ClientDisconnect from None
+        raise ClientGone from None

@@ -1,10 +1,13 @@
 """The protocol's protobuf messages, and inference requests and responses as those."""
 
+import asyncio
 from functools import cache
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
+from greenroom.server.errors import TooLarge
 from greenroom.server.frontend import LARGE_BYTES
 from greenroom.server.kserve.calls import InferCall, Outputs, check_count, check_tensor, take_flag
 from greenroom.server.kserve.tensors import (
@@ -23,17 +26,101 @@ from greenroom_runtime.tensors.host import Array
 
 SERVICE = "inference.GRPCInferenceService"
 
+_MAX_MESSAGES = 2**14
+_FIELDS_IN_A_TURN = 2**11
+_WIRE_BYTES = {0: 0, 1: 8, 5: 4}  # After the tag, or after a varint.
+_CONTINUING = bytes(range(128, 256))
+_PACKED = object()
+_NO_LARGER_ONCE_PARSED = {
+    FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_STRING,
+    FieldDescriptor.TYPE_FLOAT,
+    FieldDescriptor.TYPE_DOUBLE,
+}
+
 
 @cache
 def message(name: str) -> Any:
     return message_class(_schema().message_types_by_name[name])
 
 
-def parse(name: str, data: bytes) -> Any:
+def parse(kind: Any, data: bytes) -> Any:
+    """For large `data`, call `count_fields` first."""
     try:
-        return message(name).FromString(data)
+        return kind.FromString(data)
     except DecodeError:
-        raise InvalidRequest(f"The {len(data):,} bytes that came are not a {name}.") from None
+        raise _malformed(kind, data) from None
+
+
+async def count_fields(kind: Any, data: bytes, limits: ServerLimits) -> None:
+    """Refuse a message that has too many parts, since each takes many times its size once parsed.
+
+    It walks the wire format, and lets the loop turn as it goes.
+    """
+    offset = values = messages = work = 0
+    inside = [(len(data), _field_kinds(kind.DESCRIPTOR))]  # Each open message's end and fields.
+    while offset < len(data):
+        while offset >= inside[-1][0]:
+            inside.pop()
+        try:
+            tag, offset = _varint(data, offset)
+            if (wire_type := tag & 7) in (0, 2):
+                size, offset = _varint(data, offset)
+            if wire_type != 2:
+                size = _WIRE_BYTES[wire_type]
+        except LookupError:
+            raise _malformed(kind, data) from None
+        field, end = inside[-1][1].get(tag), offset + size
+        if end > inside[-1][0]:
+            raise _malformed(kind, data)
+        if field is None:
+            values += 1
+        elif field is _PACKED:
+            for start in range(offset, end, LARGE_BYTES):  # A number ends at a byte below 128.
+                piece = data[start : min(start + LARGE_BYTES, end)]
+                values += len(piece.translate(None, _CONTINUING))
+                work += len(piece) // 256
+                if work >= _FIELDS_IN_A_TURN:
+                    work = await asyncio.sleep(0, 0)
+        else:
+            messages += 1
+            inside.append((end, _field_kinds(field)))
+            end = offset
+        if values > limits.max_values + _MAX_MESSAGES or messages > _MAX_MESSAGES:
+            raise TooLarge(
+                f"The message holds more than {limits.max_values:,} values, which is max_values, "
+                f"or more than {_MAX_MESSAGES:,} tensors and parameters. Send less, or use "
+                "raw_input_contents."
+            )
+        offset = end
+        if (work := work + 1) >= _FIELDS_IN_A_TURN:
+            work = await asyncio.sleep(0, 0)
+
+
+@cache
+def _field_kinds(descriptor: Any) -> dict[int, Any]:
+    """By the tag of its form with a length: a field's message type, or _PACKED for varints."""
+    return {
+        field.number << 3 | 2: field.message_type or _PACKED
+        for field in descriptor.fields
+        if field.type not in _NO_LARGER_ONCE_PARSED
+    }
+
+
+def _varint(data: bytes, offset: int) -> tuple[int, int]:
+    """Its value, and the offset after it. Raises IndexError if it does not end."""
+    if (value := data[offset]) < 128:
+        return value, offset + 1
+    value = 0
+    for index, byte in enumerate(data[offset : offset + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, offset + index + 1
+    raise IndexError
+
+
+def _malformed(kind: Any, data: bytes) -> InvalidRequest:
+    return InvalidRequest(f"The {len(data):,} bytes that came are not a {kind.DESCRIPTOR.name}.")
 
 
 @cache

@@ -1,19 +1,19 @@
-"""The protocol's gRPC methods."""
+"""The protocol's gRPC methods, and gRPC's own health service."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import grpc
 from google.protobuf.json_format import ParseDict
+from google.protobuf.wrappers_pb2 import StringValue
 
 from greenroom.observe.spans import joining
-from greenroom.server.errors import error_reply
-from greenroom.server.frontend import Frontend
-from greenroom.server.kserve.grpc_bursts import Bursts
+from greenroom.server.errors import NotFound
+from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.kserve.grpc_messages import (
     SERVICE,
+    count_fields,
     is_slow_to_read,
     message,
     parse,
@@ -26,30 +26,21 @@ from greenroom.server.kserve.models import Document
 from greenroom.server.kserve.service import InferenceService
 from greenroom.server.kserve.tensors import is_slow_to_write
 from greenroom.server.limits import RequestPermit
+from greenroom.server.transport.grpc import GrpcCall, Method
 from greenroom_actors.core.errors import Error, InvalidRequest
 
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-    504: grpc.StatusCode.DEADLINE_EXCEEDED,
-}
 _OPEN = "ServerLive", "ServerReady"  # Probes carry no key.
 _OF_ALL_MODELS = "ModelStatistics", "RepositoryIndex"  # Their replies may be long.
-_MAX_DETAILS_BYTES = 2400  # Escaped, that stays within the 8 KiB of headers that clients take.
+_MAX_PROBE_BYTES = 4096
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"  # Whole messages.
+_WATCH_SECONDS = 1
 
 
 class GrpcRoutes:
-    """Messages are parsed here and not by gRPC, so that a bad one is the client's error."""
-
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._service = InferenceService(frontend)
-        self._bursts = Bursts(frontend.capacity)
+        self._infer_request = message("ModelInferRequest")
         self._infer_reply = message("ModelInferResponse")
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -57,7 +48,8 @@ class GrpcRoutes:
         """Each ends once it has answered what it holds, so that an idle one delays no shutdown."""
         self._stopping.set_result(None)
 
-    def handler(self) -> Any:
+    def methods(self) -> dict[str, Method]:
+        """By their paths."""
         plain: dict[str, Callable[[Any], Awaitable[Document]]] = {
             "ServerLive": self._live,
             "ServerReady": self._ready,
@@ -70,63 +62,86 @@ class GrpcRoutes:
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
         }
-        methods = {
-            name: grpc.unary_unary_rpc_method_handler(partial(self._answer, name, handle))
-            for name, handle in plain.items()
+        methods: dict[str, Method] = {
+            name: partial(self._answer, name, handle) for name, handle in plain.items()
         }
-        methods["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
-        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
+        methods |= {"ModelInfer": self._infer, "ModelStreamInfer": self._stream}
+        return {f"/{SERVICE}/{name}": method for name, method in methods.items()} | {
+            "/grpc.health.v1.Health/Check": self._check_health,
+            "/grpc.health.v1.Health/Watch": self._watch_health,
+        }
 
-    async def _infer(self, data: bytes, context: Any) -> Any:
+    async def _infer(self, rpc: GrpcCall) -> None:
         frontend = self._frontend
+        if frontend.has_key:
+            self._check_key(rpc)
+        data = await rpc.read_only()
+        permit = RequestPermit(frontend.capacity)
         try:
-            self._check_key(context)
-            permit = RequestPermit(frontend.capacity)
-            try:
-                permit.add(len(data))
-                await self._bursts.join()
-                request = parse("ModelInferRequest", data)
-                model = self._service.model(request.model_name, request.model_version, permit)
-                large = is_slow_to_read(request, len(data))
-                call, _ = await frontend.run(large, read_call, request, frontend.limits)
-                del request
-                with joining(context.invocation_metadata):
-                    outputs = await model.infer(call)
-                reply = self._infer_reply()
-                large = is_slow_to_write(outputs.values(), as_json=False)
-                await frontend.run(large, write_reply, reply, model.endpoint, call.id, outputs)
-                return reply.SerializeToString()
-            finally:
-                permit.release()
-        except Exception as error:
-            return _fail(context, error)
+            permit.add(size := len(data))
+            if size > LARGE_BYTES:
+                await count_fields(self._infer_request, data, frontend.limits)
+            request = parse(self._infer_request, data)
+            model = self._service.model(request.model_name, request.model_version, permit)
+            # Most requests are small, and spare themselves the coroutine of `run`.
+            if is_slow_to_read(request, size):
+                call, _ = await frontend.run(True, read_call, request, frontend.limits)
+            else:
+                call, _ = read_call(request, frontend.limits)
+            del data, request
+            with joining(rpc.metadata.raw_items):
+                outputs = await model.infer(call)
+            reply = self._infer_reply()
+            if is_slow_to_write(outputs.values(), as_json=False):
+                await frontend.run(True, write_reply, reply, model.endpoint, call.id, outputs)
+            else:
+                write_reply(reply, model.endpoint, call.id, outputs)
+            data = reply.SerializeToString()
+            del reply, outputs, call
+            await rpc.write(data)  # A reply that waits for its reader is still a request in hand.
+        finally:
+            permit.release()
 
-    async def _stream(self, requests: object, context: Any) -> None:
-        try:
-            self._check_key(context)
-            with joining(context.invocation_metadata):
-                await InferStream(self._frontend, self._bursts, context, self._stopping).run()
-        except Exception as error:
-            _fail(context, error)
+    async def _stream(self, rpc: GrpcCall) -> None:
+        self._check_key(rpc)
+        with joining(rpc.metadata.raw_items):
+            await InferStream(self._frontend, rpc, self._stopping).run()
 
     async def _answer(
-        self, name: str, handle: Callable[[Any], Awaitable[Document]], data: bytes, context: Any
-    ) -> Any:
-        try:
-            if name not in _OPEN:
-                self._check_key(context)
-            document = await handle(parse(f"{name}Request", data))
-            reply = message(f"{name}Response")()
-            await self._frontend.run(name in _OF_ALL_MODELS, ParseDict, document, reply)
-            return reply.SerializeToString()
-        except Exception as error:
-            return _fail(context, error)
+        self, name: str, handle: Callable[[Any], Awaitable[Document]], rpc: GrpcCall
+    ) -> None:
+        if name not in _OPEN:
+            self._check_key(rpc)
+        data = await rpc.read_only(_MAX_PROBE_BYTES if name in _OPEN else None)
+        if len(data) > LARGE_BYTES:
+            await count_fields(message(f"{name}Request"), data, self._frontend.limits)
+        document = await handle(parse(message(f"{name}Request"), data))
+        reply = message(f"{name}Response")()
+        await self._frontend.run(name in _OF_ALL_MODELS, ParseDict, document, reply)
+        await rpc.write(reply.SerializeToString())
 
-    def _check_key(self, context: Any) -> None:
+    def _check_key(self, rpc: GrpcCall) -> None:
         if self._frontend.has_key:
-            given = dict(context.invocation_metadata() or ()).get("authorization", "")
-            self._frontend.check_key(given.encode(errors="replace"))
+            self._frontend.check_key(rpc.metadata.get("authorization", b""))
+
+    async def _check_health(self, rpc: GrpcCall) -> None:
+        if (status := self._health(service := await _health_service(rpc))) == _SERVICE_UNKNOWN:
+            raise NotFound(f"There is no service {service!r:.200}. Ask for {SERVICE}, or for none.")
+        await rpc.write(status)
+
+    async def _watch_health(self, rpc: GrpcCall) -> None:
+        service, told = await _health_service(rpc), None
+        while True:
+            if (status := self._health(service)) != told:
+                await rpc.write(told := status)
+            if self._stopping.done():
+                return
+            await asyncio.wait([self._stopping], timeout=_WATCH_SECONDS)
+
+    def _health(self, service: str) -> bytes:
+        if service not in ("", SERVICE):
+            return _SERVICE_UNKNOWN
+        return _SERVING if self._frontend.ready() and not self._stopping.done() else _NOT_SERVING
 
     async def _live(self, request: Any) -> Document:
         return {"live": True}
@@ -168,14 +183,11 @@ class GrpcRoutes:
         return {}
 
 
+async def _health_service(rpc: GrpcCall) -> str:
+    """A HealthCheckRequest has the one field that a StringValue has."""
+    return str(parse(StringValue, await rpc.read_only(_MAX_PROBE_BYTES)).value)
+
+
 def _check_repository(request: Any) -> None:
     if request.repository_name:
         raise InvalidRequest("Repositories have no names here. Leave repository_name empty.")
-
-
-def _fail(context: Any, error: Exception) -> bytes:
-    failure = error_reply(error)
-    context.set_code(_CODES.get(failure.status, grpc.StatusCode.INTERNAL))
-    context.set_details(failure.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
-    context.set_trailing_metadata(tuple(failure.headers.items()))
-    return b""

@@ -1,14 +1,16 @@
 """One call of ModelStreamInfer, which carries many requests."""
 
 import asyncio
+from collections.abc import Coroutine
 from contextlib import aclosing
+from functools import cache
 from typing import Any
 
 from greenroom.server.errors import error_reply
-from greenroom.server.frontend import Frontend
+from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.kserve.calls import InferCall, Outputs
-from greenroom.server.kserve.grpc_bursts import Bursts
 from greenroom.server.kserve.grpc_messages import (
+    count_fields,
     is_slow_to_read,
     message,
     parse,
@@ -19,49 +21,67 @@ from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.service import InferenceService
 from greenroom.server.kserve.tensors import is_slow_to_write
 from greenroom.server.limits import RequestPermit
+from greenroom.server.transport.grpc import GrpcCall
 from greenroom_actors.core.errors import Unavailable
 
 _STOPPING = "The server is stopping."
+_REQUESTS_IN_A_TURN = 64
 
 
 class InferStream:
-    """Requests are admitted as they come. Replies keep that order, but for decoupled models'."""
+    """Requests are admitted as they come. Replies keep that order, but for decoupled models'.
 
-    def __init__(
-        self, frontend: Frontend, bursts: Bursts, context: Any, stopping: asyncio.Future[None]
-    ) -> None:
-        self._bursts = bursts
+    A request's error is a reply, unless the header `triton_grpc_error` makes it end the call.
+    """
+
+    def __init__(self, frontend: Frontend, rpc: GrpcCall, stopping: asyncio.Future[None]) -> None:
         self._frontend = frontend
         self._service = InferenceService(frontend)
         self._stopping = stopping
-        self._context = context
+        self._rpc = rpc
+        self._ends_on_error = rpc.metadata.get("triton_grpc_error") == b"true"
+        self._request = message("ModelInferRequest")
         self._reply = message("ModelStreamInferResponse")
+        self._loop = asyncio.get_running_loop()
         self._writing = asyncio.Lock()
         self._tasks: dict[asyncio.Task[None], RequestPermit] = {}
         self._last: asyncio.Task[None] | None = None  # Of those whose replies keep their order.
+        self._failure: asyncio.Future[BaseException] = self._loop.create_future()
 
     async def run(self) -> None:
         """Until the client has no more to ask, or the server stops, which raises Unavailable."""
-        reading = asyncio.create_task(self._read())
+        reading, first = self._loop.create_task(self._read()), asyncio.FIRST_COMPLETED
         try:
-            await asyncio.wait([reading, self._stopping], return_when=asyncio.FIRST_COMPLETED)
-            if self._tasks:
-                await asyncio.wait(self._tasks)
+            await asyncio.wait([reading, self._stopping, self._failure], return_when=first)
+            if reading.done():
+                reading.result()
+            while self._tasks and not self._failure.done():
+                await asyncio.wait([next(reversed(self._tasks)), self._failure], return_when=first)
+            if self._failure.done():
+                raise self._failure.result()
             if not reading.done():
                 raise Unavailable(_STOPPING)
             reading.result()
         finally:
             for task in reading, *self._tasks:
-                task.cancel()
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # Only the first error is told, so no other is logged.
 
     async def _read(self) -> None:
-        while isinstance(data := await self._context.read(), bytes):
-            await self._take(data)
+        while True:
+            for _ in range(_REQUESTS_IN_A_TURN):
+                if (data := await self._rpc.read()) is None:
+                    return
+                await self._take(data)
+                del data  # An idle stream keeps no request.
+            await asyncio.sleep(0)
 
     async def _take(self, data: bytes) -> None:
         frontend, request_id, permit = self._frontend, "", None
         try:
-            request = parse("ModelInferRequest", data)
+            if len(data) > LARGE_BYTES:
+                await count_fields(self._request, data, frontend.limits)
+            request = parse(self._request, data)
             request_id = request.id
             if self._stopping.done():
                 raise Unavailable(_STOPPING)
@@ -79,20 +99,25 @@ class InferStream:
             await self._write(self._failed(request_id, error), self._last)
             return
         if model.decoupled:
-            task = asyncio.create_task(self._relay(model, call, marks_end))
+            self._start(self._relay(model, call, marks_end), permit)
         else:
-            task = self._last = asyncio.create_task(self._answer(model, call, self._last))
-        self._tasks[task] = permit
+            self._last = self._start(self._answer(model, call, self._last), permit)
+
+    def _start(self, work: Coroutine[Any, Any, None], permit: RequestPermit) -> asyncio.Task[None]:
+        self._tasks[task := self._loop.create_task(work)] = permit
         task.add_done_callback(self._release)
+        return task
 
     def _release(self, task: asyncio.Task[None]) -> None:
         self._tasks.pop(task).release()
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_result(error)
 
     async def _answer(
         self, model: ServedModel, call: InferCall, after: asyncio.Task[None] | None
     ) -> None:
+        reply: bytes | Exception
         try:
-            await self._bursts.join()
             reply = await self._response(await model.infer(call), model, call, last=True)
         except Exception as error:
             reply = self._failed(call.id, error)
@@ -100,43 +125,53 @@ class InferStream:
 
     async def _relay(self, model: ServedModel, call: InferCall, marks_end: bool) -> None:
         last = False
-        try:
-            await self._bursts.join()
-            async with aclosing(model.stream(call)) as responses:
-                async for outputs, last in responses:
-                    await self._write(await self._response(outputs, model, call, last))
-            if last or not marks_end:
-                return
-            reply = await self._response({}, model, call, last=True)
-        except Exception as error:
-            reply = self._failed(call.id, error)
-        await self._write(reply)
+        async with aclosing(model.stream(call)) as responses:
+            while True:
+                try:
+                    outputs, last = await anext(responses)
+                    reply = await self._response(outputs, model, call, last)
+                except StopAsyncIteration:
+                    break
+                except Exception as error:
+                    return await self._write(self._failed(call.id, error))
+                await self._write(reply)
+        if marks_end and not last:
+            await self._write(await self._response({}, model, call, last=True))
 
     async def _response(
         self, outputs: Outputs, model: ServedModel, call: InferCall, last: bool
-    ) -> Any:
-        reply, large = self._marked(last), is_slow_to_write(outputs.values(), as_json=False)
-        response = reply.infer_response
-        await self._frontend.run(large, write_reply, response, model.endpoint, call.id, outputs)
-        return reply
+    ) -> bytes:
+        reply = self._reply.FromString(_marked(last))
+        if is_slow_to_write(outputs.values(), as_json=False):
+            arguments = reply.infer_response, model.endpoint, call.id, outputs
+            await self._frontend.run(True, write_reply, *arguments)
+        else:
+            write_reply(reply.infer_response, model.endpoint, call.id, outputs)
+        return reply.SerializeToString()  # type: ignore[no-any-return]
 
-    def _marked(self, last: bool) -> Any:
-        reply = self._reply()
-        reply.infer_response.parameters["triton_final_response"].bool_param = last
-        return reply
-
-    def _failed(self, request_id: str, error: Exception) -> Any:
-        reply = self._marked(True)
+    def _failed(self, request_id: str, error: Exception) -> bytes | Exception:
+        if self._ends_on_error:
+            return error
+        reply = self._reply.FromString(_marked(True))
         reply.infer_response.id = request_id
         reply.error_message = error_reply(error).message or type(error).__name__
-        return reply
+        return reply.SerializeToString()  # type: ignore[no-any-return]
 
-    async def _write(self, reply: Any, after: asyncio.Task[None] | None = None) -> None:
-        if after is not None and not after.done():
+    async def _write(
+        self, reply: bytes | Exception, after: asyncio.Task[None] | None = None
+    ) -> None:
+        """An exception ends the call, in its turn. So does one from the task before."""
+        if after is not None:
             await after
-        data = reply.SerializeToString()
         async with self._writing:
-            try:
-                await self._context.write(data)
-            except Exception:  # The call has ended, and gRPC is about to cancel `run`.
-                raise asyncio.CancelledError from None
+            if isinstance(reply, Exception):
+                raise reply
+            await self._rpc.write(reply)
+
+
+@cache
+def _marked(last: bool) -> bytes:
+    """A reply that says only whether it is its request's last. Parsing is quicker than filling."""
+    reply = message("ModelStreamInferResponse")()
+    reply.infer_response.parameters["triton_final_response"].bool_param = last
+    return reply.SerializeToString()  # type: ignore[no-any-return]

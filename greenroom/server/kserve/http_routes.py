@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,10 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from greenroom.server.errors import ErrorReply, Forbidden
 from greenroom.server.frontend import LARGE_BYTES, Frontend
+from greenroom.server.http.compression import chosen_encoding, compress
 from greenroom.server.http.disconnect import CancelOnDisconnect
 from greenroom.server.http.json_text import OBJECT, parse_json
 from greenroom.server.http.requests import PERMIT, read_body
-from greenroom.server.http.responses import EventStream, chosen_encoding, compress, json_response
+from greenroom.server.http.responses import EventStream, json_response
 from greenroom.server.kserve import generate
 from greenroom.server.kserve.calls import InferCall, Outputs
 from greenroom.server.kserve.http_tensors import (
@@ -36,7 +36,6 @@ from greenroom_actors.core.errors import InvalidRequest, Unavailable
 MODELS = "/v2/models/"
 
 Headers = list[tuple[bytes, bytes]]
-Infer = Callable[[RequestPermit, bytes], Awaitable[tuple[Headers, bytes]]]
 
 _COMPRESS_FROM_BYTES = 1024
 _JSON = b"content-type", b"application/json"
@@ -88,13 +87,6 @@ class HttpRoutes:
             _check_method(scope, "POST")
             return self._infer(*_name_and_version(model), scope, receive, send)
         return self._serve_other(path, scope, receive, send)
-
-    def infer_for(self, path: str, given: dict[bytes, bytes]) -> Infer | None:
-        """If `path`, which follows MODELS, is an infer route: that route, given a whole body."""
-        model, _, action = path.rpartition("/")
-        if action == "infer" and model:
-            return partial(self._answer, *_name_and_version(model), given)
-        return None
 
     async def _serve_other(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
         model, _, action = path.rpartition("/")

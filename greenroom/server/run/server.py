@@ -6,29 +6,30 @@ import binascii
 import dataclasses
 import hmac
 import logging
-import math
 import socket
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
-import uvicorn
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from greenroom.api.engine import Engine
 from greenroom.server import grpc_server
-from greenroom.server.app import InferenceApp, Shortcut, error_response
+from greenroom.server.app import InferenceApp, error_response
 from greenroom.server.frontend import Frontend
 from greenroom.server.http.listener import HostGuard, authority, bind, is_loopback, listen
 from greenroom.server.limits import ServerLimits
-from greenroom.server.run.protocol_check import http_protocol
 from greenroom.server.run.signals import stop_on_signal
 from greenroom.server.run.sources import Loader
+from greenroom.server.run.tls import tls_context
+from greenroom.server.transport.asgi import AsgiSession
+from greenroom.server.transport.connections import Listener
 from greenroom.triton.check import print_safely
 from greenroom.triton.repository.repository import model_index
 from greenroom_actors.core.errors import ConfigError, Unavailable
@@ -60,6 +61,7 @@ class ServerProcess:
         }
         self._app = InferenceApp(Frontend(self._engine, **self._shared))
         self._dashboard = dashboard and dashboard(self._engine)
+        self._http_tls, self._grpc_tls = tls_context(options), tls_context(options)
         self._stop = asyncio.Event()
         self._serving = False
 
@@ -92,40 +94,26 @@ class ServerProcess:
     async def _listen(self, bound: socket.socket) -> None:
         options, timeout = self._options, self._options.grace + _LAST_REPLIES_SECONDS
         host, port = bound.getsockname()[:2]
-        app, shortcut = self._http_app(host)
-        settings = uvicorn.Config(
-            _unavailable_when_cancelled(app),
-            http=await http_protocol(shortcut),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            timeout_graceful_shutdown=math.ceil(timeout),
-        )
+        limits = self._shared["limits"]
+        http = Listener(partial(AsgiSession, self._http_app(host), limits), limits)
         async with AsyncExitStack() as grpc:
             grpc_port = None if options.no_grpc else await self._start_grpc(grpc, host, timeout)
+            await http.start(bound, self._http_tls)
             await self._announce(host, port, grpc_port)
             self._serving = True
+            await self._stop.wait()
+            log.info("Draining, for %g s at most. Signal again to stop now.", options.grace)
             async with asyncio.TaskGroup() as tasks:
-                serving = tasks.create_task((http := _Uvicorn(settings)).serve([bound]))
-                await self._stop.wait()
-                log.info("Draining, for %g s at most. Signal again to stop now.", options.grace)
-                http.should_exit = True
-                await self._drain(serving, tasks.create_task(grpc.aclose()))
+                await self._drain(*map(tasks.create_task, (http.close(timeout), grpc.aclose())))
 
-    def _http_app(self, host: str) -> tuple[ASGIApp, Callable[[Scope], Shortcut | None]]:
-        """The app, and what finds a request's shortcut past it. One guard covers both."""
-        options, shortcut = self._options, self._app.shortcut
+    def _http_app(self, host: str) -> ASGIApp:
+        options = self._options
         app: ASGIApp = self._app
         if self._dashboard is not None:
             app = _with_dashboard(app, self._dashboard, options.api_key)
-        if not (options.allow_host or (options.api_key is None and is_loopback(host))):
-            return app, shortcut
-        guard = HostGuard(app, [options.host, *options.allow_host])
-        return guard, lambda scope: shortcut(scope) if guard.allows(scope) else None
+        if options.allow_host or (options.api_key is None and is_loopback(host)):
+            app = HostGuard(app, [options.host, *options.allow_host])
+        return _unavailable_when_cancelled(app)
 
     async def _drain(self, *servers: asyncio.Task[None]) -> None:
         """The engine closes last, since a request in hand may have more work to give it."""
@@ -140,9 +128,8 @@ class ServerProcess:
         await self._engine.aclose(max(deadline - time.monotonic(), 0))
 
     async def _start_grpc(self, stack: AsyncExitStack, host: str, grace: float) -> int:
-        server = grpc_server(
-            self._engine, host=host, port=self._options.grpc_port, grace=grace, **self._shared
-        )
+        where = {"host": host, "port": self._options.grpc_port, "ssl": self._grpc_tls}
+        server = grpc_server(self._engine, grace=grace, **where, **self._shared)
         try:
             return (await stack.enter_async_context(server)).port
         except OSError as error:
@@ -151,7 +138,7 @@ class ServerProcess:
     async def _announce(self, host: str, http_port: int, grpc_port: int | None) -> None:
         if self._options.api_key is None and not is_loopback(host):
             log.warning("Anyone who can reach %s can use this server. Set --api-key.", host)
-        lines, url = [], f"http://{authority(host, http_port)}"
+        lines, url = [], f"{'https' if self._http_tls else 'http'}://{authority(host, http_port)}"
         for entry in await model_index(self._engine):
             version = f" version {entry.version}" if entry.version else ""
             reason = f": {entry.reason}" if entry.reason else ""
@@ -165,23 +152,18 @@ class ServerProcess:
         sys.stdout.flush()
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # ServerProcess handles them, for both servers and the engine.
-
-
 def _unavailable_when_cancelled(app: ASGIApp) -> ASGIApp:
-    """uvicorn cancels what outlasts a shutdown, and would give it a 500 and a traceback."""
+    """What outlasts a shutdown is cancelled, and its client would hear nothing."""
 
     async def answering(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
         except asyncio.CancelledError:
             error = Unavailable("The server stopped before the request had finished.")
-            with suppress(RuntimeError, TimeoutError):  # Its reply has begun, or is not read.
+            with suppress(OSError):  # Its reply has begun, or is not read.
                 async with asyncio.timeout(0):
                     await error_response(error, "", scope["path"])(scope, receive, send)
+            raise
 
     return answering
 
