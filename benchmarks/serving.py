@@ -52,13 +52,12 @@ def analyze(server, protocol, callers, flags):
 
 
 def compare(title, protocol, flags, peers):
-    others = peers | ({"bare grpc.aio": servers.bare_grpc} if protocol == "grpc" else {})
     with ExitStack() as stack:
         repository = stack.enter_context(tempfile.TemporaryDirectory())
         servers.write_model(repository, "noop")
         running = {
             name: stack.enter_context(start(repository))
-            for name, start in ({"greenroom": servers.greenroom} | others).items()
+            for name, start in ({"greenroom": servers.greenroom} | peers).items()
         }
         for callers in CALLERS:
             contenders = {
@@ -66,7 +65,7 @@ def compare(title, protocol, flags, peers):
                 for name, server in running.items()
             }
             samples = harness.interleave(contenders)
-            harness.report(f"{title}, {callers} callers", samples, "requests/s", list(others))
+            harness.report(f"{title}, {callers} callers", samples, "requests/s", list(peers))
             peer = harness.best(samples, peers, "requests/s")
             ratios = harness.ratios(samples, "greenroom", peer, "requests/s")
             harness.print_median(f"\nRate over {peer}'s", ratios)

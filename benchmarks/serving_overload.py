@@ -25,7 +25,8 @@ TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 16]}
 async def over_http(port):
     """Gives a call that says whether its request was accepted. It never waits for a connection."""
     body = json.dumps({"inputs": [TENSOR | {"data": [0] * 16}]})
-    head = f"POST /v2/models/noop/infer HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+    head = "POST /v2/models/noop/infer HTTP/1.1\r\nhost: localhost\r\n"
+    head += f"content-length: {len(body)}\r\n\r\n"
     idle = []
 
     async def call():

@@ -59,14 +59,10 @@ def peer_package(name):
     )
 
 
-def greenroom(repository, program=("-m", "greenroom")):
+def greenroom(repository):
     ports = {"http": _free_port(), "grpc": _free_port()}
-    command = [sys.executable, *program, "serve", repository]
+    command = [sys.executable, "-m", "greenroom", "serve", repository]
     return _running(command + [f"--{kind}-port={port}" for kind, port in ports.items()], ports)
-
-
-def bare_grpc(repository):
-    return greenroom(repository, [Path(__file__).with_name("serving_bare_grpc.py")])
 
 
 @contextmanager

@@ -79,7 +79,7 @@ async def test_a_status_keeps_its_text_and_an_unknown_method_is_unimplemented():
 
 async def test_metadata_is_bounded():
     async with serving(echo) as (engine, _), channel_to(engine) as (_, stub):
-        for size, accepted in (8000, True), (20_000, False), (1, True):
+        for size, accepted in (60_000, True), (500_000, False):
             call = stub.ModelInfer(request(), metadata=[("a", "x" * size), ("b-bin", b"\0\xff")])
             assert (await call.code() == StatusCode.OK) is accepted
 

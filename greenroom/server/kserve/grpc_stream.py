@@ -51,12 +51,13 @@ class InferStream:
     async def run(self) -> None:
         """Until the client has no more to ask, or the server stops, which raises Unavailable."""
         reading, first = self._loop.create_task(self._read()), asyncio.FIRST_COMPLETED
+        failure: asyncio.Future[Any] = self._failure
         try:
-            await asyncio.wait([reading, self._stopping, self._failure], return_when=first)
+            await asyncio.wait([reading, self._stopping, failure], return_when=first)
             if reading.done():
                 reading.result()
             while self._tasks and not self._failure.done():
-                await asyncio.wait([next(reversed(self._tasks)), self._failure], return_when=first)
+                await asyncio.wait([next(reversed(self._tasks)), failure], return_when=first)
             if self._failure.done():
                 raise self._failure.result()
             if not reading.done():

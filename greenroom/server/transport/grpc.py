@@ -184,7 +184,7 @@ class GrpcCall:
         try:
             with RoughTimeout(self._limits.body_timeout):
                 message = await self.read(max_bytes)
-                more = self._offset < len(self._buffer) or await anext(self._chunks, None)
+                more: bytes | None = self._buffer[self._offset :]
                 while more == b"":
                     more = await anext(self._chunks, None)
         except TimeoutError:
@@ -264,13 +264,13 @@ class GrpcCall:
         failure = error_reply(error)
         details = failure.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore").strip()
         code = _CODES.get(failure.status, _INTERNAL)
-        status = {"grpc-status": code, "grpc-message": quote(details, _UNESCAPED)}
+        status = {"grpc-status": code, "grpc-message": quote(details, _UNESCAPED)} | failure.headers
         with suppress(HTTPunkError, RuntimeError):  # The client has gone, or the call has ended.
-            await self.end(HeaderMap(status | failure.headers))
+            await self.end(HeaderMap(list(status.items())))
 
     async def end(self, trailers: HeaderMap) -> None:
         if self._body is None:
-            headers = [*_HEAD.items(), *trailers.items()]
+            headers = HeaderMap([*_HEAD.items(), *trailers.items()])
             await self._request.send_response(200, headers=headers, end_stream=True)
         else:
             await self._body.send_trailers(trailers)

@@ -21,7 +21,6 @@ __all__ = [
 
 _MAX_HEADERS = 256
 _MAX_HEAD_BYTES = 2**16
-_MAX_METADATA_BYTES = 2**14  # gRPC's own servers refuse more too.
 _WINDOW_BYTES = 2**20  # What a client may send on a stream, ahead of our reading.
 
 
@@ -41,7 +40,7 @@ def http2_server(connection: Connection, max_streams: int) -> H2Server:
         connection,
         backend=Backend.asyncio,
         max_concurrent_streams=max_streams,
-        max_header_list_size=_MAX_METADATA_BYTES,
+        max_header_list_size=_MAX_HEAD_BYTES,  # It drops the headers that come past this.
         initial_window_size=_WINDOW_BYTES,
         initial_connection_window_size=4 * _WINDOW_BYTES,  # So one stalled stream stops no other.
         # No larger max_frame_size: httpunk refuses a large frame that comes in the same read as
