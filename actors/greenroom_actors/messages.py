@@ -13,7 +13,7 @@ that only one kind of scheduler sends to itself is defined beside that scheduler
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -22,6 +22,7 @@ from greenroom_actors.config import ModelConfig, RateLimiter
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.job import Job, LateResult, Results
 from greenroom_actors.core.placement import Permit, Placement
+from greenroom_actors.core.policy import Policy
 from greenroom_actors.core.records import BatchRecord, WaitReason
 from greenroom_actors.core.request import (
     InputSpec,
@@ -285,6 +286,13 @@ class Drain(Message, frozen=True):
     successor: SchedulerRef | None = None
 
 
+class ChangePolicy(Message, frozen=True):
+    """Move the queue to another policy. Requests that have no priority level get this one."""
+
+    make_policy: Callable[[], Policy]
+    default_level: int
+
+
 class FailWaiting(Message, frozen=True):
     """No instance is left, so fail whatever waits for one. With None, one is back."""
 
@@ -313,7 +321,16 @@ class Answered(Message, frozen=True):
 
 
 BatcherMessage = (
-    FromInstance | Granted | Attach | Detach | Drain | FailWaiting | Resume | Emitted | Answered
+    FromInstance
+    | Granted
+    | Attach
+    | Detach
+    | Drain
+    | ChangePolicy
+    | FailWaiting
+    | Resume
+    | Emitted
+    | Answered
 )
 
 
@@ -446,6 +463,9 @@ class Requests(Protocol):
         self, payload: Any, spec: InputSpec, queue: str, options: Options | None, ongoing: bool
     ) -> Request:
         """Enter a request, or raise. `ongoing` work is still taken while the model drains."""
+
+    def check_reserve(self, spec: InputSpec) -> None:
+        """Raises QueueFull if background work would take the room kept for other work."""
 
     def finish(self, requests: Sequence[Request], results: Sequence[Any], all_ok: bool) -> None:
         """End requests, each with its result or Error. One that has already ended is skipped."""

@@ -309,7 +309,7 @@ class _Decorated(Batched[Item, Result]):
 class _Batching(TypedDict, total=False):
     preferred_batch_size: Sequence[int]
     max_queue_delay: float
-    latency_target: float | None
+    latency_target: float | Mapping[int, float] | None
     preserve_ordering: bool
     priority_levels: int
     default_priority_level: int

@@ -57,15 +57,17 @@ class Window:
     ) -> None:
         batching = batching_of(config)
         admission = Admission(batching)
-        level = admission.level(options)
+        target = batching.target_of(level := admission.level(options))
         one_round = max(config.max_batch_size, 1) * max(instances, 1)
-        limits_ns = admission.timeout_ns(level, options), to_ns(batching.latency_target or 0)
+        limits_ns = admission.timeout_ns(level, options), to_ns(target or 0)
         self._limit_ns = min(filter(None, limits_ns), default=0)
-        self._least_rows = 1 if batching.latency_target else one_round
+        self._least_rows = 1 if target else one_round
         self._most_rows = _BATCHES_IN_FLIGHT * one_round
         self._max_rows = self._least_rows if self._limit_ns else self._most_rows
         queue_size = admission.limits(level).max_queue_size or config.max_pending_requests
         self._max_calls = min(queue_size, config.max_pending_requests)
+        if admission.is_background(level):  # It may not use all of the model's room.
+            self._max_calls = min(queue_size, config.max_pending_requests // 2)
         self._bytes_left = config.max_pending_bytes // 4
         self._rows = 0
         self._submit = submit

@@ -26,6 +26,7 @@ from greenroom_actors.messages import (
     BatcherIdle,
     BatcherMessage,
     BatchLost,
+    ChangePolicy,
     Completed,
     Detach,
     Detached,
@@ -170,6 +171,8 @@ class Batcher(Actor[BatcherMessage]):
                     self._on_not_available(closed, error)
             case Drain():
                 self._draining = True
+            case ChangePolicy(make_policy, level):
+                self._change_policy(make_policy, level)
             case FailWaiting(why):
                 self._refusal = why
             case _:
@@ -241,6 +244,14 @@ class Batcher(Actor[BatcherMessage]):
         self._rate_limited: bool = False
         self._any_leaving = False
 
+    def _change_policy(self, make_policy: Callable[[], Policy], default_level: int) -> None:
+        self._make_policy, policy = make_policy, make_policy()
+        for request in self._requests.held_by(self.name):
+            request.level = request.level or default_level
+            if request.batch is None:
+                policy.add(request)
+        self._policy, self._add = policy, policy.add
+
     # Sending batches.
 
     def _feed(self, link: InstanceLink, now: int) -> Wait | None:
@@ -276,8 +287,9 @@ class Batcher(Actor[BatcherMessage]):
 
     def _cut(self, dispatch: Dispatch, link: InstanceLink, now: int) -> Job:
         policy = self._policy
+        job = make_job(dispatch, self, self._endpoint, 0, now)
         policy.take(dispatch)
-        job = make_job(dispatch, self, self._endpoint, len(policy.waiting), now)
+        job.record.left_waiting = len(policy.waiting)
         if self._stateful:
             job.steps = [request.step for request in job.requests]
         self._jobs[job] = link

@@ -6,7 +6,9 @@ from greenroom_actors.core.errors import InvalidRequest, QueueFull
 from greenroom_actors.core.request import InputSpec, Options
 
 # With no scheduler named, Triton runs requests singly and ignores their timeouts.
-_NO_BATCHING = DynamicBatching(default_queue_policy=QueuePolicy(allow_timeout_override=False))
+_NO_BATCHING = DynamicBatching(
+    default_queue_policy=QueuePolicy(allow_timeout_override=False), needs_priority_levels=True
+)
 
 
 def batching_of(config: ModelConfig) -> DynamicBatching:
@@ -32,6 +34,9 @@ class Admission:
         if options is not None and 1 <= options.priority <= self._config.priority_levels:
             return options.priority
         return self._default_level
+
+    def is_background(self, level: int) -> bool:
+        return bool(self._config.latency_target) and self._config.target_of(level) is None
 
     def limits(self, level: int) -> QueuePolicy:
         return self._config.priority_queue_policy.get(level, self._config.default_queue_policy)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from itertools import islice
+from itertools import accumulate, islice
 from math import inf, log, prod
 from typing import Any
 
@@ -62,6 +62,18 @@ class Selector:
                 hooks.finalize(state)
             except BaseException:
                 logging.getLogger("greenroom").exception("The batching hook finalize raised")
+
+    def works(self, requests: list[Request]) -> list[float]:
+        """The work in each front part of a batch: its padded cost, or else its rows."""
+        if self.weighs and not self.pads:
+            return list(accumulate([request.spec.cost for request in requests]))
+        works: list[float] = list(accumulate([request.spec.rows for request in requests]))
+        if self.pads:
+            extent = requests[0].spec.extent
+            for at, request in enumerate(requests):
+                extent = tuple(map(max, extent, request.spec.extent))
+                works[at] *= prod(extent)
+        return works
 
     def _fill(
         self, front: list[Request], hooks: BatchHooks | None, state: Any

@@ -1,10 +1,12 @@
 """How stateless requests are queued and batched."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from greenroom_actors.config.checks import Fields, is_whole
+from greenroom_actors.config.checks import Fields, is_seconds, is_whole
+
+DEFAULT_PRIORITY_LEVELS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,7 @@ class DynamicBatching:
 
     preferred_batch_size: Sequence[int] = ()
     max_queue_delay: float = 0
-    latency_target: float | None = None
+    latency_target: float | Mapping[int, float] | None = None
     preserve_ordering: bool = False
     priority_levels: int = 0
     default_priority_level: int = 0
@@ -60,12 +62,14 @@ class DynamicBatching:
     max_padding: float = 0.1
     group_by_length: bool | None = None
     hooks: BatchHooks | None = None
+    # Set for a Triton config, under which a priority has no effect without priority_levels.
+    needs_priority_levels: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         fields = Fields(self)
         fields.wholes("preferred_batch_size", 1)
         fields.seconds("max_queue_delay")
-        fields.positive("latency_target")
+        self._check_target(fields)
         fields.flag("preserve_ordering")
         fields.positive("max_batch_cost", "number")
         fields.share("max_padding")
@@ -78,6 +82,34 @@ class DynamicBatching:
                 "and max_queue_delay"
             )
         self._check_priorities(fields)
+
+    def target_of(self, level: int) -> float | None:
+        target = self.latency_target
+        return target.get(level) if isinstance(target, Mapping) else target
+
+    def with_priority_levels(self) -> "DynamicBatching":
+        """These settings, with the default levels if they have none and may have some."""
+        if self.priority_levels or self.needs_priority_levels or self.preserve_ordering:
+            return self
+        return replace(self, priority_levels=DEFAULT_PRIORITY_LEVELS)
+
+    def _check_target(self, fields: Fields) -> None:
+        if not isinstance(targets := self.latency_target, Mapping):
+            fields.positive("latency_target")
+            return
+        fields.mapping("latency_target")
+        fields.whole("priority_levels")
+        fields.store("priority_levels", levels := self.priority_levels or DEFAULT_PRIORITY_LEVELS)
+        if not targets:
+            fields.refuse(
+                "latency_target names no level. Give one, as in {1: 0.1}, or leave it out"
+            )
+        for level, seconds in targets.items():
+            if not (is_whole(level, 1) and level <= levels and is_seconds(seconds) and seconds > 0):
+                fields.refuse(
+                    f"latency_target must map levels from 1 to {levels} (priority_levels) to "
+                    f"seconds above 0, not {level!r} to {seconds!r}"
+                )
 
     def _check_priorities(self, fields: Fields) -> None:
         fields.whole("priority_levels")

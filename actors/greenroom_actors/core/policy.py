@@ -50,7 +50,7 @@ class Policy(ABC):
 
     @abstractmethod
     def take(self, dispatch: Dispatch) -> None:
-        """The batch has left."""
+        """The batch has left, and each of its requests has its record as `batch`."""
 
     def decide_early(self, now_ns: int) -> Dispatch | None:
         """A batch that nothing to come could change, which may be staged behind a running one."""

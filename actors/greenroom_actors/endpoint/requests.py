@@ -125,6 +125,11 @@ class RequestTable:
                 observer.admitted(self._recorder, request)
         return request
 
+    def check_reserve(self, spec: InputSpec) -> None:
+        count, nbytes = len(self.live), self.live_bytes + spec.nbytes
+        if count and (8 * count >= 7 * self._max_requests or 8 * nbytes > 7 * self._max_bytes):
+            raise QueueFull(f"{self._over_limit(spec)} Background work may use 7/8 of each.")
+
     def _finish(self, requests: Sequence[Request], results: Sequence[Any], all_ok: bool) -> None:
         now = self._now()
         nbytes, one_run = 0, all_ok

@@ -1,6 +1,7 @@
 """What schedulers share: admission and draining, and for most of them a pool of instances."""
 
 import asyncio
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -254,7 +255,7 @@ class PooledScheduler(Scheduler[ToOwner | Own]):
     def after_messages(self) -> None:
         pool = self._pool
         if pool.resizing and (config := pool.finish_resize(self.skips_failed_instances)):
-            self.config = config
+            self.config = dataclasses.replace(self.config, instance_group=config.instance_group)
             self._pool_changed()
         if self._draining:
             super().after_messages()

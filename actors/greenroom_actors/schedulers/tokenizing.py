@@ -8,13 +8,14 @@ request, is sent `Tokenized`, reads that with `results_of`, and then `remove`s t
 """
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from greenroom_actors.batcher.queue import RequestQueue
 from greenroom_actors.core.errors import Error, blame
 from greenroom_actors.core.request import Request
 from greenroom_runtime.threads import WorkerThread
@@ -55,8 +56,9 @@ class TokenizerStage(Generic[Input]):
         self._held_at: Counter[int] = Counter()  # By priority level.
         self._held_small = 0
         self._waiters: dict[Request, asyncio.Future[Error | None]] = {}
-        self._small: OrderedDict[Request, tuple[Input, int]] = OrderedDict()
-        self._large: dict[Request, tuple[Input, int]] = {}
+        self._small = RequestQueue()
+        self._inputs: dict[Request, tuple[Input, int]] = {}  # Of those that wait, and their work.
+        self._large = RequestQueue()
         self._running_small = self._running_large = 0
         self._threads: list[WorkerThread] = []
         self._idle_threads: list[WorkerThread] = []
@@ -80,7 +82,8 @@ class TokenizerStage(Generic[Input]):
         small = self._held[request] = nbytes < LARGE_BYTES
         self._held_at[request.level] += 1
         self._held_small += small
-        (self._small if small else self._large)[request] = given, nbytes
+        self._inputs[request] = given, nbytes
+        (self._small if small else self._large).add(request)
         self._dispatch()
 
     def results_of(self, message: Tokenized) -> list[tuple[Request, Any]]:
@@ -99,7 +102,8 @@ class TokenizerStage(Generic[Input]):
             return False
         self._held_at[request.level] -= 1
         self._held_small -= small
-        (self._small if small else self._large).pop(request, None)
+        (self._small if small else self._large).remove(request)
+        self._inputs.pop(request, None)
         if (waiter := self._waiters.pop(request, None)) is not None and not waiter.done():
             with suppress(RuntimeError):  # The loop is closed, so no one is waiting.
                 waiter.set_result(error)
@@ -128,15 +132,16 @@ class TokenizerStage(Generic[Input]):
             group: dict[Request, Input] = {}
             room = LARGE_BYTES
             while self._small and room > 0:
-                request, (given, nbytes) = self._small.popitem(last=False)
-                group[request] = given
+                self._small.remove(request := next(iter(self._small)))
+                group[request], nbytes = self._inputs.pop(request)
                 room -= max(nbytes, 64)  # Even an empty input takes some work.
             self._running_small += 1
             self._start(group, small=True)
         while self._large and self._running_large < MAX_LARGE_THREADS:
-            request = min(self._large, key=lambda waiting: self._large[waiting][1])
+            request = min(self._large, key=lambda each: (each.level, self._inputs[each][1]))
+            self._large.remove(request)
             self._running_large += 1
-            self._start({request: self._large.pop(request)[0]}, small=False)
+            self._start({request: self._inputs.pop(request)[0]}, small=False)
 
     def _start(self, group: dict[Request, Input], *, small: bool) -> None:
         if not self._idle_threads:

@@ -25,7 +25,6 @@ from greenroom_runtime.threads import usable_cores
 
 H = TypeVar("H", bound=EncoderHandle)
 
-_PRIORITY_LEVELS = 16
 _CONFIG_FIELDS = (
     "name",
     "dynamic_batching",
@@ -131,7 +130,7 @@ class Encoder(Loadable[H]):
             default_prompt=reader.default_prompt,
             labels=tuple(labels[index] for index in range(len(labels))),
         )
-        batching = config.dynamic_batching or DynamicBatching(priority_levels=_PRIORITY_LEVELS)
+        batching = (config.dynamic_batching or DynamicBatching()).with_priority_levels()
         if batching.group_by_length is None:
             batching = replace(batching, group_by_length=backend == "torch")
         config = replace(

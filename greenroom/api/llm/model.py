@@ -20,8 +20,6 @@ from greenroom_actors.schedulers.generation.spec import ModelSpec, Tokenizer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_runtime.extras import require
 
-DEFAULT_PRIORITY_LEVELS = 16
-
 _DTYPES = "auto", "float32", "bfloat16", "float16"
 _QUANTIZED_BITS = {"int8": 8, "int4": 4}
 _CONFIG_FIELDS = (
@@ -113,8 +111,7 @@ class LLM(Loadable[LLMHandle]):
             config,
             max_batch_size=self.max_batch_size,
             instance_group=[InstanceGroup(device=device)],
-            dynamic_batching=config.dynamic_batching
-            or DynamicBatching(priority_levels=DEFAULT_PRIORITY_LEVELS),
+            dynamic_batching=(config.dynamic_batching or DynamicBatching()).with_priority_levels(),
         )
         drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
         validator = HandoverValidator(spec, limits, tokenizer, drafters, identity)

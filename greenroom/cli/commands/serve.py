@@ -11,6 +11,7 @@ from greenroom.cli.commands import count, port_number
 from greenroom.dashboard import dashboard_app
 from greenroom.server.limits import ServerLimits
 from greenroom.triton.check import print_safely
+from greenroom_actors.config import DynamicBatching
 from greenroom_actors.core.errors import Error, ModelError
 from greenroom_runtime.extras import require
 
@@ -76,6 +77,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu (the default), cuda or cuda:N")
     add("--max-batch-size", type=count, metavar="N", help="the most rows or texts in a batch")
     add(
+        "--latency-target",
+        type=_latency_target,
+        metavar="SECONDS",
+        help="size batches to answer within this time; or 1=0.1,2=0.5 for those priority levels, "
+        "with the others as background work",
+    )
+    add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
         help="of a Hugging Face model's weights (default: as in Python)",
@@ -112,6 +120,17 @@ def run(options: argparse.Namespace) -> int:
         print_safely(str(error), sys.stderr)
         return 1
     return 0
+
+
+def _latency_target(text: str) -> DynamicBatching:
+    try:
+        if "=" not in text:
+            return DynamicBatching(latency_target=float(text))
+        pairs = [part.split("=") for part in text.split(",")]
+        return DynamicBatching(latency_target={int(level): float(own) for level, own in pairs})
+    except ValueError:
+        problem = "must be seconds above 0, or levels from 1 to 16 with theirs, as in 1=0.1,2=0.5"
+        raise argparse.ArgumentTypeError(f"{problem}, not {text!r}") from None
 
 
 def _seconds(text: str) -> float:

@@ -36,7 +36,7 @@ class Batching(Entry, frozen=True, kw_only=True):
 
     preferred_batch_size: tuple[int, ...] = ()
     max_queue_delay: float = 0
-    latency_target: float | None = None
+    latency_target: float | dict[int, float] | None = None
     preserve_ordering: bool = False
     priority_levels: int = 0
     default_priority_level: int = 0

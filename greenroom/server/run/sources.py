@@ -78,7 +78,7 @@ def _identify(options: Namespace, source: str) -> ModelSource | Path:
         if any(os.path.isfile(path / name) for name in ("config.json", "modules.json")):
             name = Path(os.path.abspath(path)).name
             return ModelSource(name, partial(_load_checkpoint, options, str(path)))
-        flags = "device", "max_batch_size", "dtype"
+        flags = "device", "max_batch_size", "dtype", "latency_target"
         _refuse(options, flags, "a repository, whose models have configs of their own")
         return folders.checked_root(path)
     if _HUB_NAME.fullmatch(source) and not (path.suffix in SUFFIXES or os.path.isdir(path.parent)):
@@ -119,6 +119,8 @@ async def _load_file(
     )
     if options.max_batch_size:
         config = replace(config, max_batch_size=options.max_batch_size, dynamic_batching=None)
+    if options.latency_target:
+        config = replace(config, dynamic_batching=options.latency_target)
     read = partial(file_definition, engine, name, 1, file, config)
     await engine.install(name, 1, await read_off_loop(name, read, "while loading"))
 
@@ -126,4 +128,7 @@ async def _load_file(
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:
     given = {flag: getattr(options, flag) for flag in ("device", "max_batch_size", "dtype")}
     kind = await read_off_loop(name, partial(checkpoint_kind, source), "while loading")
-    await engine.load(name, _KINDS[kind](source, **{k: v for k, v in given.items() if v}))
+    if kind == "llm":
+        _refuse(options, ("latency_target",), "a language model")
+    model = _KINDS[kind](source, **{k: v for k, v in given.items() if v})
+    await engine.load(name, model, ModelConfig(dynamic_batching=options.latency_target))

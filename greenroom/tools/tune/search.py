@@ -1,6 +1,6 @@
 """Tries other settings on a recording, and picks the best that the recording can vouch for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -11,6 +11,7 @@ from msgspec.structs import replace as changed
 from greenroom.tools.tune.recording import Recording
 from greenroom.tools.tune.simulator import Result, simulate
 from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
+from greenroom_actors.core.errors import ConfigError
 
 MOST_LOST = 0.01
 MOST_GUESSED = 0.05
@@ -62,6 +63,11 @@ class Search:
         self.scores: dict[Setting, Score] = {}
         self._results: dict[tuple[Setting, float], Result] = {}
         self._batching = batching = recording.config.dynamic_batching or DynamicBatching()
+        if isinstance(batching.latency_target, Mapping):
+            raise ConfigError(
+                "The model has a latency_target for each level, which chooses its own batches, and "
+                "which tune does not vary. Record a trace without it."
+            )
         self.as_recorded = Setting(
             recording.config.max_batch_size,
             batching.max_queue_delay,

@@ -9,7 +9,8 @@ from greenroom_actors.config.export import triton_config
 
 # As `dynamic_batching { }` in a pbtxt.
 DEFAULT_BATCHING = configs.DynamicBatching(
-    default_queue_policy=configs.QueuePolicy(allow_timeout_override=False)
+    needs_priority_levels=True,
+    default_queue_policy=configs.QueuePolicy(allow_timeout_override=False),
 )
 
 

@@ -57,6 +57,7 @@ def read_dynamic_batching(block: Block, max_batch_size: int) -> DynamicBatching:
         max_queue_delay=block.seconds("max_queue_delay"),
         preserve_ordering=ordered,
         priority_levels=levels,
+        needs_priority_levels=True,
         default_priority_level=default_level,
         default_queue_policy=_read_policy(block.block("default_queue_policy"), ordered),
         priority_queue_policy=policies if levels else {},

@@ -1,10 +1,11 @@
 """The `latency_target` policy: sizes, waits and sheds by what it has learned of the model."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from heapq import nlargest
 from itertools import accumulate, islice
-from math import inf, prod
+from math import inf
 
 from greenroom_actors.batcher.admission import Admission
 from greenroom_actors.batcher.policy import DynamicPolicy
@@ -26,7 +27,7 @@ _TRIAL_GAIN = 1.03
 
 
 class LatencyPolicy(DynamicPolicy):
-    """Each request is due at its arrival plus the target.
+    """Each request is due at its arrival plus its level's target.
 
     Where a level's timeout action is DELAY, a request that would be shed moves behind the others
     of its level instead, and is no longer due. That is the one change `decide` makes to the queue.
@@ -35,11 +36,16 @@ class LatencyPolicy(DynamicPolicy):
     sheds = True
 
     def __init__(self, max_size: int, config: DynamicBatching, pads: bool) -> None:
-        assert config.latency_target is not None
         super().__init__(max_size, config, pads)
         self.add = self._add
         self.curve = CostCurve()
-        self._target_ns = max(to_ns(config.latency_target), 1)
+        self.fills = True  # Whether it may wait for a batch to fill.
+        self.excused_ns: float = 0  # Waiting before this time is no reason to shed a request.
+        target = config.latency_target or 0
+        by_level = target if isinstance(target, Mapping) else {0: target}
+        self._target_ns = least_ns = max(to_ns(min(by_level.values())), 1)
+        self._targets_ns = defaultdict[int, int](lambda: least_ns)
+        self._targets_ns.update({level: max(to_ns(own), 1) for level, own in by_level.items()})
         self._arrivals = Arrivals(self._target_ns)
         self._limits = Admission(config).limits
         self._instances = self._free = 1
@@ -94,7 +100,8 @@ class LatencyPolicy(DynamicPolicy):
 
     def next_shed_ns(self) -> int | None:
         heads = [next(iter(line)) for line in self.queue.fresh_lines().values()]
-        return min(map(self._last_start_ns, heads)) + 1 if heads else None
+        soonest_ns = min(map(self._last_start_ns, heads), default=inf)
+        return None if soonest_ns == inf else int(soonest_ns) + 1
 
     def _add(self, request: Request) -> None:
         self._arrivals.note(request.queued_ns)
@@ -104,18 +111,19 @@ class LatencyPolicy(DynamicPolicy):
         spec = request.spec
         return self.curve.estimate_ns(spec.cost if self._selector.weighs else spec.rows)
 
-    def _last_start_ns(self, request: Request) -> int:
-        due_ns, alone_ns = request.arrived_ns + self._target_ns, self._alone_ns(request)
+    def _last_start_ns(self, request: Request) -> float:
+        target_ns, alone_ns = self._targets_ns[request.level], self._alone_ns(request)
+        due_ns = max(request.arrived_ns, self.excused_ns) + target_ns
         # Only running can correct an estimate, so none may keep an unused model from running.
         unused = self._free == self._instances and self._ended_ns < request.arrived_ns
-        if unused or self.curve.cold or alone_ns > self._target_ns:
+        if unused or self.curve.cold or alone_ns > target_ns:
             return due_ns
         return due_ns - round(alone_ns)
 
     def _slacks_ns(self, requests: Sequence[Request], now_ns: int) -> list[float]:
         """The time that each has left. One that is served though it will be late has no limit."""
-        from_ns = now_ns - self._target_ns
-        slacks: list[float] = [request.arrived_ns - from_ns for request in requests]
+        targets_ns = self._targets_ns
+        slacks: list[float] = [r.arrived_ns + targets_ns[r.level] - now_ns for r in requests]
         plain = self.queue.in_arrival_order
         spec, alone_ns = None, 0.0
         for at, request in enumerate(requests):
@@ -124,18 +132,6 @@ class LatencyPolicy(DynamicPolicy):
             if slacks[at] < alone_ns - 1 or not (plain or self.queue.is_fresh(request)):
                 slacks[at] = inf
         return slacks
-
-    def _works(self, requests: list[Request]) -> list[float]:
-        """The work in each front part of a batch, as `observe` will measure it."""
-        if self._selector.weighs and not self._selector.pads:
-            return list(accumulate([request.spec.cost for request in requests]))
-        works: list[float] = list(accumulate([request.spec.rows for request in requests]))
-        if self._selector.pads:
-            extent = requests[0].spec.extent
-            for at, request in enumerate(requests):
-                extent = tuple(map(max, extent, request.spec.extent))
-                works[at] *= prod(extent)
-        return works
 
     def _times_ns(self, works: list[float]) -> list[float]:
         margin = 1 + _JITTERS_OF_MARGIN * self.curve.jitter
@@ -149,7 +145,7 @@ class LatencyPolicy(DynamicPolicy):
         for request in requests if inf in slacks else ():
             if self.queue.is_fresh(request) and now_ns > self._last_start_ns(request):
                 return self._give_up([request], request.level, now_ns, self._alone_ns(request))
-        works = self._works(requests)
+        works = self._selector.works(requests)
         choice = self._choose(candidate, works, list(accumulate(slacks, min)), now_ns)
         if isinstance(choice, list):
             return self._give_up(choice, choice[0].level, now_ns, None)
@@ -210,7 +206,7 @@ class LatencyPolicy(DynamicPolicy):
 
     def _wait_until_ns(self, works: list[float], slack_ns: float, now_ns: int) -> int:
         """Wait if the next request would gain more by joining than those in hand would lose."""
-        if self._free > 1 or slack_ns == inf:
+        if self._free > 1 or slack_ns == inf or not self.fills:
             return now_ns
         arrivals, count, unit = self._arrivals, len(works), works[-1] / len(works)
         # The mean is slow to notice that a burst is over, and the last gap is not.
@@ -265,7 +261,9 @@ class LatencyPolicy(DynamicPolicy):
         )
         deep = unseen and len(line) > spared
         needed_ns = forecast.relief_ns(count, limit, deep)
-        victims = [request for request, slack in line.items() if slack < needed_ns]
+        victims = [
+            r for r, slack in line.items() if slack < needed_ns and r.arrived_ns >= self.excused_ns
+        ]
         return victims[: len(line) - spared] if deep else victims
 
     def _give_up(
@@ -284,8 +282,8 @@ class LatencyPolicy(DynamicPolicy):
         waited_ns = now_ns - max(request.arrived_ns for request in requests)
         problem = (
             f"The request was shed, since it could not meet latency_target "
-            f"({self._target_ns / 1e9:g} s): it had waited at least {waited_ns / 1e9:.3g} s in a "
-            f"queue of {len(self.queue)}, and {cause}. Send less, add instances, or raise "
-            "latency_target."
+            f"({self._targets_ns[level] / 1e9:g} s): it had waited at least "
+            f"{waited_ns / 1e9:.3g} s in a queue of {len(self.queue)}, and {cause}. Send less, add "
+            "instances, or raise latency_target."
         )
         return Reject(requests, QueueTimeout(problem))

@@ -3,6 +3,8 @@
 A request for a text encoder passes through the tokenizer stage, between the cache and the batcher.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,7 @@ from greenroom_actors.messages import (
     BatcherIdle,
     BatcherRef,
     BatchLost,
+    ChangePolicy,
     Completed,
     Detach,
     Detached,
@@ -39,6 +42,7 @@ from greenroom_actors.messages import (
 )
 from greenroom_actors.schedulers.base import PooledScheduler
 from greenroom_actors.schedulers.definition import ModelDefinition, TokenizingValidator
+from greenroom_actors.schedulers.dynamic.background import BackgroundPolicy
 from greenroom_actors.schedulers.dynamic.cache import (
     Cache,
     Flight,
@@ -63,6 +67,8 @@ class CacheHit(Message, frozen=True):
 def make_policy(config: ModelConfig, pads: bool) -> Policy:
     max_size = 0 if config.dynamic_batching is False else config.max_batch_size
     batching = batching_of(config)
+    if isinstance(batching.latency_target, Mapping):
+        return BackgroundPolicy(max_size, batching, pads)
     return (LatencyPolicy if batching.latency_target else DynamicPolicy)(max_size, batching, pads)
 
 
@@ -110,10 +116,14 @@ class DynamicScheduler(PooledScheduler[FromBatcher | CacheHit | Tokenized]):
         if self._direct and not (options and (options.priority or options.timeout_ns)):
             self._batcher.enqueue(request := self._admit(payload, spec, self.name, options, False))
             return request
+        if options is not None and options.priority and not self._admission.level(None):
+            self._add_priority_levels()
         admission, cache, tokenizer = self._admission, self._cache, self._tokenizer
         if tokenizer is None:  # The cost of text is only a guess.
             admission.check_cost(spec)
         level = admission.level(options)
+        if admission.is_background(level):
+            self._requests.check_reserve(spec)
         if options is not None and (ignored := admission.ignored(level, options)):
             self.warn_once(ignored)
         began_ns = self.endpoint.supervisor.clock.now() if cache else 0
@@ -149,6 +159,17 @@ class DynamicScheduler(PooledScheduler[FromBatcher | CacheHit | Tokenized]):
             cache.members[request] = cache.flights[key, level] = Flight(key, level, request)
         self._enqueue(request)
         return request
+
+    def _add_priority_levels(self) -> None:
+        """A queue with no levels is quicker, so a model gets them only once it sees a priority."""
+        batching = batching_of(self.config).with_priority_levels()
+        if not batching.priority_levels:
+            return
+        config = replace(self.config, dynamic_batching=batching)
+        admission, policy = Admission(batching), partial(make_policy, config, self.validator.pads)
+        self._batcher.deliver(ChangePolicy(policy, admission.level(None)))
+        self.config, self._admission = config, admission
+        self._direct, self._enqueue_plain = False, None
 
     @direct_call
     def withdraw(self, request: Request, step: SequenceStep | None, error: Error) -> None:
@@ -235,6 +256,7 @@ class DynamicScheduler(PooledScheduler[FromBatcher | CacheHit | Tokenized]):
             self._batcher.deliver(Drain())
 
     def _enqueue(self, request: Request) -> None:
+        request.level = request.level or self._admission.level(None)  # It may predate the levels.
         if self._tokenizer is None:
             self._batcher.enqueue(request)
         else:
