@@ -101,13 +101,15 @@ class ModelHandle(Handle):
         priority: int = 0,
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
+        cache_salt: str | bytes = b"",
         sequence_id: SequenceId | None = None,
         start: bool = False,
         end: bool = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Response]]:
         """For a model that answers many times. Entering admits the request; leaving cancels it."""
+        step = sequence_id, start, end
         options = make_options(
-            request_id, priority, queue_timeout, outputs, b"", sequence_id, start, end, stream=True
+            request_id, priority, queue_timeout, outputs, cache_salt, *step, stream=True
         )
         return streaming(self._endpoint, partial(self.submit, inputs, options))
 

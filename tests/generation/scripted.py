@@ -79,7 +79,7 @@ class Bytes:
     def encode_chat(self, chat):
         return list("".join(message["content"] for message in chat.messages).encode())
 
-    def output_parser(self, chat):
+    def output_parser(self, prompt, sampling, tool_choice):
         return None
 
     def decode(self, tokens):

@@ -9,10 +9,10 @@ import transformers as tf
 
 import greenroom as gr
 from generation.tiny import CONFIGS, LLAMA, build, generate, loaded, prompts
-from greenroom.backends.hf.grammar import _within_limits
+from greenroom.backends.hf.grammar import check_schema
+from greenroom_actors.schedulers.generation.chat import read_chat
 from greenroom_actors.schedulers.generation.kv_cache.blocks import BlockPool
 from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, starts_one_of
-from greenroom_actors.schedulers.generation.prompts import read_chat
 
 
 def chain(length):
@@ -47,7 +47,7 @@ def wide(count):
 )
 def test_a_schema_past_a_limit_is_refused_before_it_is_compiled(schema, message):
     with pytest.raises(gr.InvalidRequest, match=message):
-        _within_limits(schema)
+        check_schema("json_schema", json.dumps(schema))
 
 
 @pytest.mark.parametrize(

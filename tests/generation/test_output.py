@@ -65,10 +65,12 @@ async def test_no_two_results_share_a_list_or_a_dict():
 
 async def test_a_chats_reply_goes_through_its_output_parser(monkeypatch):
     class Shouting:
+        markers = ()
+
         def parse(self, delta):
             return replace(delta, text=delta.text.upper())
 
-    monkeypatch.setattr(Bytes, "output_parser", lambda self, chat: Shouting())
+    monkeypatch.setattr(Bytes, "output_parser", lambda *_: Shouting())
     async with serving(Script(says(b"hi"))) as (_, llm, _):
         async with llm.stream(CHAT, greedy()) as chunks:
             assert [chunk.text async for chunk in chunks] == ["H", "I", ""]

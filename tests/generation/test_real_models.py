@@ -107,7 +107,7 @@ async def test_encoder_models_start_their_decoders_as_transformers_does():
     async with loaded(WHISPER) as (_, llm):
         result = await llm.generate(features, greedy(8))
         assert [token for token in result.token_ids if token != 50257] == expected
-        for audio in "text", np.zeros(16_000 * 31, np.float32), np.full(9, np.nan):
+        for audio in "text", np.zeros((2, 9), np.float32), np.full(9, np.nan):
             with pytest.raises(gr.InvalidRequest, match="sound"):
                 await llm.generate(audio)
         for start in "<|startoftranscript|><|xx|><|transcribe|>", "<|es|>":

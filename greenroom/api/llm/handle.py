@@ -1,6 +1,7 @@
 """The handle through which callers use a loaded language model."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, cast
 
@@ -9,7 +10,9 @@ from numpy.typing import ArrayLike
 from greenroom.api.handle import Handle, SyncHandle
 from greenroom.api.streaming import StreamReader
 from greenroom.api.sync import blocking, blocking_stream
+from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import Options, RequestId, make_options
+from greenroom_actors.schedulers.generation.chat import read_chat
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.output.results import Completion
 from greenroom_actors.schedulers.generation.processor import GenerationInput
@@ -21,6 +24,7 @@ from greenroom_actors.schedulers.generation.spec import Tokenizer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | ArrayLike
+Tool = Mapping[str, Any] | Callable[..., Any]
 
 
 class LLMHandle(Handle):
@@ -31,6 +35,11 @@ class LLMHandle(Handle):
         """That of the current load, for `encode`, `decode` and `token_bytes`."""
         return cast(GenerationScheduler, self._endpoint.scheduler).tokenizer
 
+    @property
+    def max_seq_len(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return cast(GenerationScheduler, self._endpoint.scheduler).limits.max_seq_len
+
     async def generate(
         self,
         prompt: Prompt | Handover,
@@ -40,6 +49,10 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         decoder_prompt: str | Sequence[int] | None = None,
         cross_attention_mask: Any = None,
         speculative: Speculation | Literal[False] | None = None,
@@ -49,6 +62,7 @@ class LLMHandle(Handle):
         A `Handover` brings its own sampling. Cancelling frees the request's place and blocks by the
         next step. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or Unavailable.
         """
+        prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         call = GenerationInput(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
@@ -64,6 +78,10 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         decoder_prompt: str | Sequence[int] | None = None,
         cross_attention_mask: Any = None,
     ) -> Handover:
@@ -71,6 +89,7 @@ class LLMHandle(Handle):
 
         Once it returns, this engine holds nothing for the request. Raises as `generate` does.
         """
+        prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         extras = decoder_prompt, cross_attention_mask
         call = GenerationInput(
             prompt, _or_default(sampling), *extras, speculative=False, prefills=True
@@ -88,11 +107,16 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         decoder_prompt: str | Sequence[int] | None = None,
         cross_attention_mask: Any = None,
         speculative: Speculation | Literal[False] | None = None,
     ) -> AsyncIterator[AsyncIterator[Completion]]:
         """As `generate`, a step at a time. Entering admits the request; leaving cancels it."""
+        prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         call = GenerationInput(
             prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
         )
@@ -124,6 +148,24 @@ class SyncLLMHandle(SyncHandle[LLMHandle]):
     generate = blocking(LLMHandle.generate)
     prefill = blocking(LLMHandle.prefill)
     stream = blocking_stream(LLMHandle.stream)
+
+
+def _chat(prompt: Any, tools: Sequence[Tool] | None, *options: Any) -> Any:
+    if isinstance(tools, list | tuple):
+        tools = [_described(tool) if inspect.isroutine(tool) else tool for tool in tools]
+    return read_chat(prompt, tools, *options)
+
+
+def _described(function: Any) -> Mapping[str, Any]:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:
+        raise InvalidRequest(
+            f"{function.__name__} cannot be a tool: {error}. It needs type hints, and a docstring "
+            'that describes each argument under "Args:".'
+        ) from None
 
 
 def _or_default(sampling: Sampling | None) -> Sampling:

@@ -18,6 +18,7 @@ from greenroom.backends.hf.generation_config import (
     decoder_start,
     generation_config,
     read_settings,
+    read_timestamps,
     token_ids,
 )
 from greenroom.backends.hf.layers.stored import StoredWeight
@@ -306,6 +307,7 @@ def _encoder(config: Any, settings: dict[str, Any], family: Family) -> EncoderSp
         max_length=getattr(config, family.encoder_positions) if family.encoder_positions else None,
         decoder_prompt=prompt,
         languages=languages,
+        timestamps=read_timestamps(settings),
         audio=family.audio,
         optional=family.skip_keyword is not None,
     )

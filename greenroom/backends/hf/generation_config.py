@@ -9,7 +9,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from greenroom_actors.core.errors import ConfigError, InvalidRequest
 from greenroom_actors.schedulers.generation.sampling import GenerationConfig, Sampling
-from greenroom_actors.schedulers.generation.spec import Languages
+from greenroom_actors.schedulers.generation.spec import Languages, Timestamps
 
 # Each setting that changes the output and is not applied, with the value that does nothing.
 _UNSUPPORTED: dict[str, Any] = {
@@ -24,7 +24,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "force_words_ids": None,
     "token_healing": False,
     "max_time": None,
-    "return_timestamps": False,
     "no_speech_threshold": None,
     "logprob_threshold": None,
     "compression_ratio_threshold": None,
@@ -126,6 +125,18 @@ def decoder_start(
     if start[-1] != (no_timestamps := settings.get("no_timestamps_token_id")):
         start.append(no_timestamps)
     return tuple(token for token in start if token is not None), languages
+
+
+def read_timestamps(settings: dict[str, Any]) -> Timestamps | None:
+    if (no_timestamps := settings.get("no_timestamps_token_id")) is None:
+        return None
+    return Timestamps(
+        first=no_timestamps + 1,
+        max_initial=settings.get("max_initial_timestamp_index"),
+        previous_text=settings.get("prev_sot_token_id"),
+        by_default=bool(settings.get("return_timestamps")),
+        condition_on_prev_tokens=bool(settings.get("condition_on_prev_tokens")),
+    )
 
 
 def token_ids(value: Any, vocab_size: int) -> tuple[int, ...]:

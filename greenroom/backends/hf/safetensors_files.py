@@ -59,4 +59,5 @@ def _read(file: str, name: str) -> Tensor:
     """With a mapping of its own, which ends with it."""
     with safe_open(file, "pt") as opened:
         tensor: Tensor = opened.get_tensor(name)
-    return tensor
+    # A model keeps hundreds of vectors, and each mapping counts as the whole file against a limit.
+    return tensor if tensor.ndim > 1 else tensor.clone()

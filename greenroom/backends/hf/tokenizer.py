@@ -1,15 +1,21 @@
 """A checkpoint's tokenizer, chat template and feature extractor."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from greenroom.backends.hf.grammar import Grammars, JsonGrammar
+from greenroom.backends.hf.chat import ChatTemplate
+from greenroom.backends.hf.grammar import Grammars, Matcher
 from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.chat import ChatRequest, ToolChoice
+from greenroom_actors.schedulers.generation.output.parser import ReplyFormat
 from greenroom_actors.schedulers.generation.output.results import OutputParser
-from greenroom_actors.schedulers.generation.spec import ChatRequest, ModelSpec
+from greenroom_actors.schedulers.generation.sampling import Sampling
+from greenroom_actors.schedulers.generation.spec import AudioFormat, ModelSpec
+
+_FEATURE_RANGE = 2  # Whisper's features go no lower than this below the loudest of a whole sound.
 
 
 class TransformersTokenizer:
@@ -19,6 +25,11 @@ class TransformersTokenizer:
         self._tokenizer = tokenizer
         self._extractor = extractor
         self.feature_shape = extractor and (extractor.feature_size, extractor.nb_max_frames)
+        self.audio: AudioFormat | None = extractor and AudioFormat(
+            sampling_rate=extractor.sampling_rate,
+            window_frames=extractor.nb_max_frames,
+            frame_seconds=extractor.hop_length / extractor.sampling_rate,
+        )
         # Transformers' wrapper changes settings on every call, which threads would trip over.
         self._fast = None if tokenizer is None else tokenizer.backend_tokenizer
         self.special_tokens: Mapping[int, str] = {}
@@ -29,6 +40,7 @@ class TransformersTokenizer:
             self._fast.no_padding()
             # Now, since making it holds the GIL long enough to stall every stream.
             self._grammars = Grammars(tokenizer, spec)
+            self._chat = ChatTemplate(tokenizer)
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         self._need_tokenizer()
@@ -44,22 +56,19 @@ class TransformersTokenizer:
 
     def encode_chat(self, chat: ChatRequest) -> list[int]:
         self._need_tokenizer()
-        if not self._tokenizer.chat_template:
-            raise InvalidRequest("The model has no chat template. Give the prompt as text.")
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(chat.messages), tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template may raise anything.
-            raise InvalidRequest(f"The chat template refused the messages: {error}") from None
-        return self.encode(text, special_tokens=False)
+        prompt = self._chat.render(chat)
+        return self.encode(prompt, special_tokens=False) if isinstance(prompt, str) else prompt
 
-    def output_parser(self, chat: ChatRequest) -> OutputParser | None:
-        """No model's replies are parsed: they are plain text."""
-        return None
+    def output_parser(
+        self, prompt: list[int], sampling: Sampling, tool_choice: ToolChoice | None
+    ) -> OutputParser | None:
+        self._need_tokenizer()
+        return self._chat.output_parser(prompt, sampling, tool_choice, self.special_tokens)
 
-    def decode(self, tokens: list[int]) -> str:
-        return "" if self._fast is None else str(self._fast.decode(tokens, True))
+    def decode(self, tokens: list[int], keep: Collection[int] = ()) -> str:
+        if keep:
+            tokens = [n for n in tokens if n in keep or n not in self.special_tokens]
+        return "" if self._fast is None else str(self._fast.decode(tokens, not keep))
 
     def token_bytes(self, token: int) -> bytes:
         """Its share of the text, which may be part of a character, or a special token's name."""
@@ -75,21 +84,44 @@ class TransformersTokenizer:
         ours, theirs = self._fast.get_vocab(), other._fast.get_vocab()
         return min((token for token, n in ours.items() if theirs.get(token, n) != n), default=None)
 
-    def grammar(self, schema: Mapping[str, Any] | str) -> JsonGrammar:
+    def grammar(
+        self, prompt: list[int] | None, sampling: Sampling, tool_choice: ToolChoice | None
+    ) -> Matcher:
         self._need_tokenizer()
-        return self._grammars.start(schema)
+        reply = ReplyFormat() if prompt is None else self._chat.reply_format(prompt, tool_choice)
+        return self._grammars.start(sampling, reply)
 
-    def features(self, audio: NDArray[np.float32]) -> NDArray[np.float32]:
-        extractor, shape = self._extractor, self.feature_shape
-        if audio.shape in (shape, (1, *shape)):
-            return audio.reshape(shape)
-        if audio.ndim != 1 or not 0 < len(audio) <= extractor.n_samples:
+    def features(self, audio: NDArray[np.float32]) -> tuple[NDArray[np.float32], int]:
+        extractor, (bins, window) = self._extractor, self.feature_shape
+        if audio.shape[:-1] in ((bins,), (1, bins)) and audio.shape[-1] >= window:
+            return audio.reshape(bins, -1), audio.shape[-1]
+        if audio.ndim != 1 or not len(audio):
             raise InvalidRequest(
-                f"The sound has the shape {list(audio.shape)}. Give 1 to {extractor.n_samples} "
-                f"mono samples at {extractor.sampling_rate} Hz, or features of shape {list(shape)}."
+                f"The sound has the shape {list(audio.shape)}. Give mono samples at "
+                f"{extractor.sampling_rate} Hz, or features of shape [{bins}, {window} or more]."
             )
-        extracted = extractor(audio, sampling_rate=extractor.sampling_rate, return_tensors="np")
+        frames = max(len(audio) // extractor.hop_length, 1)
+        if len(audio) <= extractor.n_samples:
+            return self._extract(audio), frames
+        return self._extract_long(audio, frames), frames
+
+    def _extract(self, audio: NDArray[np.float32], **options: Any) -> NDArray[np.float32]:
+        rate = self._extractor.sampling_rate
+        extracted = self._extractor(audio, sampling_rate=rate, return_tensors="np", **options)
         return np.asarray(extracted["input_features"][0], np.float32)
+
+    def _extract_long(self, audio: NDArray[np.float32], frames: int) -> NDArray[np.float32]:
+        """A window at a time, since all at once takes six times the memory of the sound."""
+        hop, (bins, window) = self._extractor.hop_length, self.feature_shape
+        margin = -(-self._extractor.n_fft // hop)
+        features = np.empty((bins, frames), np.float32)
+        for start in range(0, frames, window):
+            first, stop = max(start - margin, 0), min(start + window, frames)
+            piece = audio[first * hop : (stop + margin) * hop]
+            extracted = self._extract(piece, truncation=False, padding="longest")
+            features[:, start:stop] = extracted[:, start - first : stop - first]
+        np.maximum(features, features.max() - _FEATURE_RANGE, out=features)
+        return features
 
     def _need_tokenizer(self) -> None:
         if self._tokenizer is None:

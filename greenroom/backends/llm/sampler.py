@@ -22,6 +22,7 @@ from greenroom_actors.schedulers.generation.state import GenerationState
 
 _FIRST_NUCLEUS = 256  # Most nuclei are smaller, and finding this many is far quicker than a sort.
 _LEAST_TEMPERATURE = 1e-6
+_SCORED_AT_ONCE = 32
 
 
 def sample_step(step: StepInput, logits: Tensor) -> list[Verification]:
@@ -31,7 +32,27 @@ def sample_step(step: StepInput, logits: Tensor) -> list[Verification]:
         contiguous = rows[-1] - rows[0] == len(rows) - 1
         return sample(logits[rows[0] : rows[-1] + 1] if contiguous else logits[rows], requests)
 
+    first = 0
+    for scheduled in step.scheduled:
+        if scheduled.scored:
+            score_prompt(scheduled.state, logits[first : first + scheduled.scored])
+        first += scheduled.logit_rows
     return advance_requests(step.scheduled, step.sample_requests, sample_rows)
+
+
+def score_prompt(state: GenerationState, logits: Tensor) -> None:
+    """Each row scores the next of the prompt's tokens, by the model's own distribution."""
+    scores = state.scores
+    assert scores is not None
+    for rows in torch.split(logits, _SCORED_AT_ONCE):
+        logprobs, first = rows.float().log_softmax(1), state.unscored.start + 1
+        tokens = torch.tensor(state.prompt[first : first + len(rows)], device=rows.device)
+        own = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+        scores.logprobs += own
+        scores.broken |= any(map(math.isnan, own))
+        if scores.top_logprobs is not None:
+            values, best = logprobs.topk(min(state.sampling.prompt_logprobs, rows.shape[1]))
+            scores.top_logprobs += map(dict, map(zip, best.tolist(), values.tolist()))
 
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[SampleResult]:
@@ -113,6 +134,9 @@ def _constrain(all_scores: Tensor, row: int, request: SampleRequest, dtype: torc
         all_scores[row, request.banned] = -math.inf
     if request.allowed is not None:
         all_scores[row].masked_fill_(torch.from_numpy(~request.allowed).to(device), -math.inf)
+    if (first := request.first_timestamp) is not None:
+        others = all_scores[row, :first]
+        others.masked_fill_(all_scores[row, first:].logsumexp(0) > others.max(), -math.inf)
     if request.candidates and sampling.config.renormalize_logits:
         all_scores[row] -= all_scores[row].logsumexp(0).nan_to_num(neginf=0)
 

@@ -19,8 +19,8 @@ from greenroom.backends.llm.speculation.proposer import DraftRequest, Proposer, 
 from greenroom.backends.llm.speculation.speculator import make_proposer
 from greenroom.tools.train_draft.distil import SHORTEST_ANSWER, Teacher, Text
 from greenroom_actors.core.errors import Error, InvalidRequest
+from greenroom_actors.schedulers.generation.chat import ChatRequest
 from greenroom_actors.schedulers.generation.sampling import Sampling
-from greenroom_actors.schedulers.generation.spec import ChatRequest
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 
 _AT_ONCE = 48

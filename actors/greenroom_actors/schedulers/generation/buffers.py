@@ -62,7 +62,7 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     position_ids: Ints  # For the model: [tokens], or in the GLM form [2, tokens].
     token_places: Ints  # For the cache: how many tokens come before each in its sequence.
     token_sequences: Ints
-    logit_rows: Ints  # The tokens after which a next one is drawn.
+    logit_rows: Ints  # The tokens after which a next one is scored or drawn.
     past_lengths: Ints
     query_lengths: Ints
     first_beams: Ints  # For each sequence, its request's first row in the block tables.
@@ -116,6 +116,9 @@ def build_buffers(
             indirection.append(
                 (len(sequences), allocation.indirection[: scheduled.width, : scheduled.stop])
             )
+        if scheduled.scored:
+            first = len(tokens) + allocation.state.unscored.start - scheduled.start
+            logit_rows += range(first, first + scheduled.scored)
         for beam in range(scheduled.width):
             tokens += allocation.state.tokens(beam, scheduled.start, scheduled.stop)
             if scheduled.samples:

@@ -29,7 +29,7 @@ class StepInput(Struct, frozen=True):
 
     scheduled: list[ScheduledTokens]
     buffers: StepBuffers
-    sample_requests: list[SampleRequest]  # One for each logit row, but for the rows of drafts.
+    sample_requests: list[SampleRequest]  # One for each logit row but those of drafts and scores.
     arriving: list[KVPayload]  # To put in the cache before the model runs.
     departing: dict[GenerationState, KVPayload]  # To fill from the cache once it has.
 
@@ -92,6 +92,11 @@ def _reply(entry: GenerationEntry, output: StepOutput | Error, step: StepInput) 
         if state.finished and state.departure is not None:
             header = replace(state.departure, cached_tokens=entry.progress.cached_tokens)
             output.delta = pack(header, step.departing[state].data.data)
+        elif state.windows is not None:
+            if state.finished:
+                output.delta, output.next_state = state.windows.advance(
+                    state, entry.id, entry.progress.cached_tokens, entry.streams
+                )
         elif state.finished or entry.streams:
             output.delta = entry.delta()
     except Exception as error:

@@ -11,6 +11,33 @@ from numpy.typing import NDArray
 
 from greenroom_actors.schedulers.generation.output.detokenizer import TokenPhrases
 from greenroom_actors.schedulers.generation.sampling import Bias
+from greenroom_actors.schedulers.generation.spec import Timestamps
+
+
+@dataclass(frozen=True, slots=True)
+class TimestampRules:
+    """Whisper's segments each begin and end with a timestamp, and time only goes forward."""
+
+    timestamps: Timestamps
+    first_control: int  # Tokens below this are text.
+    vocab_size: int
+
+    def allowed(self, output: list[int]) -> NDArray[np.bool_]:
+        first, allowed = self.timestamps.first, np.ones(self.vocab_size, bool)
+        allowed[first - 1] = False
+        if not output:
+            allowed[:first] = False
+            if (most := self.timestamps.max_initial) is not None:
+                allowed[first + most + 1 :] = False
+            return allowed
+        latest = max(output)
+        if output[-1] < first:
+            allowed[first : latest + 1] = False
+        elif len(output) == 1 or output[-2] >= first:  # A segment has just begun.
+            allowed[first:] = False
+        else:
+            allowed[: self.first_control] = allowed[first:latest] = False
+        return allowed
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,6 +55,7 @@ class LogitsRules:
     source: Sequence[int]
     logit_bias: Bias | None
     sequence_bias: Sequence[tuple[tuple[int, ...], float]]  # For each sequence's last token.
+    timestamps: TimestampRules | None = None
 
     def banned(self, prompt: list[int], output: list[int]) -> list[int]:
         banned: list[int] = []

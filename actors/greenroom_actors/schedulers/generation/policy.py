@@ -21,6 +21,9 @@ from greenroom_actors.schedulers.generation.step import (
     depth_limit,
 )
 
+MAX_SCORED_TOKENS = 256
+"""The most prompt tokens that a step scores, since each takes a whole row of logits."""
+
 
 class GenerationPolicy:
     """By priority, and within one: those that decode, those still in their prompt, then new ones.
@@ -41,7 +44,7 @@ class GenerationPolicy:
         self.preemptions = 0
         self._limits = limits
         self._aging_ns = aging_ns
-        self._budget = 0
+        self._budget = self._score_budget = 0
 
     def __len__(self) -> int:
         return self.queue.count + len(self.preempted) + len(self._between_steps())
@@ -51,6 +54,7 @@ class GenerationPolicy:
 
     def decide(self, now_ns: int) -> Dispatch | Wait:
         self._budget, self.blocked = self._limits.max_num_tokens, None
+        self._score_budget = MAX_SCORED_TOKENS
         step: list[Request] = []
         ahead = deque(sorted(self.running, key=self._place))
         while request := self._next(ahead, now_ns):
@@ -186,6 +190,8 @@ class GenerationPolicy:
         start, stop, width = allocation.computed, state.num_tokens, state.width
         if width > 1 and start < len(state.prompt):  # The beams of a resumed request share this.
             stop, width = len(state.prompt), 1
+        if len(unscored := state.unscored) > self._score_budget:
+            stop = unscored.start + self._score_budget
         if (wanted := min(stop - start, self._budget // width)) <= 0:
             self._hold(request, "token_budget")
             return False
@@ -196,8 +202,10 @@ class GenerationPolicy:
                 return False
             self._preempt(ahead.pop())
         stop = start + granted
+        samples, scored = stop == state.num_tokens, len(unscored[: max(stop - unscored.start, 0)])
+        self._score_budget -= scored
         generation.scheduled = ScheduledTokens(
-            allocation, start, stop, width, stop == state.num_tokens, not allocation.encoded
+            allocation, start, stop, width, samples, not allocation.encoded, scored=scored
         )
         # An encoder cannot run in chunks, so it may overdraw the budget.
         self._budget -= granted * width + (0 if allocation.encoded else state.source_length)

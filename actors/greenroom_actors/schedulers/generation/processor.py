@@ -4,9 +4,11 @@
 stage unless `is_quick` says that it has next to nothing to do.
 """
 
+import dataclasses
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,18 +19,21 @@ from numpy.typing import NDArray
 from greenroom_actors.core.errors import ConfigError, InvalidRequest, too_long
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
+from greenroom_actors.schedulers.generation.chat import ChatRequest, ToolChoice, read_chat
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.limits import Limits
-from greenroom_actors.schedulers.generation.logits_rules import LogitsRules
+from greenroom_actors.schedulers.generation.logits_rules import LogitsRules, TimestampRules
 from greenroom_actors.schedulers.generation.output.detokenizer import Detokenizer, TokenPhrases
 from greenroom_actors.schedulers.generation.output.hypothesis import (
     BeamSearch,
     Hypothesis,
     StopRules,
 )
+from greenroom_actors.schedulers.generation.output.results import OutputParser, PromptScores
 from greenroom_actors.schedulers.generation.sampling import Sampling, SamplingParams, Word, resolve
-from greenroom_actors.schedulers.generation.spec import ChatRequest, Drafters, ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.spec import Drafters, ModelSpec, Tokenizer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
+from greenroom_actors.schedulers.generation.speech import Transcription
 from greenroom_actors.schedulers.generation.state import LANGUAGE_PLACE, GenerationState
 from greenroom_actors.schedulers.tokenizing import LARGE_BYTES
 
@@ -38,6 +43,7 @@ MAX_CHARACTERS_PER_TOKEN = 64
 _QUICK_TOKENS = 1024
 _QUICK_STOPS = 4
 _CONTEXT_TOKENS = 4
+_ONE_TOKEN = Sampling(max_new_tokens=1, temperature=0, use_generation_config=False)
 
 
 class GenerationInput(Struct, frozen=True):
@@ -49,6 +55,11 @@ class GenerationInput(Struct, frozen=True):
     cache_salt: bytes = b""
     prefills: bool = False  # It ends at its first token, with a hand-over.
     chat: bool = False  # The prompt is chat messages, or was made from them.
+    tool_choice: ToolChoice | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.sampling.constrained or bool(self.tool_choice and self.tool_choice.constrained)
 
 
 class GenerationValidator:
@@ -75,10 +86,10 @@ class GenerationValidator:
     ) -> tuple[GenerationInput, InputSpec]:
         if not isinstance(sampling := inputs.sampling, Sampling):
             raise InvalidRequest(f"sampling must be a gr.Sampling, not {sampling!r}.")
-        prompt = prompts.read_chat(inputs.prompt)
-        chat = inputs.chat or isinstance(prompt, ChatRequest)
+        if isinstance(prompt := read_chat(inputs.prompt), ChatRequest):
+            inputs = replace(inputs, chat=True, tool_choice=prompt.tool_choice)
         salt = options.cache_salt if options else b""
-        call = replace(inputs, prompt=prompt, chat=chat, cache_salt=salt)
+        call = replace(inputs, prompt=prompt, cache_salt=salt)
         extras = call.decoder_prompt, call.cross_attention_mask
         if (encoder := self._spec.encoder) is None and any(part is not None for part in extras):
             raise InvalidRequest(
@@ -99,38 +110,57 @@ class GenerationValidator:
         """Its size for the tokenizer stage. Even a short schema can be slow to compile."""
         sampling = call.sampling
         words = len(sampling.stop or ()) + len(sampling.bad_words or ())
-        return spec.nbytes + 64 * words + (0 if sampling.json_schema is None else LARGE_BYTES)
+        return spec.nbytes + 64 * words + LARGE_BYTES * call.constrained
 
     def is_quick(self, call: GenerationInput) -> bool:
         sampling = call.sampling
-        heavy = sampling.json_schema, sampling.logit_bias, self._spec.encoder
         return (
             isinstance(call.prompt, list | tuple)
             and len(call.prompt) <= _QUICK_TOKENS
             and prompts.byte_size(call.speculative) <= 8 * _QUICK_TOKENS
-            and not (sampling.bad_words or len(sampling.stop or ()) > _QUICK_STOPS)
-            and all(part is None for part in heavy)
+            and len(sampling.stop or ()) + len(sampling.stop_token_ids) <= _QUICK_STOPS
+            and not (sampling.bad_words or sampling.constrained or self._spec.encoder)
+            and sampling.logit_bias is None
         )
 
     def warmup_state(self) -> GenerationState:
         """About the smallest request there is. Raises ConfigError."""
         audio = self._spec.encoder is not None and self._spec.encoder.audio
         prompt = np.zeros(1, np.float32) if audio else [0, 0]
-        sampling = Sampling(max_new_tokens=1, temperature=0, use_generation_config=False)
         try:
-            return self.make_state(GenerationInput(prompt, sampling))
+            return self.make_state(GenerationInput(prompt, _ONE_TOKEN))
         except InvalidRequest as error:
             raise ConfigError(f"The limits leave no room for any request. {error}") from None
 
     def make_state(self, call: GenerationInput) -> GenerationState:
+        sampling, encoder = call.sampling, self._spec.encoder
+        if encoder is not None and encoder.audio:
+            features, frames = prompts.read_audio(call.prompt, self.tokenizer)
+            if (transcription := self._transcription(call, features, frames)) is not None:
+                return transcription.next_state()
+            call = replace(call, prompt=features)
+        elif sampling.timestamps or sampling.initial_prompt:
+            raise InvalidRequest("Only Whisper takes timestamps or an initial_prompt.")
+        return self._new_state(call, *self._decoder_prompt(call))
+
+    def _new_state(
+        self,
+        call: GenerationInput,
+        prompt: list[int],
+        languages: NDArray[np.bool_] | None,
+        timestamps: TimestampRules | None = None,
+    ) -> GenerationState:
         spec, limits = self._spec, self._limits
         params = resolve(call.sampling, spec.generation_config)
         self._check_beams(call, width := max(params.beam_widths))
         source, source_length = self._source(call.prompt)
-        prompt, languages = self._decoder_prompt(call)
         mask = call.cross_attention_mask
         mask = None if mask is None else prompts.read_mask(mask, source_length)
         stops, rules = self._rules(call, params, prompt, source)
+        rules = dataclasses.replace(rules, timestamps=timestamps) if timestamps else rules
+        parser = None
+        if call.chat:
+            parser = self.tokenizer.output_parser(prompt, call.sampling, call.tool_choice)
         shareable = max_length = len(prompt) + stops.max_new_tokens
         if spec.glm_positions:  # From the prompt's last token on, they depend on its length.
             shareable = len(prompt) - 1
@@ -141,7 +171,7 @@ class GenerationValidator:
             sampling=params,
             max_length=max_length,
             max_width=width,
-            beams=[self._first_hypothesis(call, params, prompt, stops)],
+            beams=[self._first_hypothesis(call, params, prompt, stops, parser)],
             search=None,
             random=np.random.default_rng(params.seed) if params.temperature > 0 else None,
             rules=rules,
@@ -153,11 +183,17 @@ class GenerationValidator:
             shareable=shareable,
             short_rope_length=spec.short_rope_length,
             languages=languages,
+            parser=parser,
         )
         if width > 1:
             state.search = BeamSearch(params.beam_widths, len(stops.end_ids), params.early_stopping)
-        if isinstance(call.prompt, ChatRequest):
-            state.parser = self.tokenizer.output_parser(call.prompt)
+        if (top := params.prompt_logprobs) is not False:
+            if spec.encoder is not None and (call.decoder_prompt is None or languages is not None):
+                raise InvalidRequest(
+                    "With an encoder, prompt_logprobs scores the decoder_prompt. Give one, and for "
+                    "Whisper its language."
+                )
+            state.scores = PromptScores(top_logprobs=[] if top and top is not True else None)
         if self._drafters is not None and call.speculative is not False:
             state.drafting = self._drafters.drafting(call.speculative)
         if limits.reuse_prefixes:
@@ -211,7 +247,7 @@ class GenerationValidator:
             return None, 0
         source: NDArray[Any]
         if encoder.audio:
-            source, length = prompts.read_audio(prompt, self.tokenizer), limits.max_source_len
+            source, length = prompt, limits.max_source_len
         else:
             source = np.array(self._tokens("The prompt", prompt, special_tokens=True), np.int64)
             length = len(source)
@@ -251,8 +287,8 @@ class GenerationValidator:
                 languages = None
         if len(prompt) < (least := 2 if spec.glm_positions else 1):
             raise InvalidRequest(f"The prompt has {len(prompt)} tokens. Give {least} or more.")
-        if call.sampling.json_schema is not None and len(prompt) == 1:
-            prompt += [] if spec.forced_bos is None else [spec.forced_bos]  # It is not JSON.
+        if call.constrained and len(prompt) == 1:
+            prompt += [] if spec.forced_bos is None else [spec.forced_bos]  # No grammar has it.
         return prompt, languages
 
     def _decoder_start(self, sampling: Sampling) -> tuple[list[int], NDArray[np.bool_] | None]:
@@ -273,6 +309,67 @@ class GenerationValidator:
         choices = np.zeros(self._spec.vocab_size, bool)
         choices[list(known.ids.values())] = True
         return start, choices
+
+    def _transcription(
+        self, call: GenerationInput, features: NDArray[np.float32], frames: int
+    ) -> Transcription | None:
+        """None if the request is one plain window of sound."""
+        spec, asked, audio = self._spec, call.sampling, self.tokenizer.audio
+        assert spec.encoder is not None and audio is not None
+        known, long = spec.encoder.timestamps, frames > audio.window_frames
+        by_default = bool(known and known.by_default and asked.use_generation_config)
+        timed = long or (by_default if asked.timestamps is None else asked.timestamps)
+        if not (timed or asked.initial_prompt):
+            return None
+        clashes = {
+            "timestamps=False": long and asked.timestamps is False,
+            "a decoder_prompt": call.decoder_prompt is not None,
+            "a cross_attention_mask": call.cross_attention_mask is not None,
+            "prefill": call.prefills,
+            "a stop": asked.stop or asked.stop_token_ids,
+            "a json_schema, regex or choice": call.constrained,
+            "a checkpoint that sets condition_on_prev_tokens": (
+                known and known.condition_on_prev_tokens and asked.use_generation_config
+            ),
+        }
+        if known is None or any(clashes.values()):
+            clash = next((name for name, used in clashes.items() if used), "this checkpoint")
+            raise InvalidRequest(
+                f"Timestamps, an initial_prompt and sound of over "
+                f"{audio.window_frames * audio.frame_seconds:g} s do not work with {clash}."
+            )
+        start, choices = self._decoder_start(asked)
+        start = [token for token in start if not timed or token != known.first - 1]
+        previous = self._previous_text(asked.initial_prompt, known.previous_text)
+        rules = TimestampRules(known, min(spec.end_ids), spec.vocab_size) if timed else None
+
+        def make_state(window: NDArray[np.float32], language: int | None) -> GenerationState:
+            own, prompt = replace(call, prompt=window), start.copy()
+            if language is not None:
+                prompt[LANGUAGE_PLACE] = language
+            if language is not None or choices is None:
+                return self._new_state(own, previous + prompt, None, rules)
+            if previous:  # The language is detected with no text before it.
+                own = replace(own, sampling=_ONE_TOKEN)
+            state = self._new_state(own, prompt, choices, rules)
+            state.only_detects = bool(previous)
+            return state
+
+        keep = () if asked.skip_special_tokens else self.tokenizer.special_tokens
+        decode = partial(self.tokenizer.decode, keep=keep)
+        languages = spec.encoder.languages
+        return Transcription(features, frames, audio, known.first, languages, decode, make_state)
+
+    def _previous_text(self, text: str | None, marker: int | None) -> list[int]:
+        """Whisper was trained with at most half of its positions for this, so the end is kept."""
+        if text is None:
+            return []
+        if marker is None:
+            raise InvalidRequest("The checkpoint has no prev_sot_token_id, so no initial_prompt.")
+        tokens = self._tokens("initial_prompt", f" {text.strip()}")
+        if special := [token for token in tokens if token >= min(self._spec.end_ids)]:
+            raise InvalidRequest(f"initial_prompt has the control token {special[0]}. Remove it.")
+        return [marker, *tokens[-max(self._limits.max_seq_len // 2 - 1, 1) :]]
 
     def _check_control_tokens(self, text: str, *, continues: bool) -> None:
         """Whisper's tokenizer would spell a control token that it lacks as plain text."""
@@ -305,9 +402,11 @@ class GenerationValidator:
         if asked.end_id is not None:
             end_ids = tuple(self._tokens("end_id", [asked.end_id]))
         stop_words = self._stop_words(_stops(asked, params))
+        if asked.stop_token_ids:
+            stop_words += [[n] for n in self._tokens("stop_token_ids", asked.stop_token_ids)]
         forced = {} if len(prompt) > 1 or spec.forced_bos is None else {0: spec.forced_bos}
         begin_step = len(forced)
-        forces_end = config.forced_eos_token_id in end_ids and asked.json_schema is None
+        forces_end = config.forced_eos_token_id in end_ids and not call.constrained
         if forces_end and config.forced_eos_token_id is not None:
             forced[most - 1] = config.forced_eos_token_id
         bad_words = [self._suppressed]
@@ -385,13 +484,22 @@ class GenerationValidator:
         return bisect_left(range(1, min(most, limits.max_seq_len - prompt) + 1), 1, key=shortfall)
 
     def _first_hypothesis(
-        self, call: GenerationInput, params: SamplingParams, prompt: list[int], stops: StopRules
+        self,
+        call: GenerationInput,
+        params: SamplingParams,
+        prompt: list[int],
+        stops: StopRules,
+        parser: OutputParser | None,
     ) -> Hypothesis:
-        tokenizer, schema = self.tokenizer, call.sampling.json_schema
+        tokenizer, asked, grammar = self.tokenizer, call.sampling, None
+        keep = parser.markers if parser else ()
+        keep = keep if asked.skip_special_tokens else tokenizer.special_tokens
+        decode = partial(tokenizer.decode, keep=keep) if keep else tokenizer.decode
         strings = [word for word in _stops(call.sampling, params) if isinstance(word, str)]
         context = [] if call.chat else prompt[-_CONTEXT_TOKENS:]
-        grammar = None if schema is None else tokenizer.grammar(schema)
-        return Hypothesis(stops, Detokenizer(tokenizer.decode, strings, context), grammar)
+        if call.constrained:
+            grammar = tokenizer.grammar(prompt if call.chat else None, asked, call.tool_choice)
+        return Hypothesis(stops, Detokenizer(decode, strings, context), grammar)
 
     def _stop_words(self, words: Sequence[Word]) -> list[list[int]]:
         """Those to match by their tokens. A special token is not in the text to be found."""

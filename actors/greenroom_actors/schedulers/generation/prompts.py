@@ -7,27 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.chat import ChatRequest
 from greenroom_actors.schedulers.generation.sampling import Bias
-from greenroom_actors.schedulers.generation.spec import ChatRequest, ModelSpec, Tokenizer
+from greenroom_actors.schedulers.generation.spec import ModelSpec, Tokenizer
 from greenroom_runtime.tensors.host import as_tensor, on_host
 
-MAX_MESSAGES = 4096
-
-_ENTRY_BYTES = 64  # About what a dict spends on an entry, and a template on a message.
-
-
-def read_chat(prompt: Any) -> Any:
-    """A list of messages as a `ChatRequest`. Any other prompt stays as it is."""
-    if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
-        return prompt
-    if len(prompt) > MAX_MESSAGES:
-        raise InvalidRequest(
-            f"The chat has {len(prompt)} messages, and the limit is {MAX_MESSAGES}. Send fewer."
-        )
-    if not all(isinstance(message, Mapping) and "role" in message for message in prompt):
-        raise InvalidRequest('Each chat message is a dict like {"role": ..., "content": ...}.')
-    text = sum(len(str(value)) for message in prompt for value in message.values())
-    return ChatRequest(prompt, text + _ENTRY_BYTES * len(prompt))
+_ENTRY_BYTES = 64  # About what a dict spends on an entry.
 
 
 def byte_size(value: object) -> int:
@@ -56,11 +41,11 @@ def read_tokens(
     return list(ids.tolist())
 
 
-def read_audio(audio: Any, tokenizer: Tokenizer) -> NDArray[np.float32]:
+def read_audio(audio: Any, tokenizer: Tokenizer) -> tuple[NDArray[np.float32], int]:
     samples = None if isinstance(audio, str | ChatRequest) else _host_array("The prompt", audio)
     if samples is None or samples.dtype.kind != "f" or not np.isfinite(samples).all():
         raise InvalidRequest("This model's prompt is sound: an array of finite floats.")
-    return tokenizer.features(samples.astype(np.float32))
+    return tokenizer.features(samples.astype(np.float32, copy=samples.ndim > 1))
 
 
 def read_bias(bias: Any, spec: ModelSpec) -> Bias | None:

@@ -18,6 +18,7 @@ MAX_WORD_LENGTH = 256
 MAX_TOTAL_LENGTH = 16_384
 MAX_TOP_LOGPROBS = 20
 MAX_NGRAM_SIZE = 64
+MAX_TEXT_LENGTH = 16_384  # Of a regex or an initial prompt.
 
 _WHOLE_NUMBERS = {  # The least value of each.
     "max_new_tokens": 1,
@@ -27,6 +28,7 @@ _WHOLE_NUMBERS = {  # The least value of each.
     "no_repeat_ngram_size": 0,
     "end_id": 0,
 }
+_CONSTRAINTS = "json_schema", "regex", "choice"
 _NUMBERS = {"temperature": (0, 1e3), "repetition_penalty": (1e-3, 1e3), "length_penalty": (-10, 10)}
 
 Word = str | Sequence[int]
@@ -57,13 +59,20 @@ class Sampling:
     end_id: int | None = None
     ignore_eos: bool = False
     stop: str | Sequence[Word] | None = None
+    stop_token_ids: Sequence[int] = ()
+    skip_special_tokens: bool = True
     bad_words: str | Sequence[Word] | None = None
     logit_bias: Any = field(default=None, repr=False)
     logprobs: bool | int = False
     normalize_logprobs: bool = False
-    json_schema: Mapping[str, Any] | str | None = None
+    prompt_logprobs: bool | int = False
+    json_schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
     language: str | None = None
     task: str | None = None
+    timestamps: bool | None = None
+    initial_prompt: str | None = None
     use_generation_config: bool = True
 
     def __post_init__(self) -> None:
@@ -79,13 +88,23 @@ class Sampling:
         for name in "top_p", "min_p":
             if getattr(self, name) is not None:
                 fields.share(name)
-        for name in "language", "task":
-            if getattr(self, name) is not None:
+        for name in "language", "task", "regex", "initial_prompt":
+            if (text := getattr(self, name)) is not None:
                 fields.text(name)
-        for name in "stop", "bad_words":
+                if len(text) > MAX_TEXT_LENGTH:
+                    fields.refuse(f"{name} is {len(text)} long, and the limit is {MAX_TEXT_LENGTH}")
+        for name in "stop", "bad_words", "choice":
             if getattr(self, name) is not None:
                 fields.words(name)
+        if self.choice is not None and {isinstance(w, str) for w in self.choice} != {True}:
+            fields.refuse("choice needs one or more strings")
+        fields.wholes("stop_token_ids", 0)
+        if (count := len(self.stop_token_ids)) > MAX_WORDS:
+            fields.refuse(f"stop_token_ids has {count} entries, and the limit is {MAX_WORDS}")
         fields.flag("ignore_eos", "normalize_logprobs", "use_generation_config")
+        fields.flag("skip_special_tokens", *["timestamps"] * (self.timestamps is not None))
+        if make_schema := getattr(self.json_schema, "model_json_schema", None):  # Pydantic's.
+            fields.store("json_schema", make_schema())
         if not isinstance(self.early_stopping, bool | None) and self.early_stopping != "never":
             fields.refuse(
                 f"early_stopping must be True, False or 'never', not {self.early_stopping!r}"
@@ -94,9 +113,17 @@ class Sampling:
             fields.wholes("beam_width", 1)
         elif self.beam_width is not None:
             fields.whole("beam_width", 1)
-        if not isinstance(self.logprobs, bool):
-            fields.whole("logprobs")
+        for name in "logprobs", "prompt_logprobs":
+            if not isinstance(top := getattr(self, name), bool):
+                fields.whole(name)
+            if top > MAX_TOP_LOGPROBS:
+                fields.refuse(f"{name} is {top}, and the limit is {MAX_TOP_LOGPROBS}")
         self._check_together(fields)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it has a `json_schema`, a `regex` or a `choice`."""
+        return not (self.json_schema is None and self.regex is None and self.choice is None)
 
     def _check_together(self, fields: Fields) -> None:
         widths = _widths(1 if self.beam_width is None else self.beam_width)
@@ -104,8 +131,6 @@ class Sampling:
             fields.refuse("beam_width needs at least one width")
         if (size := self.no_repeat_ngram_size or 0) > MAX_NGRAM_SIZE:
             fields.refuse(f"no_repeat_ngram_size is {size}, and the limit is {MAX_NGRAM_SIZE}")
-        if self.logprobs > MAX_TOP_LOGPROBS:
-            fields.refuse(f"logprobs is {self.logprobs}, and the limit is {MAX_TOP_LOGPROBS}")
         if (self.min_new_tokens or 0) > (self.max_new_tokens or math.inf):
             fields.refuse(
                 f"min_new_tokens is {self.min_new_tokens}, which is above max_new_tokens "
@@ -115,11 +140,14 @@ class Sampling:
             fields.refuse("give end_id or ignore_eos, not both")
         if self.normalize_logprobs and self.logprobs is False:
             fields.refuse("normalize_logprobs needs logprobs")
-        if self.json_schema is not None:
-            if not isinstance(self.json_schema, Mapping | str):
-                fields.refuse(f"json_schema must be a dict or JSON text, not {self.json_schema!r}")
-            if self.ignore_eos or self.end_id is not None:
-                fields.refuse("a json_schema ends its own output; leave out end_id and ignore_eos")
+        if not isinstance(schema := self.json_schema, Mapping | str | None):
+            fields.refuse(
+                f"json_schema must be a dict, JSON text or a pydantic class, not {schema!r}"
+            )
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            fields.refuse(f"give {given[0]} or {given[1]}, not both")
+        if given and (self.ignore_eos or self.end_id is not None):
+            fields.refuse(f"a {given[0]} ends its own output; leave out end_id and ignore_eos")
         random = self.temperature not in (None, 0, 1) or _has_cuts(self)
         if max(widths) > 1 and (random or self.seed is not None or self.normalize_logprobs):
             fields.refuse(
@@ -211,6 +239,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     early_stopping: bool | Literal["never"]
     logprobs: bool | int
     normalize_logprobs: bool
+    prompt_logprobs: bool | int
 
 
 def resolve(asked: Sampling, config: GenerationConfig) -> SamplingParams:
@@ -285,6 +314,7 @@ class SampleRequest(Struct, frozen=True, gc=False):
     uniform: float | None  # From the request's own generator. None takes the likeliest token.
     candidates: int  # For a beam, how many of the best tokens to return. Otherwise 0.
     forced: int | None = None  # The only token that may come, whatever the other rules say.
+    first_timestamp: int | None = None  # One must come if they, together, beat every other token.
     draft_token: DraftToken | None = None
 
 

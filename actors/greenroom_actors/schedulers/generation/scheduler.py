@@ -299,6 +299,10 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
         self._policy.commit(request, output.parents, output.accepted)
         if finished:
             self._policy.release(request)
+        if output.next_state is not None:
+            generation.earlier_tokens = generation.progress.new_tokens
+            generation.state, finished = output.next_state, False
+            self._policy.add(request)
         if output.delta is not None:
             self._tell(request, output.delta, last=finished)
             if not finished and isinstance(stream := request.reply, Stream) and stream.behind:
@@ -352,8 +356,12 @@ def _count(
             totals["prompt_tokens"] += progress.prompt_tokens
             totals["cached_tokens"] += progress.cached_tokens
     progress.steps += 1
-    totals["generated_tokens"] += max(state.num_output_tokens - progress.new_tokens, 0)
-    progress.new_tokens = state.num_output_tokens
+    new_tokens = generation.earlier_tokens + state.num_output_tokens
+    totals["generated_tokens"] += max(new_tokens - progress.new_tokens, 0)
+    progress.new_tokens = new_tokens
+    if (window := output.next_state) is not None:
+        progress.prompt_tokens += (more := len(window.prompt) + window.source_length)
+        totals["prompt_tokens"] += more
     if generation.scheduled is not None and (drafts := generation.scheduled.drafts):
         totals["draft_steps"] += 1
         totals["draft_tokens"] += drafts

@@ -1,14 +1,15 @@
 """What scheduling needs to know about a language model, and to ask of its tokenizer."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Collection, Mapping
+from typing import Protocol, Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from greenroom_actors.schedulers.generation.chat import ChatRequest, ToolChoice
 from greenroom_actors.schedulers.generation.output.results import OutputParser
-from greenroom_actors.schedulers.generation.sampling import NEUTRAL, GenerationConfig
+from greenroom_actors.schedulers.generation.sampling import NEUTRAL, GenerationConfig, Sampling
 from greenroom_actors.schedulers.generation.speculation.drafting import DraftState, Speculation
 
 
@@ -20,10 +21,27 @@ class Languages(Struct, frozen=True):
     detect: bool  # The checkpoint names none, so its prompt holds only a stand-in.
 
 
+class Timestamps(Struct, frozen=True, kw_only=True):
+    """What Whisper's long-form decoding needs of a checkpoint."""
+
+    first: int  # The token for 0 s. Later times follow it, and "no timestamps" comes before it.
+    max_initial: int | None  # How far past `first` a window's first timestamp may lie.
+    previous_text: int | None  # The token before an initial prompt.
+    by_default: bool
+    condition_on_prev_tokens: bool
+
+
+class AudioFormat(Struct, frozen=True, kw_only=True):
+    sampling_rate: int
+    window_frames: int  # How many columns of features the encoder takes.
+    frame_seconds: float
+
+
 class EncoderSpec(Struct, frozen=True, kw_only=True):
     max_length: int | None  # In positions of its output. None where positions are relative.
     decoder_prompt: tuple[int, ...]
     languages: Languages | None = None
+    timestamps: Timestamps | None = None
     audio: bool = False  # It takes sound, and always gives `max_length` positions.
     optional: bool = False  # A request may come with no input for it.
 
@@ -44,15 +62,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     encoder: EncoderSpec | None = None
 
 
-class ChatRequest(Struct, frozen=True):
-    """A prompt that is a conversation: everything that the chat template is given."""
-
-    messages: Sequence[Mapping[str, Any]]
-    nbytes: int = 0  # About how much it holds.
-
-
 class Grammar(Protocol):
-    """How far one output has come through a JSON schema."""
+    """How far one output has come through a schema, a pattern or the form of a tool call."""
 
     @property
     def complete(self) -> bool: ...
@@ -78,18 +89,26 @@ class Tokenizer(Protocol):
     """Between a model's tokens and people's text or sound. Bad input raises InvalidRequest."""
 
     special_tokens: Mapping[int, str]  # Those that `decode` leaves out.
+    audio: AudioFormat | None
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]: ...
 
     def encode_chat(self, chat: ChatRequest) -> list[int]: ...
 
-    def output_parser(self, chat: ChatRequest) -> OutputParser | None:
-        """For the reply to this chat. None leaves it plain text."""
+    def output_parser(
+        self, prompt: list[int], sampling: Sampling, tool_choice: ToolChoice | None
+    ) -> OutputParser | None:
+        """For the reply to a chat's prompt. None leaves it plain text."""
 
-    def decode(self, tokens: list[int]) -> str: ...
+    def decode(self, tokens: list[int], keep: Collection[int] = ()) -> str:
+        """Without the special tokens, but for those to `keep`."""
 
     def token_bytes(self, token: int) -> bytes: ...
 
-    def grammar(self, schema: Mapping[str, Any] | str) -> Grammar: ...
+    def grammar(
+        self, prompt: list[int] | None, sampling: Sampling, tool_choice: ToolChoice | None
+    ) -> Grammar:
+        """`prompt` is given only for a chat."""
 
-    def features(self, audio: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def features(self, audio: NDArray[np.float32]) -> tuple[NDArray[np.float32], int]:
+        """At least a window of them, and how many of their columns hold sound."""

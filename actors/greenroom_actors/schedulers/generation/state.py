@@ -6,7 +6,7 @@ belongs to the model's thread, and the loop leaves it alone.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from greenroom_actors.schedulers.generation.output.results import (
     Beam,
     Completion,
     OutputParser,
+    PromptScores,
     Usage,
 )
 from greenroom_actors.schedulers.generation.sampling import (
@@ -38,6 +39,14 @@ LANGUAGE_PLACE = 1
 """Where the language stands in Whisper's decoder prompt."""
 
 _GREEDY = resolve(Sampling(temperature=0), NEUTRAL)
+
+
+class AudioWindows(Protocol):
+    """The whole of a request for which one state decodes one window of sound."""
+
+    def advance(
+        self, state: "GenerationState", request_id: RequestId, cached_tokens: int, streams: bool
+    ) -> tuple[Completion | None, "GenerationState | None"]: ...
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
@@ -59,6 +68,9 @@ class GenerationState:
     short_rope_length: int | None = None  # None once it has switched, or if it never will.
     long_rope: bool = False
     languages: NDArray[np.bool_] | None = None  # Until one is detected, the tokens to pick from.
+    only_detects: bool = False  # Its output is not wanted, only its language.
+    windows: AudioWindows | None = None
+    scores: PromptScores | None = None  # If asked for, those found so far.
     parser: OutputParser | None = None
     drafting: DraftState | None = None
     departure: Header | None = None  # It is only prefilled here.
@@ -97,6 +109,13 @@ class GenerationState:
             self.short_rope_length, self.long_rope, self.arrival = None, True, None
             self.keys = None if self.keys is None else self.keys.salted(b"long rope")
 
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed, each to score the prompt's next token."""
+        if self.scores is None:
+            return range(0)
+        return range(len(self.scores.logprobs), len(self.prompt) - 1)
+
     def tokens(self, beam: int, start: int, stop: int) -> list[int]:
         prompt, output = self.prompt, (self.beams or self.outputs)[beam].tokens
         return prompt[start:stop] + output[max(start - len(prompt), 0) : max(stop - len(prompt), 0)]
@@ -115,6 +134,7 @@ class GenerationState:
         if self.languages is not None:
             return [SampleRequest(_GREEDY, [], [], None, [], self.languages, None, 0)]
         step, rules = len(self.beams[0].tokens), self.rules
+        timed = rules.timestamps
         candidates = self.search.candidates(step) if self.search else 0
         return [
             SampleRequest(
@@ -123,17 +143,23 @@ class GenerationState:
                 beam.tokens,
                 rules.bias(self.prompt, beam.tokens),
                 rules.banned(self.prompt, beam.tokens),
-                beam.grammar.allowed() if beam.grammar else None,
+                self._allowed(beam),
                 self.random.random() if self.random else None,
                 candidates,
                 rules.forced.get(step),
+                timed.timestamps.first if timed else None,
             )
             for beam in self.beams
         ]
 
+    def _allowed(self, beam: Hypothesis) -> NDArray[np.bool_] | None:
+        if (timestamps := self.rules.timestamps) is not None:
+            return timestamps.allowed(beam.tokens)
+        return None if beam.grammar is None else beam.grammar.allowed()
+
     def advance(self, results: Sequence[SampleResult]) -> list[int] | None:
         """Take the sampler's results. A beam search returns each new beam's parent."""
-        if any(row.broken for row in results):
+        if any(row.broken for row in results) or (self.scores and self.scores.broken):
             raise ModelError(
                 "The model gave this request logits that are not numbers. If its dtype is float16, "
                 "try bfloat16 or float32."
@@ -143,7 +169,7 @@ class GenerationState:
             return None
         if self.departure is not None:
             first = FirstToken(results[0].tokens, results[0].logprobs, results[0].top)
-            self.departure = replace(self.departure, first=first)
+            self.departure = replace(self.departure, first=first, scores=self.scores)
         if self.search is not None:
             self.beams, parents = self.search.advance(self.beams, results)
             if not self.beams:
@@ -163,16 +189,20 @@ class GenerationState:
         first = self._sent_tokens
         if not self.finished and (self.search is not None or first == len(best.tokens)):
             return None
-        usage = None
+        usage, prompt_tokens = None, len(self.prompt) + self.source_length
         if self.finished:
             usage = Usage(
-                prompt_tokens=len(self.prompt) + self.source_length,
+                prompt_tokens=prompt_tokens,
                 completion_tokens=len(best.tokens),
                 cached_tokens=cached_tokens,
             )
         beams = tuple(Beam(**output.fields()) for output in self.outputs)
         new = best.fields(first, self._sent_characters)
-        delta = Completion(**new, id=request_id, usage=usage, beams=beams)
+        if self.scores is not None and not first:
+            new |= self.scores.fields(self.prompt)
+        delta = Completion(
+            **new, id=request_id, prompt_tokens=prompt_tokens, usage=usage, beams=beams
+        )
         self._sent_tokens += len(delta.token_ids)
         self._sent_characters += len(delta.text)
         return delta if self.parser is None else self.parser.parse(delta)
@@ -180,5 +210,5 @@ class GenerationState:
     def _dead_end(self) -> list[Hypothesis]:
         raise InvalidRequest(
             "No token can come next: bad_words, logit_bias, min_new_tokens, no_repeat_ngram_size "
-            "and json_schema together rule out every one. Loosen one of them."
+            "and a json_schema or other constraint together rule out every one. Loosen one of them."
         )

@@ -25,6 +25,7 @@ class ScheduledTokens(Struct, frozen=True, gc=False):
     samples: bool  # It reaches the last token, so its logits are sampled.
     encodes: bool
     checked: ScheduledDrafts | None = None  # Drafts, which take the places from `stop` on.
+    scored: int = 0  # How many logits, from the state's first `unscored`, score the prompt.
 
     @property
     def state(self) -> GenerationState:
@@ -38,6 +39,10 @@ class ScheduledTokens(Struct, frozen=True, gc=False):
     @property
     def drafts(self) -> int:
         return 0 if self.checked is None else len(self.checked.nodes)
+
+    @property
+    def logit_rows(self) -> int:
+        return self.scored + self.samples * self.width + self.drafts
 
     @property
     def tokens(self) -> int:
@@ -58,6 +63,7 @@ class GenerationEntry(Struct, eq=False):
     state: GenerationState
     progress: Progress
     streams: bool
+    earlier_tokens: int = 0  # Those of the windows of sound before this state's.
     status: GenerationStatus = GenerationStatus.WAITING
     level: int = 0  # Its priority, raised by any ageing before it first ran.
     allocation: BlockAllocation | None = None
@@ -75,6 +81,7 @@ class StepOutput(Struct, gc=False):
     parents: list[int] | None = None  # In a beam search, the beam that each new one continues.
     accepted: int = 0  # How many drafts were right, and keep their place in the cache.
     delta: Completion | Handover | None = None  # For the caller, who gets this very object.
+    next_state: GenerationState | None = None  # It goes on with another window of sound.
 
 
 def depth_limit(state: GenerationState, limits: Limits) -> int:

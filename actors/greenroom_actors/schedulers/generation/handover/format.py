@@ -12,6 +12,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.schedulers.generation.chat import ToolChoice
+from greenroom_actors.schedulers.generation.output.results import PromptScores
 
 VERSION = 1
 
@@ -70,6 +72,8 @@ class Header(Struct, frozen=True, kw_only=True):
     cross_mask: Array | None
     first: FirstToken
     cached_tokens: int
+    tool_choice: ToolChoice | None = None
+    scores: PromptScores | None = None
 
 
 class Prefilled(Struct, frozen=True):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import InputSpec, Options
+from greenroom_actors.schedulers.generation.chat import ToolChoice
 from greenroom_actors.schedulers.generation.handover.format import (
     Array,
     FirstToken,
@@ -90,6 +91,7 @@ class HandoverValidator(GenerationValidator):
             cross_mask=None if state.cross_mask is None else Array.of(state.cross_mask),
             first=FirstToken([], None, None),
             cached_tokens=0,
+            tool_choice=_plain_choice(call.tool_choice),
         )
         return state
 
@@ -97,7 +99,8 @@ class HandoverValidator(GenerationValidator):
         self, call: GenerationInput, header: Header, cache: memoryview
     ) -> GenerationState:
         """It is checked as any request is, and then takes the first token that it came with."""
-        call = replace(call, prompt=header.prompt, sampling=_sampling(header), chat=header.chat)
+        call = replace(call, prompt=header.prompt, sampling=_sampling(header))
+        call = replace(call, chat=header.chat, tool_choice=header.tool_choice)
         self._check_model(header.model, call.sampling)
         if self._spec.encoder is not None:
             source: Any = [] if header.source is None else header.source.read()
@@ -109,6 +112,10 @@ class HandoverValidator(GenerationValidator):
         slots = count_slots(self._limits, len(state.prompt), state.source_length)
         if len(cache) != (size := slots * self._spec.token_bytes):
             damaged(f"its prompt needs {size} bytes of cache, and it has {len(cache)}")
+        if state.scores is not None:
+            state.scores = header.scores
+            if header.scores is None or state.unscored:
+                damaged("its prompt_logprobs do not fit its prompt")
         # Nothing proves that these values came from this prompt, so no other request may use them.
         state.keys = None
         state.arrival = Prefilled(np.frombuffer(cache, np.uint8), header.cached_tokens)
@@ -166,6 +173,11 @@ def _plain(sampling: Sampling) -> dict[str, Any]:
         values["json_schema"] = json.dumps(dict(sampling.json_schema))
     # Here, and not in a step that others share, is where something that is not JSON fails.
     return dict(json.loads(json.dumps(values)))
+
+
+def _plain_choice(choice: ToolChoice | None) -> ToolChoice | None:
+    """Here, too, is where a schema that is not JSON fails."""
+    return choice and msgspec.json.decode(msgspec.json.encode(choice), type=ToolChoice)
 
 
 def _sampling(header: Header) -> Sampling:

@@ -157,8 +157,9 @@ class KVCacheManager:
         if (keys := allocation.state.keys) is None:
             return
         state, size, sinks = allocation.state, self.limits.block_tokens, self.limits.sink_columns
-        # The last token is always computed, for its logits.
-        most = state.keyed_columns(state.num_tokens - 1)
+        # The cache holds no logits, so the last token and any that are to be scored are computed.
+        unscored = state.unscored
+        most = state.keyed_columns(unscored.start if unscored else state.num_tokens - 1)
         usable = np.ones(most + 1, bool)
         for table in allocation.tables:
             misses = np.cumsum([0, *(keys[column] not in table.pool for column in range(most))])

@@ -1,5 +1,6 @@
 """From sampled tokens to what the caller gets.
 
 A `hypothesis` takes each token and decides whether the output has ended. Its `detokenizer` makes
-the text. `results` has what the caller receives, and the `OutputParser` that may rewrite it.
+the text. In a chat, `parser` then takes out the reasoning and the tool calls. `results` has what
+the caller receives.
 """

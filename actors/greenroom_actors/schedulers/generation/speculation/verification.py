@@ -47,9 +47,9 @@ def advance_requests(
     """`sample` takes rows of the logits, and a request for each."""
     verifications, tokens, logits = [], 0, 0
     for scheduled in step:
-        verifications.append(Verification(scheduled, tokens, logits))
+        verifications.append(Verification(scheduled, tokens, logits + scheduled.scored))
         tokens += scheduled.tokens
-        logits += scheduled.samples * scheduled.width + scheduled.drafts
+        logits += scheduled.logit_rows
     active = [verified for verified in verifications if verified.scheduled.samples]
     while active:
         rows: list[int] = []
