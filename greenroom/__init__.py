@@ -1,6 +1,11 @@
 """The schedulers of an inference server, as a library inside your asyncio service.
 
 The names in `__all__` are the public API. Every other module and package is private.
+
+`api` has the engine and its handles, over the schedulers of `greenroom_actors`. Models run in
+`backends`, here or in `workers`, and `triton` loads those written for Triton. `server` puts an
+engine behind HTTP and gRPC. `observe` reads what the schedulers record, and the `dashboard` shows
+it. `cli` is the `greenroom` command, with the programs of `tools` behind it.
 """
 
 from greenroom.api.batched import Batched, FunctionHandle, SyncFunction, SyncFunctionHandle, batched

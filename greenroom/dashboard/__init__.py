@@ -1,4 +1,9 @@
-"""The dashboard: why requests waited, for a live engine or a saved trace."""
+"""The dashboard: why requests waited, for a live engine or a saved trace.
+
+The page in `static` polls the routes of `app`. Those ask one of the `sources`, which takes a
+snapshot of the engine or the file. The `reader` passes it to the `views` and to `findings`, and
+returns their JSON. `server` runs the app for a command that has no service of its own.
+"""
 
 from __future__ import annotations
 

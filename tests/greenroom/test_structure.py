@@ -1,11 +1,19 @@
 """Rules for the source that import-linter's contracts cannot state."""
 
 import ast
+import re
 from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import get_args
 
 import grimp
+
+import greenroom as gr
+from greenroom.api import batched
+from greenroom.observe import words
+from greenroom.observe.tracefile.format import Batching
+from greenroom_actors.core.records import DispatchReason, WaitReason
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = [ROOT / "greenroom", *ROOT.glob("*/greenroom_*/")]
@@ -59,3 +67,27 @@ def test_no_two_classes_share_a_name():
     statements = [statement for tree in TREES.values() for statement in tree.body]
     names = Counter(each.name for each in statements if isinstance(each, ast.ClassDef))
     assert not [name for name, count in names.items() if count > 1 and name[0] != "_"]
+
+
+def test_a_folder_of_several_parts_says_how_they_work_together():
+    silent = []
+    for path in [path for path in TREES if path.name == "__init__.py"]:
+        files = [*path.parent.glob("[!_]*.py"), *path.parent.glob("*/__init__.py")]
+        parts = {file.relative_to(path.parent).parts[0].removesuffix(".py") for file in files}
+        named = set(re.findall(r"[`(](\w+)", ast.get_docstring(TREES[path]) or ""))
+        if len(parts) > 2 and len(parts & named) < 2:
+            silent.append(path.relative_to(ROOT).as_posix())
+    assert silent == []
+
+
+def test_every_reason_has_its_words():
+    assert set(get_args(WaitReason)) == words.WAIT_WORDS.keys()
+    assert set(get_args(DispatchReason)) == words.DISPATCH_WORDS.keys()
+
+
+def test_every_batching_setting_is_typed_saved_and_described():
+    settings = set(vars(gr.DynamicBatching()))
+    assert settings == batched._Batching.__annotations__.keys()
+    assert settings - {"hooks"} == set(Batching.__struct_fields__)
+    described = re.findall(r"`(\w+)", (ROOT / "docs/reference/config.md").read_text())
+    assert settings - set(described) == set()

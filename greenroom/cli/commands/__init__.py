@@ -1,4 +1,8 @@
-"""One module for each subcommand, with `HELP`, `add_arguments(parser)` and `run(options)`."""
+"""One module for each subcommand, with `HELP`, `add_arguments(parser)` and `run(options)`.
+
+A module only reads its flags and reports. The work of `serve` is in `greenroom.server.run`, that of
+`check` in `greenroom.triton`, and that of `tune`, `demo` and `train_draft` in `greenroom.tools`.
+"""
 
 import argparse
 

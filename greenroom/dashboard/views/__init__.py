@@ -1,4 +1,9 @@
-"""Each view is a function from a snapshot to JSON. Times are seconds."""
+"""Each view is a function from a snapshot to JSON. Times are seconds.
+
+`overview`, `timeline`, `requests`, `slots` and `actors` each fill a tab of the page, and `batch`
+the panel that a click opens. The dashboard's reader calls them, and this module has what they
+share.
+"""
 
 from collections.abc import Sequence
 from itertools import islice

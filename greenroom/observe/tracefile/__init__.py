@@ -1,4 +1,9 @@
-"""Traces as plain data: taken from an engine, saved, and opened again."""
+"""Traces as plain data: taken from an engine, saved, and opened again.
+
+`snapshot` looks at a live engine, with its totals from `gauges`. `flatten` turns that into the data
+of `format`, which `files` writes and reads. `revive` makes a snapshot of it again, and `perfetto`
+exports it for other viewers.
+"""
 
 from greenroom.observe.tracefile.files import TraceFileError, load, save
 from greenroom.observe.tracefile.flatten import flatten
