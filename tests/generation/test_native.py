@@ -1,5 +1,6 @@
 """The C kernels against PyTorch, at every vector width, and life without a compiler."""
 
+import asyncio
 import itertools
 import logging
 
@@ -101,3 +102,15 @@ async def test_kernels_that_multiply_wrongly_are_not_used(tmp_path, monkeypatch)
     async with gr.Engine() as engine:
         with pytest.raises(gr.ConfigError, match="differs from PyTorch's"):
             await engine.load("m", gr.LLM(tmp_path, backend="native"))
+
+
+async def test_more_threads_than_cores_give_the_same_result(tmp_path):
+    """They lose their cores at any moment, and the others go on without them."""
+    model, inputs = build(CONFIGS["qwen2"](), tmp_path), prompts(3, 150, 40)
+    before = torch.get_num_threads()
+    try:
+        async with loaded(tmp_path, backend="native", threads=9) as (_, llm):
+            results = await asyncio.gather(*(llm.generate(p, greedy(20)) for p in inputs))
+    finally:
+        torch.set_num_threads(before)
+    assert [[result.token_ids] for result in results] == [generate(model, p, 20) for p in inputs]

@@ -22,6 +22,7 @@ from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_actors.schedulers.generation.step import StepOutput
+from greenroom_runtime.threads import usable_cores
 
 if TYPE_CHECKING:
     from greenroom.backends.llm.upload import Uploader
@@ -47,9 +48,9 @@ class LanguageModel(Model):
         self._speculator: Speculator | None = None
 
     def load(self, instance: InstanceInfo) -> None:
-        if self._threads is not None:
-            torch.get_num_threads()  # A thread's first use of PyTorch would undo the next line.
-            torch.set_num_threads(self._threads)
+        default = torch.get_num_threads()  # It knows nothing of a container's limit.
+        if (threads := self._threads or min(default, usable_cores())) != default:
+            torch.set_num_threads(threads)
         if instance.device != "cpu":
             from greenroom.backends.llm.upload import Uploader
 

@@ -121,19 +121,14 @@ class ModelRunner:
         self, decoder: FusedLlamaDecoder, step: StepTensors, context: PagedContext
     ) -> Tensor:
         """In place of the model's own code, and of the hooks on it."""
-        *taps, last = decoder(
-            step.token_ids,
-            step.position_ids,
-            context.pools,
-            context.logit_rows,
-            self._fused_taps or (),
-        )
-        if self._fused_taps is not None:
-            states = last.new_zeros(len(step.token_ids), last.shape[1])
-            states[context.logit_rows] = last
-            self._states.extend(part.to(self._spare_row.dtype) for part in (*taps, states))
-            last = states[step.logit_rows]
-        return self.head(last)
+        inputs = step.token_ids, step.position_ids, context.pools, context.logit_rows
+        if self._fused_taps is None:
+            return decoder.logits(*inputs)
+        *taps, last = decoder.states(*inputs, self._fused_taps)
+        states = last.new_zeros(len(step.token_ids), last.shape[1])
+        states[context.logit_rows] = last
+        self._states.extend(part.to(self._spare_row.dtype) for part in (*taps, states))
+        return self.head(states[step.logit_rows])
 
     def _encode(self, sources: Sequence[Tensor]) -> Tensor:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""

@@ -61,10 +61,21 @@ class _CCachedLayer(ctypes.Structure):
 
 class _CDecoder(ctypes.Structure):
     _fields_ = (
-        *((name, _POINTER) for name in ("embedding", "layers")),
+        *((name, _POINTER) for name in ("embedding", "head", "layers")),
         ("layer_count", _INTEGER),
         *((name, _POINTER) for name in ("frequencies", "final_norm")),
         *((name, _DOUBLE) for name in ("rotary_gain", "epsilon")),
+    )
+
+
+class _CStep(ctypes.Structure):
+    _fields_ = (
+        *((name, _POINTER) for name in ("pools", "token_ids", "positions")),
+        ("rows", _INTEGER),
+        ("wanted", _POINTER),
+        ("count", _INTEGER),
+        *((name, _POINTER) for name in ("states", "logits")),
+        ("threads", _INTEGER),
     )
 
 
@@ -169,7 +180,7 @@ class FusedLlamaLayer(nn.Module):
 
 
 class FusedLlamaDecoder:
-    """From token ids to the last hidden states in one C call, for a model whose layers are fused.
+    """From token ids to logits in one C call, for a model whose layers are fused.
 
     `caches` gives each layer's pool and cache.
     """
@@ -178,6 +189,7 @@ class FusedLlamaDecoder:
         decoder, self._kernels = model.get_decoder(), DECODER_KERNELS.load()
         self._layers = layers = list(decoder_layers(model)[1])
         self._embedding: PanelLinear = model.get_input_embeddings().weight.linear
+        self._head: PanelLinear = model.get_output_embeddings()
         self._width, _, kv_heads, size, _ = layers[0].sizes
         self._caches = dict(caches)
         self._pools = dict(sorted(dict(caches.values()).items()))  # One cache of each.
@@ -194,6 +206,7 @@ class FusedLlamaDecoder:
         self._norm = decoder.norm.weight.float().clone()
         self._decoder = _CDecoder(
             ctypes.addressof(self._embedding.weights),
+            ctypes.addressof(self._head.weights),
             ctypes.addressof(self._cached),
             len(layers),
             address(self._frequencies, float32, size // 2),
@@ -205,23 +218,53 @@ class FusedLlamaDecoder:
     @staticmethod
     def suits(model: Any) -> bool:
         layers, table = decoder_layers(model)[1], model.get_input_embeddings().weight
+        head = model.get_output_embeddings()
         return (
             all(isinstance(layer, FusedLlamaLayer) for layer in layers)
             and all(layer.sizes == layers[0].sizes for layer in layers)
             and isinstance(table, PackedTable)
-            and table.linear.in_features == layers[0].sizes[0]
+            and isinstance(head, PanelLinear)
+            and table.linear.in_features == head.in_features == layers[0].sizes[0]
         )
 
-    def __call__(
+    def logits(
+        self, token_ids: Tensor, positions: Tensor, pools: Sequence[Attention], wanted: Tensor
+    ) -> Tensor:
+        """For the rows that are `wanted`."""
+        logits = torch.empty(wanted.shape[0], self._head.out_features, dtype=float32, device="cpu")
+        self._decode(token_ids, positions, pools, wanted, logits.data_ptr())
+        return logits
+
+    def states(
         self,
         token_ids: Tensor,
         positions: Tensor,
         pools: Sequence[Attention],
         wanted: Tensor,
-        tapped: Sequence[int] = (),
+        tapped: Sequence[int],
     ) -> list[Tensor]:
         """The input of each layer that is `tapped`, then the last states of the rows `wanted`."""
-        rows, count = len(token_ids), len(wanted)
+        taps = [self._new_states(len(token_ids)) for _ in tapped]
+        try:
+            for index, tap in zip(tapped, taps):
+                self._cached[index].tap = tap.data_ptr()
+            return [*taps, self._decode(token_ids, positions, pools, wanted, None)]
+        finally:
+            for index in tapped:
+                self._cached[index].tap = None
+
+    def _new_states(self, rows: int) -> Tensor:
+        return torch.empty(rows, self._width, dtype=float32, device="cpu")
+
+    def _decode(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        pools: Sequence[Attention],
+        wanted: Tensor,
+        logits: int | None,
+    ) -> Tensor:
+        rows, count = token_ids.shape[0], wanted.shape[0]
         described = (_POINTER * len(self._pools))()
         for index, cache in self._pools.items():
             pool = pools[index]
@@ -229,28 +272,19 @@ class FusedLlamaDecoder:
             if not rows == pool.metadata.query_starts[-1] == len(pool.metadata.slot_mapping):
                 raise ValueError(f"A step's attention is not for its {rows} tokens.")
             described[index] = ctypes.addressof(pool.describe(cache))
-        states = [
-            torch.empty(length, self._width, dtype=float32, device="cpu")
-            for length in (*(rows for _ in tapped), count)
-        ]
-        for index, tap in zip(tapped, states):
-            self._cached[index].tap = tap.data_ptr()
-        try:
-            done = self._kernels.llama_decode(
-                ctypes.addressof(self._decoder),
-                described,
-                indices_below(self._embedding.out_features, token_ids, rows),
-                address(positions, torch.int64, rows),
-                rows,
-                indices_below(rows, wanted, count),
-                count,
-                states[-1].data_ptr(),
-                torch.get_num_threads(),
-            )
-        finally:
-            for index in tapped:
-                self._cached[index].tap = None
-        if not done:
+        states = self._new_states(count)
+        step = _CStep(
+            ctypes.addressof(described),
+            indices_below(self._embedding.out_features, token_ids, rows),
+            address(positions, torch.int64, rows),
+            rows,
+            indices_below(rows, wanted, count),
+            count,
+            states.data_ptr(),
+            logits,
+            torch.get_num_threads(),
+        )
+        if not self._kernels.llama_decode(ctypes.addressof(self._decoder), ctypes.addressof(step)):
             raise MemoryError("There is no memory left for a step to work in.")
         return states
 

@@ -1,7 +1,7 @@
 """CPU kernels in C.
 
 `library` builds and loads them. The wrappers of `decoder.c` are in `attention` and `layers`, and
-check every tensor before C sees it.
+check every tensor before C sees it. `team.h` shares the work among threads, for encoders too.
 """
 
 from pathlib import Path
@@ -18,7 +18,7 @@ DECODER_KERNELS = KernelLibrary(
         "llama_project": "pppi",
         "llama_finish": "pppip",
         "llama_mlp": "pppip",
-        "llama_decode": "ppppipipi",
+        "llama_decode": "pp",
         "attend": "ppppipipiipiiiddpi",
     },
 )

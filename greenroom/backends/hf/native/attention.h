@@ -216,56 +216,83 @@ INLINE void keep(char* pool, i64 slot, const float* row, i64 size, int half) {
     memcpy((float*)pool + slot * size, row, size * sizeof *row);
 }
 
-// Stores `new_count` keys and values, then attends. Strides are between tokens, in floats.
-// Returns 0 if there was no memory to work in.
-int attend(const AttentionMetadata* m, char* keys, char* values, const float* queries,
-           i64 query_stride, const float* new_keys, i64 key_stride, const float* new_values,
-           i64 value_stride, i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size,
-           double scale, double soft_cap, const float* sink_logits, i64 threads) {
-  const i64 group = heads / kv_heads, head_bytes = m->pool_slots * size * (m->half ? 2 : 4);
-  const i64 scratch_floats = (m->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
+// One layer's attention in a step. Strides are between tokens, in floats.
+typedef struct {
+  const AttentionMetadata* metadata;
+  char *keys, *values;
+  const float* queries;
+  i64 query_stride;
+  float* out;
+  i64 heads, kv_heads, size;
+  float scale, soft_cap;
+  const float* sink_logits;
+  char* scratch;  // Of `attention_scratch_bytes` for each thread.
+} Attention;
+
+INLINE i64 attention_scratch_bytes(const AttentionMetadata* m, i64 group, i64 size) {
+  const i64 count = (m->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
+  return DIVIDE_UP(count, 16) * 64;
+}
+
+static void keep_token(const Attention* a, i64 token, const float* keys, const float* values) {
+  const AttentionMetadata* m = a->metadata;
+  for (i64 head = 0; head < a->kv_heads; head++) {
+    const i64 slot = head * m->pool_slots + m->slot_mapping[token];
+    keep(a->keys, slot, keys + head * a->size, a->size, m->half);
+    keep(a->values, slot, values + head * a->size, a->size, m->half);
+  }
+}
+
+// Every thread of a team calls this, once the step's keys and values are kept.
+static void attend_all(Member* me, const Attention* a) {
+  const AttentionMetadata* m = a->metadata;
+  const i64 size = a->size, kv_heads = a->kv_heads, group = a->heads / kv_heads;
+  const i64 head_bytes = m->pool_slots * size * (m->half ? 2 : 4);
+  float* scratch = (float*)(a->scratch + me->index * attention_scratch_bytes(m, group, size));
   i64 most_parts = 0;
   for (i64 sequence = 0; sequence < m->sequences; sequence++) {
     const i64 count = m->query_starts[sequence + 1] - m->query_starts[sequence];
     most_parts = MAX(most_parts, DIVIDE_UP(count, QUERIES_PER_TASK));
   }
-  const i64 scratch_bytes = DIVIDE_UP(scratch_floats, 16) * 64;
-  char* scratches = aligned_alloc(64, threads * scratch_bytes);
-  if (!scratches) return 0;
-#pragma omp parallel num_threads(threads)
-  {
-    float* scratch = (float*)(scratches + omp_get_thread_num() * scratch_bytes);
-#pragma omp for schedule(static)
-    for (i64 token = 0; token < new_count; token++)
-      for (i64 head = 0; head < kv_heads; head++) {
-        const i64 slot = head * m->pool_slots + m->slot_mapping[token];
-        keep(keys, slot, new_keys + token * key_stride + head * size, size, m->half);
-        keep(values, slot, new_values + token * value_stride + head * size, size, m->half);
-      }
-    // The longest tasks are the last, so they are dealt first.
-#pragma omp for schedule(dynamic) nowait
-    for (i64 task = most_parts * m->sequences * kv_heads - 1; task >= 0; task--) {
-      const i64 head = task % kv_heads, sequence = task / kv_heads % m->sequences;
-      const i64 end = m->query_starts[sequence + 1];
-      const i64 first = m->query_starts[sequence] + task / kv_heads / m->sequences * QUERIES_PER_TASK;
-      const i64 count = MIN(QUERIES_PER_TASK, end - first);
-      const i64 seen = m->key_counts[sequence] - m->causal * (end - first - count);
-      if (count <= 0) continue;
-      const Head h = {m, keys + head * head_bytes, values + head * head_bytes,
-                      m->slots + sequence * m->widest,
-                      queries + first * query_stride + head * group * size,
-                      out + (first * heads + head * group) * size,
-                      query_stride, heads * size, group, size, scale, soft_cap,
-                      sink_logits ? sink_logits + head * group : NULL, first};
-      if (!seen)
-        for (i64 row = 0; row < count; row++)
-          memset(h.out + row * h.out_stride, 0, group * size * sizeof *out);
-      else if (count <= QUERIES_IN_PLACE && size % PANEL == 0)
-        attend_few(h, count, seen, scratch);
-      else
-        attend_many(&h, count, seen, scratch);
-    }
+  const i64 tasks = most_parts * m->sequences * kv_heads;
+  EACH_TASK(nth, me, tasks) {
+    const i64 task = tasks - 1 - nth;  // The longest are the last, so they are dealt first.
+    const i64 head = task % kv_heads, sequence = task / kv_heads % m->sequences;
+    const i64 end = m->query_starts[sequence + 1];
+    const i64 first = m->query_starts[sequence] + task / kv_heads / m->sequences * QUERIES_PER_TASK;
+    const i64 count = MIN(QUERIES_PER_TASK, end - first);
+    const i64 seen = m->key_counts[sequence] - m->causal * (end - first - count);
+    if (count <= 0) continue;
+    const Head h = {m, a->keys + head * head_bytes, a->values + head * head_bytes,
+                    m->slots + sequence * m->widest,
+                    a->queries + first * a->query_stride + head * group * size,
+                    a->out + (first * a->heads + head * group) * size,
+                    a->query_stride, a->heads * size, group, size, a->scale, a->soft_cap,
+                    a->sink_logits ? a->sink_logits + head * group : NULL, first};
+    if (!seen)
+      for (i64 row = 0; row < count; row++)
+        memset(h.out + row * h.out_stride, 0, group * size * sizeof(float));
+    else if (count <= QUERIES_IN_PLACE && size % PANEL == 0)
+      attend_few(h, count, seen, scratch);
+    else
+      attend_many(&h, count, seen, scratch);
   }
-  free(scratches);
+}
+
+// Stores `new_count` keys and values, then attends. Returns 0 if there was no memory to work in.
+int attend(const AttentionMetadata* m, char* keys, char* values, const float* queries,
+           i64 query_stride, const float* new_keys, i64 key_stride, const float* new_values,
+           i64 value_stride, i64 new_count, float* out, i64 heads, i64 kv_heads, i64 size,
+           double scale, double soft_cap, const float* sink_logits, i64 threads) {
+  char* scratch = aligned_alloc(64, threads * attention_scratch_bytes(m, heads / kv_heads, size));
+  if (!scratch) return 0;
+  const Attention a = {m,        keys, values, queries,  query_stride, out,    heads,
+                       kv_heads, size, scale,  soft_cap, sink_logits,  scratch};
+  IN_TEAM(me, threads, {
+    EACH_IN_RUNS(token, me, new_count, RUN_ROWS)
+      keep_token(&a, token, new_keys + token * key_stride, new_values + token * value_stride);
+    attend_all(me, &a);
+  });
+  free(scratch);
   return 1;
 }

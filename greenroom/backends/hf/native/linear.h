@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "integer_tile.h"
+#include "team.h"
 
 typedef struct {
   const char* panels;
@@ -25,6 +26,7 @@ typedef enum { SET, ADD, GATE } Epilogue;
 
 enum { ROW_BLOCK_BYTES = 96 * 1024, LEAST_BLOCK_ROWS = 24, MOST_BLOCK_ROWS = 192 };
 enum { WIDE_BYTES = 20 * 1024, WIDE_GROUPS = WIDE_BYTES / sizeof(WideGroup) };
+enum { RUN_ROWS = 64, RUN_PRODUCTS = 1 << 24 };  // The most that a thread takes on at once.
 enum { SCALE_BYTES = 64 };  // A row of integers comes after its scale.
 
 INLINE i64 panel_bytes(const Weights* w) {
@@ -82,18 +84,6 @@ static __attribute__((noinline)) void prepare_row(const Weights* w, Input in, i6
   if (w->format < INT8) normalize((float*)out, x, in.norm, depth, in.epsilon);
   else if (in.norm) quantize_row(out, x, in.norm, depth, inverse_rms(x, depth, in.epsilon));
   else quantize_row(out, x, NULL, depth, 1);
-}
-
-static const char* prepare_rows(const Weights* w, Input in, char* scratch) {
-  if (w->format < INT8 && !in.norm) return (const char*)in.x;
-  if (in.rows <= FEW_ROWS) {  // Each thread makes its own copy sooner than it could wait for one.
-    scratch += omp_get_thread_num() * FEW_ROWS * row_bytes(w->inputs, w->format);
-    for (i64 row = 0; row < in.rows; row++) prepare_row(w, in, row, scratch);
-    return scratch;
-  }
-#pragma omp for schedule(static)
-  for (i64 row = 0; row < in.rows; row++) prepare_row(w, in, row, scratch);
-  return scratch;
 }
 
 INLINE void write_columns(float* to, floats value, i64 count, int add) {
@@ -169,17 +159,25 @@ static void multiply_integers(const Weights* w, i64 panel, const char* x, i64 ro
   write_tile(sums, rows, w, panel, out, epilogue);
 }
 
-// Every thread of a team calls this. It ends with a barrier.
-static void multiply(const Weights* w, Input in, float* out, Epilogue epilogue, char* scratch) {
-  const char* x = prepare_rows(w, in, scratch);
+// Every thread of a team calls this.
+static void multiply(Member* me, const Weights* w, Input in, float* out, Epilogue epilogue,
+                     char* scratch) {
+  const i64 stride = row_bytes(w->inputs, w->format);
+  const int as_given = w->format < INT8 && !in.norm;
+  // Of a few rows, each thread makes its own copy sooner than it could wait for one.
+  i64 unprepared = !as_given && in.rows <= FEW_ROWS ? in.rows : 0;
+  if (unprepared) scratch += me->index * FEW_ROWS * stride;
+  else if (!as_given) EACH_IN_RUNS(row, me, in.rows, RUN_ROWS) prepare_row(w, in, row, scratch);
+  const char* x = as_given ? (const char*)in.x : scratch;
   const i64 panels = DIVIDE_UP(w->outputs, epilogue == GATE ? LANES : PANEL);
   // A block of rows stays in the second-level cache while every panel passes over it.
-  const i64 stride = row_bytes(w->inputs, w->format);
   const i64 fit = (w->format >= INT8 ? 2 : 1) * ROW_BLOCK_BYTES / stride;
   const i64 most_tiles = MIN(MAX(fit, LEAST_BLOCK_ROWS), MOST_BLOCK_ROWS) / TILE_ROWS;
   const i64 tiles = DIVIDE_UP(in.rows, TILE_ROWS), blocks = DIVIDE_UP(tiles, most_tiles);
-#pragma omp for schedule(guided, 2)
-  for (i64 task = 0; task < blocks * panels; task++) {
+  const i64 products = MAX(MIN(tiles, most_tiles), 1) * TILE_ROWS * PANEL * w->inputs;
+  const i64 longest_run = DIVIDE_UP(RUN_PRODUCTS, products);
+  EACH_IN_RUNS(task, me, blocks * panels, longest_run) {
+    while (unprepared) prepare_row(w, in, --unprepared, scratch);
     const i64 block = task / panels, panel = task % panels;
     const i64 row = block * tiles / blocks * TILE_ROWS;
     const i64 rows = MIN((block + 1) * tiles / blocks * TILE_ROWS, in.rows) - row;
@@ -195,8 +193,7 @@ int vector_lanes(void) { return LANES; }
 int linear(const Weights* w, const float* x, i64 rows, float* out, i64 threads) {
   char* scratch = malloc(w->format >= INT8 ? scratch_bytes_for(w->inputs, rows, threads) : 1);
   if (!scratch) return 0;
-#pragma omp parallel num_threads(threads)
-  multiply(w, (Input){.x = x, .rows = rows}, out, SET, scratch);
+  IN_TEAM(me, threads, multiply(me, w, (Input){.x = x, .rows = rows}, out, SET, scratch));
   free(scratch);
   return 1;
 }

@@ -15,7 +15,7 @@ typedef struct {
 
 // What the layers of a step use in turn.
 typedef struct {
-  const float *cosines, *sines;  // [rows][head size]
+  float *cosines, *sines;  // [rows][head size]
   float *qkv, *gated;
   char* scratch;  // Of `llama_scratch_bytes`.
   i64 threads;
@@ -32,33 +32,37 @@ INLINE void rotate(float* head, const float* cosines, const float* sines, i64 ha
 
 // Every thread of a team calls the next three.
 
-// Each row of `qkv` gets a token's queries, keys and values. It does not end with a barrier.
-static void project(const Layer* layer, const Activations* a, const float* x, i64 rows) {
+// Each row of `qkv` gets a token's queries, keys and values. So does the cache, if one is given.
+static void project(Member* me, const Layer* layer, const Activations* a, const float* x, i64 rows,
+                    const Attention* cache) {
   const i64 size = layer->head_size;
   const Input normed = {x, layer->attention_norm, layer->epsilon, rows};
-  multiply(&layer->qkv, normed, a->qkv, SET, a->scratch);
-#pragma omp for schedule(static) nowait
-  for (i64 row = 0; row < rows; row++)
+  multiply(me, &layer->qkv, normed, a->qkv, SET, a->scratch);
+  EACH_IN_RUNS(row, me, rows, RUN_ROWS) {
+    float* queries = a->qkv + row * layer->qkv.outputs;
     for (i64 index = 0; index < layer->heads + layer->kv_heads; index++) {
-      float* head = a->qkv + row * layer->qkv.outputs + index * size;
+      float* head = queries + index * size;
       const float* norm = index < layer->heads ? layer->query_norm : layer->key_norm;
       if (norm) normalize(head, head, norm, size, layer->epsilon);
       rotate(head, a->cosines + row * size, a->sines + row * size, size / 2);
     }
+    const float* keys = queries + layer->heads * size;
+    if (cache) keep_token(cache, row, keys, keys + layer->kv_heads * size);
+  }
 }
 
-static void mlp(const Layer* layer, const Activations* a, const float* x, i64 rows, float* out,
-                Epilogue epilogue) {
+static void mlp(Member* me, const Layer* layer, const Activations* a, const float* x, i64 rows,
+                float* out, Epilogue epilogue) {
   const Input normed = {x, layer->mlp_norm, layer->epsilon, rows};
-  multiply(&layer->gate_up, normed, a->gated, GATE, a->scratch);
-  multiply(&layer->down, (Input){.x = a->gated, .rows = rows}, out, epilogue, a->scratch);
+  multiply(me, &layer->gate_up, normed, a->gated, GATE, a->scratch);
+  multiply(me, &layer->down, (Input){.x = a->gated, .rows = rows}, out, epilogue, a->scratch);
 }
 
 // Adds the attention's projection and then the MLP to `x`.
-static void finish(const Layer* layer, const Activations* a, float* x, i64 rows,
+static void finish(Member* me, const Layer* layer, const Activations* a, float* x, i64 rows,
                    const float* attended) {
-  multiply(&layer->out, (Input){.x = attended, .rows = rows}, x, ADD, a->scratch);
-  mlp(layer, a, x, rows, x, ADD);
+  multiply(me, &layer->out, (Input){.x = attended, .rows = rows}, x, ADD, a->scratch);
+  mlp(me, layer, a, x, rows, x, ADD);
 }
 
 INLINE i64 deepest(const Layer* layer) {
@@ -70,20 +74,17 @@ void llama_scratch_bytes(const Layer* layer, i64 rows, i64 threads, i64* bytes) 
 }
 
 void llama_project(const Layer* layer, const Activations* a, const float* x, i64 rows) {
-#pragma omp parallel num_threads(a->threads)
-  project(layer, a, x, rows);
+  IN_TEAM(me, a->threads, project(me, layer, a, x, rows, NULL));
 }
 
 void llama_finish(const Layer* layer, const Activations* a, float* x, i64 rows,
                   const float* attended) {
-#pragma omp parallel num_threads(a->threads)
-  finish(layer, a, x, rows, attended);
+  IN_TEAM(me, a->threads, finish(me, layer, a, x, rows, attended));
 }
 
 // The MLP alone, for a rank that holds part of it.
 void llama_mlp(const Layer* layer, const Activations* a, const float* x, i64 rows, float* out) {
-#pragma omp parallel num_threads(a->threads)
-  mlp(layer, a, x, rows, out, SET);
+  IN_TEAM(me, a->threads, mlp(me, layer, a, x, rows, out, SET));
 }
 
 typedef struct {
@@ -96,7 +97,7 @@ typedef struct {
 
 // Its layers have the same sizes.
 typedef struct {
-  const Weights* embedding;
+  const Weights *embedding, *head;
   const CachedLayer* layers;
   i64 layer_count;
   const float *frequencies, *final_norm;
@@ -111,58 +112,70 @@ static void set_rotation(const Decoder* d, i64 position, i64 half, float* cosine
   }
 }
 
-// From token ids to the last hidden states of the rows that are `wanted`.
-// Returns 0 if there was no memory to work in.
-int llama_decode(const Decoder* d, const AttentionMetadata* const* pools, const i64* token_ids,
-                 const i64* positions, i64 rows, const i64* wanted, i64 count, float* out,
-                 i64 threads) {
+typedef struct {
+  const AttentionMetadata* const* pools;
+  const i64 *token_ids, *positions;
+  i64 rows;
+  const i64* wanted;  // The `count` rows that are finished.
+  i64 count;
+  float *states, *logits;  // For those rows. There may be no logits.
+  i64 threads;
+} Step;
+
+// Every thread of a team calls this.
+static void decode(Member* me, const Decoder* d, const Step* step, const Activations* a, float* x,
+                   Attention attention) {
   const Layer* layer = d->layers[0].layer;
-  const i64 width = layer->qkv.inputs, size = layer->head_size, stride = layer->qkv.outputs;
-  const i64 queries = layer->heads * size, keys = layer->kv_heads * size, most = MAX(rows, count);
-  const i64 columns[] = {width, size, size, stride, queries, layer->down.inputs};
-  i64 starts[7] = {0};
+  const i64 width = layer->qkv.inputs, size = layer->head_size, queries = layer->heads * size;
+  EACH_IN_RUNS(row, me, step->rows, RUN_ROWS) {
+    read_rows(d->embedding, step->token_ids + row, 1, x + row * width);
+    set_rotation(d, step->positions[row], size / 2, a->cosines + row * size, a->sines + row * size);
+  }
+  for (i64 index = 0; index < d->layer_count; index++) {
+    const CachedLayer* own = d->layers + index;
+    if (index) finish(me, layer, a, x, step->rows, attention.out);
+    if (own->tap) EACH_TASK(only, me, 1) memcpy(own->tap, x, step->rows * width * sizeof *x);
+    layer = own->layer;
+    attention.metadata = step->pools[own->pool], attention.scale = own->scale;
+    attention.keys = own->keys, attention.values = own->values;
+    project(me, layer, a, x, step->rows, &attention);
+    attend_all(me, &attention);
+  }
+  // Nothing reads the other rows after the last attention.
+  float* states = step->states;
+  EACH_IN_RUNS(nth, me, step->count, RUN_ROWS) {
+    memcpy(states + nth * width, x + step->wanted[nth] * width, width * sizeof *x);
+    memcpy(a->qkv + nth * queries, attention.out + step->wanted[nth] * queries, queries * sizeof *x);
+  }
+  finish(me, layer, a, states, step->count, a->qkv);
+  EACH_IN_RUNS(nth, me, step->count, RUN_ROWS)
+    normalize(states + nth * width, states + nth * width, d->final_norm, width, d->epsilon);
+  if (step->logits)
+    multiply(me, d->head, (Input){.x = states, .rows = step->count}, step->logits, SET, a->scratch);
+}
+
+// From token ids to logits. Returns 0 if there was no memory to work in.
+int llama_decode(const Decoder* d, const Step* step) {
+  const Layer* layer = d->layers[0].layer;
+  const i64 size = layer->head_size, stride = layer->qkv.outputs, threads = step->threads;
+  const i64 most = MAX(step->rows, step->count), group = layer->heads / layer->kv_heads;
+  const i64 columns[] = {layer->qkv.inputs, size, size, stride, layer->out.inputs, layer->down.inputs};
+  i64 starts[7] = {0}, scratch_bytes = scratch_bytes_for(deepest(layer), most, threads);
   for (int nth = 0; nth < 6; nth++)
     starts[nth + 1] = starts[nth] + DIVIDE_UP(most * columns[nth], 16) * 16;
-  char* memory = malloc(64 + 4 * starts[6] + scratch_bytes_for(deepest(layer), most, threads));
+  for (i64 index = 0; index < d->layer_count; index++) {
+    const AttentionMetadata* pool = step->pools[d->layers[index].pool];
+    scratch_bytes = MAX(scratch_bytes, threads * attention_scratch_bytes(pool, group, size));
+  }
+  char* memory = malloc(64 + 4 * starts[6] + scratch_bytes);
   if (!memory) return 0;
   float* x = (float*)(memory + (-(uintptr_t)memory & 63));
-  float *cosines = x + starts[1], *sines = x + starts[2], *attended = x + starts[4];
-  const Activations a = {cosines, sines, x + starts[3], x + starts[5], (char*)(x + starts[6])};
-  int done = 1;
-  for (i64 index = 0; done && index < d->layer_count; index++) {
-    const CachedLayer* own = d->layers + index;
-#pragma omp parallel num_threads(threads)
-    {
-      if (index) {
-        finish(own[-1].layer, &a, x, rows, attended);
-      } else {
-#pragma omp for schedule(static)
-        for (i64 row = 0; row < rows; row++) {
-          read_rows(d->embedding, token_ids + row, 1, x + row * width);
-          set_rotation(d, positions[row], size / 2, cosines + row * size, sines + row * size);
-        }
-      }
-      project(own->layer, &a, x, rows);
-    }
-    if (own->tap) memcpy(own->tap, x, rows * width * sizeof *x);
-    done = attend(pools[own->pool], own->keys, own->values, a.qkv, stride, a.qkv + queries, stride,
-                  a.qkv + queries + keys, stride, rows, attended, layer->heads, layer->kv_heads,
-                  size, own->scale, 0, NULL, threads);
-  }
-  if (done) {
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(static)
-      for (i64 nth = 0; nth < count; nth++) {
-        memcpy(out + nth * width, x + wanted[nth] * width, width * sizeof *x);
-        memcpy(a.qkv + nth * queries, attended + wanted[nth] * queries, queries * sizeof *x);
-      }
-      finish(d->layers[d->layer_count - 1].layer, &a, out, count, a.qkv);
-#pragma omp for schedule(static) nowait
-      for (i64 nth = 0; nth < count; nth++)
-        normalize(out + nth * width, out + nth * width, d->final_norm, width, d->epsilon);
-    }
-  }
+  const Activations a = {x + starts[1], x + starts[2], x + starts[3], x + starts[5],
+                         (char*)(x + starts[6])};
+  const Attention attention = {.queries = a.qkv, .query_stride = stride, .out = x + starts[4],
+                               .heads = layer->heads, .kv_heads = layer->kv_heads, .size = size,
+                               .scratch = a.scratch};
+  IN_TEAM(me, threads, decode(me, d, step, &a, x, attention));
   free(memory);
-  return done;
+  return 1;
 }

@@ -21,6 +21,7 @@ from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.instance.model_copy import MultiRankModel
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
+from greenroom_runtime.threads import usable_cores
 
 DEFAULT_WAIT_SECONDS = 120.0
 """How long one rank waits for another within a step, unless there is an `execution_timeout`."""
@@ -64,7 +65,7 @@ class ParallelLanguageModel(LanguageModel, MultiRankModel):
         speculative: Speculation | None,
         layout: ParallelLayout,
     ) -> None:
-        threads = threads or max(min(torch.get_num_threads(), _cores() // layout.size), 1)
+        threads = threads or max(min(torch.get_num_threads(), usable_cores() // layout.size), 1)
         super().__init__(checkpoint, limits, backend, threads, speculative)
         self._layout = layout
         self._driver: RankDriver | None = None
@@ -118,7 +119,3 @@ class ParallelLanguageModel(LanguageModel, MultiRankModel):
 
 def _gpu(device: str) -> int:
     return int(device.partition(":")[2])
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
