@@ -271,7 +271,10 @@ async def test_generate_with_a_language_model():
             assert [chunk["finish_reason"] for chunk in chunks[-2:]] == ["", "stop"]
             assert_refused(await post(stream=True), 400, "generate_stream")
             assert_refused(await post(top_q=1), 400, "no parameter 'top_q'")
-            assert_refused(await post("generate_stream", max_tokens=9999), 400, "9999")
+            for route in "generate", "generate_stream":  # Errors use the client's own names.
+                assert_refused(await post(route, max_tokens=9999), 400, "lower max_tokens")
+                crossed = await post(route, min_tokens=3, max_new_tokens=2)
+                assert crossed.json()["error"].startswith("min_tokens is 3, which is above max_new")
             assert_refused(await post(text_input="x" * 10), 413, "max_prompt_length")
 
 

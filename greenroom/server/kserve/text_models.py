@@ -1,7 +1,9 @@
 """Language models, encoders and @batched functions, which take text as BYTES tensors."""
 
 import dataclasses
-from collections.abc import AsyncGenerator
+import re
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -31,6 +33,7 @@ _ALIASES = {
     "stop_words": "stop",
 }
 _SETTINGS = [field.name for field in dataclasses.fields(Sampling) if "logprobs" not in field.name]
+_PYTHON_NAME = re.compile(rf"""^Sampling: |(?<![\w"'`.])({"|".join(_ALIASES.values())})\b""")
 
 
 class _ServedText(ServedModel):
@@ -72,43 +75,40 @@ class ServedLanguage(_ServedText):
                 "stream is true, but this call has one reply. Leave it out, or use gRPC's "
                 "ModelStreamInfer or the generate_stream route."
             )
-        sampling, options = self._settings(call, values)
-        result = await self._handle.generate(values["text_input"], sampling, **options)
+        given, options = self._parameters(call, values)
+        with _errors_naming(given):
+            result = await self._handle.generate(values["text_input"], _sampling(given), **options)
         return _completion_outputs(call, _echo(values), result)
 
     async def stream(self, call: InferCall) -> AsyncGenerator[tuple[Outputs, bool], None]:
         if not (values := self._values(call)).get("stream"):
             yield await self.infer(call), True
             return
-        sampling, options = self._settings(call, values)
-        echo = _echo(values)
-        async with self._handle.stream(values["text_input"], sampling, **options) as chunks:
-            async for chunk in chunks:
-                yield _completion_outputs(call, echo, chunk), chunk.finish_reason is not None
-                echo = ""
+        given, options = self._parameters(call, values)
+        prompt, echo = values["text_input"], _echo(values)
+        with _errors_naming(given):
+            async with self._handle.stream(prompt, _sampling(given), **options) as chunks:
+                async for chunk in chunks:
+                    yield _completion_outputs(call, echo, chunk), chunk.finish_reason is not None
+                    echo = ""
 
-    def _settings(self, call: InferCall, values: dict[str, Any]) -> tuple[Sampling, Any]:
+    def _parameters(self, call: InferCall, values: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """The sampling settings, by the client's names, and the call's other options."""
         check_output_names(tuple(call.outputs), [spec.name for spec in self.config.outputs])
         options = take_scheduling(call, self.endpoint)
         given = call.parameters
         if text := values.get("sampling_parameters"):
             given = given | parse_json(text, OBJECT, self.limits)
-        settings = {_ALIASES.get(k, k): v for k, v in given.items() if v is not None and v != ""}
-        if "cache_salt" in settings:
-            options["cache_salt"] = str(checked_id("cache_salt", settings.pop("cache_salt")))
-        for name in settings:
-            if name not in _SETTINGS:
+        given = {name: value for name, value in given.items() if value is not None and value != ""}
+        if "cache_salt" in given:
+            options["cache_salt"] = str(checked_id("cache_salt", given.pop("cache_salt")))
+        for name in given:
+            if _ALIASES.get(name, name) not in _SETTINGS:
                 raise InvalidRequest(
                     f"There is no parameter {name!r:.80}. A language model takes "
                     f"{', '.join([*_ALIASES, *_SETTINGS])}, cache_salt, priority and timeout."
                 )
-        if "logit_bias" in settings:
-            try:
-                bias = msgspec.convert(settings["logit_bias"], dict[int, float], str_keys=True)
-            except msgspec.ValidationError as error:
-                raise InvalidRequest(f"logit_bias maps token ids to numbers: {error}.") from None
-            settings["logit_bias"] = bias
-        return Sampling(**settings), options
+        return given, options
 
 
 class ServedFunction(_ServedText):
@@ -188,6 +188,29 @@ def _only_scheduling(call: InferCall, endpoint: Endpoint) -> Any:
             f"{list(call.parameters)}."
         )
     return options
+
+
+def _sampling(given: dict[str, Any]) -> Sampling:
+    settings = {_ALIASES.get(name, name): value for name, value in given.items()}
+    if "logit_bias" in settings:
+        try:
+            bias = msgspec.convert(settings["logit_bias"], dict[int, float], str_keys=True)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"logit_bias maps token ids to numbers: {error}.") from None
+        settings["logit_bias"] = bias
+    return Sampling(**settings)
+
+
+@contextmanager
+def _errors_naming(given: Collection[str]) -> Iterator[None]:
+    """The library's errors name its own arguments. A client knows them by the names it sent."""
+    try:
+        yield
+    except InvalidRequest as error:
+        names = {own: alias for alias, own in _ALIASES.items() if alias in given}
+        names["Sampling: "] = ""
+        message = _PYTHON_NAME.sub(lambda found: names.get(found[0], found[0]), str(error))
+        raise InvalidRequest(message) from None
 
 
 def _echo(values: dict[str, Any]) -> str:
