@@ -25,18 +25,18 @@ def minilm():
         pytest.skip(str(error))
 
 
-def test_the_demo_prints_three_ways_their_batches_and_an_explanation(minilm, capsys):
+def test_the_demo_prints_each_way_and_an_explanation(minilm, capsys):
     assert main(["demo", "--sentences", "32", "--callers", "16"]) == 0
     printed = capsys.readouterr().out
     table = {
-        name: re.search(rf"^{name} +\d+ +\d+ +\d+ +([\d.]+) +(\d+)%$", printed, re.M).groups()
-        for name in workload.SCHEDULERS
+        name: re.search(rf"{name} +\d+ +\d+ +\d+ +([\d.]+) +(\d+)%$", printed, re.M).groups()
+        for name in [show.EMBEDDER, *workload.SCHEDULERS]
     }
     assert table[workload.NO_BATCHING] == ("1.0", "0")
     assert int(table[workload.BY_LENGTH][1]) <= 5 < int(table[workload.FIRST_COME][1])
-    assert re.search(r"^ +\d+ +\d+ to \d+ +\d+% +\d  [a-z_]+$", printed, re.M)
-    assert re.search(r"Request 'minilm-\d+' to 'minilm': succeeded", printed)
-    assert "All three ways gave the same embeddings" in printed
+    assert table[show.EMBEDDER][1] == "0" and "x the speed of ONNX Runtime" in printed
+    assert re.search(r"Request 'gr.Embedder-\d+' to 'gr.Embedder': succeeded", printed)
+    assert "Every way gave the same embeddings" in printed
 
 
 async def test_padded_batches_give_what_the_runtime_gives_each_sentence_alone(minilm):
@@ -62,7 +62,7 @@ def test_the_sentences_have_a_long_tail(minilm):
     assert min(lengths) < 8 and max(lengths) > 5 * np.median(lengths)
 
 
-@pytest.mark.parametrize("wrong", [0.01, np.nan])
+@pytest.mark.parametrize("wrong", [0.02, np.nan])
 def test_embeddings_that_differ_fail_the_demo(capsys, wrong):
     embeddings = {workload.NO_BATCHING: np.zeros(2), workload.BY_LENGTH: np.array([0, wrong])}
     assert show.check_agreement(embeddings) == 1

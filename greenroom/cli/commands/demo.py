@@ -6,7 +6,7 @@ import sys
 from greenroom.cli.commands import count
 from greenroom.cli.commands.trace import add_address, address
 
-HELP = "embed sentences with and without batching, or watch three schedulers in the dashboard"
+HELP = "embed sentences beside ONNX Runtime, or watch three schedulers in the dashboard"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

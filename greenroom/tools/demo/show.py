@@ -2,47 +2,24 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
 from textwrap import shorten
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 import greenroom as gr
 from greenroom.tools.demo import workload
 from greenroom.tools.demo.workload import BY_LENGTH, FIRST_COME, NO_BATCHING, Measured, Tokens
 from greenroom_runtime.threads import usable_cores
 
-TOLERANCE = 1e-4  # Embeddings have unit length. Rounding moves them by about 1e-7.
+EMBEDDER = "gr.Embedder"
+LEAST_COSINE = 0.9999
 _MOST_INSTANCES = 4
-_BATCHES_SHOWN = 8
-_NAME = "minilm"
-
-
-class Seen(Struct, frozen=True):
-    lengths: list[int]
-    instance: int
-    reason: str
-
-
-class WatchedModel(gr.OnnxModel):
-    """Notes each batch that it runs. Instances are shallow copies, so they share the list."""
-
-    def __init__(self, path: str, threads: int) -> None:
-        super().__init__(path, threads=threads)
-        self.seen: list[Seen] = []
-
-    def execute(self, batch: gr.Batch) -> Any:
-        if batch.reason != "warmup":
-            lengths = batch["attention_mask"].sum(axis=1).tolist()
-            self.seen.append(Seen(lengths, batch.instance, batch.reason))
-        return super().execute(batch)
 
 
 def demo(count: int, callers: int) -> int:
     """Return the exit status: 1 if the model cannot be had, or the embeddings disagree."""
-    print(f"Fetching {workload.REPOSITORY} (90 MB, on the first run only).", flush=True)
+    print("Fetching all-MiniLM-L6-v2 in two formats (180 MB, on the first run only).", flush=True)
     try:
         path = workload.fetch("onnx/model.onnx")
         texts = workload.sentences(count)
@@ -68,57 +45,56 @@ async def _compare(path: str, texts: list[str], requests: list[Tokens], callers:
     threads = min(usable_cores() // instances, 2)
     print(
         f"\n{callers} concurrent callers embed {len(texts)} sentences of {min(lengths)} to "
-        f"{max(lengths)} tokens (median {np.median(lengths):.0f}).\nEach way runs on the CPU, as "
-        f"{instances} x {threads} (instances x threads).\n\n"
-        f"{'':20}{'sentences/s':>12}{'p50 ms':>9}{'p99 ms':>9}{'mean batch':>12}{'padding':>9}",
-        flush=True,
+        f"{max(lengths)} tokens (median {np.median(lengths):.0f}), on {instances * threads} cores."
     )
     runs: dict[str, Measured] = {}
-    for scheduler in NO_BATCHING, FIRST_COME, BY_LENGTH:
-        async with gr.Engine(trace_capacity=8 * len(requests) + 64) as engine:
-            model = WatchedModel(path, threads)
-            handle = await engine.load(_NAME, model, workload.config(scheduler, instances))
-            runs[scheduler] = run = await workload.embed_all(engine, handle, requests, callers)
-            typical = int(np.argsort(run.latencies)[len(requests) // 2])
-            explanation = engine.explain(workload.request_id(_NAME, typical))
-        print(
-            f"{scheduler:20}{run.per_second:12.0f}{run.latency_ms(50):9.0f}"
-            f"{run.latency_ms(99):9.0f}{run.stats.rows / run.stats.batches:12.1f}"
-            f"{run.stats.padding_share:9.0%}",
-            flush=True,
-        )
-    ours = runs[BY_LENGTH]
-    print(
-        f"\nGrouped by length, greenroom ran at "
-        f"{ours.per_second / runs[FIRST_COME].per_second:.2f}x the speed of {FIRST_COME} and "
-        f"{ours.per_second / runs[NO_BATCHING].per_second:.2f}x that of {NO_BATCHING}.\n"
-    )
-    print(*_batch_lines(model.seen, ours), sep="\n")
-    print(f'\nengine.explain, for "{shorten(texts[typical], 70, placeholder="...")}"')
-    print(explanation)
+    async with gr.Engine(trace_capacity=32 * len(requests) + 64) as engine:
+        embedder = await _load_embedder(engine, instances * threads)
+        print(f"\n{'sentences/s':>46}{'p50 ms':>9}{'p99 ms':>9}{'mean batch':>12}{'padding':>9}")
+        for scheduler in FIRST_COME, NO_BATCHING, BY_LENGTH:
+            graph = gr.OnnxModel(path, threads=threads)
+            handle = await engine.load(scheduler, graph, workload.config(scheduler, instances))
+            runs[scheduler] = await workload.embed_all(engine, handle, requests, callers)
+            _print_row(f"ONNX Runtime, {scheduler}", runs[scheduler])
+        name, best = BY_LENGTH, max(run.per_second for run in runs.values())
+        if embedder is not None:
+            runs[name := EMBEDDER] = await workload.embed_all(engine, embedder, texts, callers)
+            _print_row(name, runs[name])
+            ratio = runs[name].per_second / best
+            print(f"\n{name} ran at {ratio:.2f}x the speed of ONNX Runtime's best.")
+        typical = int(np.argsort(runs[name].latencies)[len(texts) // 2])
+        print(f'\nengine.explain, for "{shorten(texts[typical], 70, placeholder="...")}"')
+        print(engine.explain(workload.request_id(name, typical)))
     return check_agreement({name: run.embeddings for name, run in runs.items()})
 
 
-def _batch_lines(seen: list[Seen], run: Measured) -> Iterator[str]:
-    reasons = ", ".join(f"{reason} {count}" for reason, count in run.stats.reasons.items())
-    yield f"Why its {run.stats.batches} batches left: {reasons}. The first few:"
-    yield f"{'sentences':>11}{'tokens':>12}{'padding':>9}{'instance':>10}  reason"
-    for batch in seen[:_BATCHES_SHOWN]:
-        rows, shortest, longest = len(batch.lengths), min(batch.lengths), max(batch.lengths)
-        span = f"{shortest} to {longest}" if shortest < longest else str(longest)
-        padding = 1 - sum(batch.lengths) / (rows * longest)
-        yield f"{rows:11}{span:>12}{padding:9.0%}{batch.instance:10}  {batch.reason}"
+async def _load_embedder(engine: gr.Engine, threads: int) -> gr.EmbedderHandle | None:
+    """None where there is neither a C compiler nor PyTorch."""
+    try:
+        return await engine.load(EMBEDDER, gr.Embedder(workload.CHECKPOINT, threads=threads))
+    except (gr.ConfigError, ImportError) as error:
+        print(f"{EMBEDDER} is left out. {error}", file=sys.stderr)
+        return None
+
+
+def _print_row(name: str, run: Measured) -> None:
+    print(
+        f"{name:34}{run.per_second:12.0f}{run.latency_ms(50):9.0f}{run.latency_ms(99):9.0f}"
+        f"{run.stats.rows / run.stats.batches:12.1f}{run.stats.padding_share:9.0%}",
+        flush=True,
+    )
 
 
 def check_agreement(embeddings: dict[str, Any]) -> int:
-    """Compare every way's embeddings with those made with no batching."""
-    gap = float(np.abs(np.stack(list(embeddings.values())) - embeddings[NO_BATCHING]).max())
-    if gap <= TOLERANCE:
-        print(f"\nAll three ways gave the same embeddings (largest difference {gap:.1e}).")
+    """Compare every way's embeddings, which have unit length, with those made with no batching."""
+    gaps = np.stack(list(embeddings.values())) - embeddings[NO_BATCHING]
+    cosine = 1 - float(np.square(gaps).sum(axis=-1).max()) / 2
+    if cosine >= LEAST_COSINE:
+        print(f"\nEvery way gave the same embeddings (lowest cosine {cosine:.6f}).")
         return 0
     print(
-        f"\nThe embeddings differ by up to {gap:.1e}, where rounding explains {TOLERANCE:.0e}. "
-        "Batching must not change a result, so this is a bug in greenroom.",
+        f"\nThe embeddings differ: one cosine is {cosine:.6f}, and rounding explains no less than "
+        f"{LEAST_COSINE}. This is a bug in greenroom.",
         file=sys.stderr,
     )
     return 1

@@ -16,6 +16,7 @@ from greenroom_runtime.extras import require
 from greenroom_runtime.tensors.host import Array
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"  # The same model, for gr.Embedder.
 MAX_BATCH_SIZE = 32
 MAX_TOKENS = 256
 
@@ -102,9 +103,12 @@ def config(scheduler: str, instances: int) -> gr.ModelConfig:
 
 
 async def embed_all(
-    engine: gr.Engine, model: gr.ModelHandle, requests: list[Tokens], callers: int
+    engine: gr.Engine, model: gr.ModelHandle | gr.EmbedderHandle, requests: list[Any], callers: int
 ) -> Measured:
-    """Each caller sends its next sentence as soon as it has the answer to its last."""
+    """Each caller sends its next sentence as soon as it has the answer to its last.
+
+    The requests are tokens for the ONNX graph, and texts for an embedder.
+    """
     embeddings: dict[int, Array] = {}
     latencies = np.empty(len(requests))
     unsent = iter(enumerate(requests))
@@ -112,10 +116,8 @@ async def embed_all(
     async def caller() -> None:
         for index, request in unsent:
             sent = perf_counter()
-            response = await model.infer(request, request_id=request_id(model.name, index))
+            embeddings[index] = await _embed(model, request, request_id(model.name, index))
             latencies[index] = perf_counter() - sent
-            # The engine has trimmed the padding, so a plain mean pools the right tokens.
-            embeddings[index] = response["last_hidden_state"][0].mean(axis=0)
 
     began, cpu_began = perf_counter(), process_time()
     await asyncio.gather(*(caller() for _ in range(callers)))
@@ -123,6 +125,13 @@ async def embed_all(
     pooled = np.stack([embeddings[index] for index in range(len(requests))])
     pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
     return Measured(pooled, latencies, seconds, cpu_seconds, engine.stats().models[model.name])
+
+
+async def _embed(model: gr.ModelHandle | gr.EmbedderHandle, request: Any, name: str) -> Any:
+    if isinstance(model, gr.EmbedderHandle):
+        return await model.embed(request, request_id=name)
+    # The engine has trimmed the padding, so a plain mean pools the right tokens.
+    return (await model.infer(request, request_id=name))["last_hidden_state"][0].mean(axis=0)
 
 
 def request_id(model_name: str, index: int) -> str:
