@@ -152,7 +152,7 @@ async def test_no_setting_of_generate_is_the_servers_fault():
     script = scripted.Script()
     script.faults = dict.fromkeys(range(1000), 0)
     async with scripted.serving(script) as (engine, _, _), direct(engine) as client:
-        for name in set(names) - {"json_schema"}:  # The scripted model has no grammar.
+        for name in set(names) - {"json_schema", "regex", "choice"}:  # The script has no grammar.
             for value in ODD_VALUES:
                 sent = json.dumps({"text_input": "hi", "max_new_tokens": 1, name: value})
                 reply = await client.post("/v2/models/m/generate", content=sent)
