@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import Counter
+from dataclasses import fields
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import get_args
@@ -86,7 +87,8 @@ def test_every_reason_has_its_words():
 
 
 def test_every_batching_setting_is_typed_saved_and_described():
-    settings = set(vars(gr.DynamicBatching()))
+    # A hidden field only marks where a config came from.
+    settings = {field.name for field in fields(gr.DynamicBatching) if field.repr}
     assert settings == batched._Batching.__annotations__.keys()
     assert settings - {"hooks"} == set(Batching.__struct_fields__)
     described = re.findall(r"`(\w+)", (ROOT / "docs/reference/config.md").read_text())
