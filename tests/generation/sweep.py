@@ -6,6 +6,7 @@ With names as arguments, it only prints their verdicts.
 """
 
 import asyncio
+import copy
 import dataclasses
 import json
 import os
@@ -17,6 +18,7 @@ import warnings
 from pathlib import Path
 from unittest.mock import patch
 
+import peft
 import torch
 import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -25,6 +27,7 @@ import greenroom as gr
 from generation.tiny import VOCABULARY, loaded, prompts
 from greenroom.backends.hf import families
 from greenroom.backends.hf.checkpoint import read_checkpoint
+from greenroom.backends.hf.layers.low_rank import adapter_targets
 
 PAGE = Path(__file__).parents[2] / "docs/reference/families.md"
 ARCHITECTURES = sorted(
@@ -137,18 +140,38 @@ def logprobs(model, tokens):
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
+def adapt(model, folder, seed=0, **settings):
+    """peft's own copy of the model, with nothing merged. By default every linear layer changes."""
+    torch.manual_seed(seed)
+    kind = families.FAMILIES[model.config.model_type]
+    names = [target.name for target in adapter_targets(model, kind)]
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": names} | settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.requires_grad_(False)
+
+
 async def largest_error(model, folder, backend):
-    """Prompts of mixed lengths share their steps, are read in chunks, and outgrow any window."""
-    texts = prompts(41, 1, 7, 18)
+    """Prompts of mixed lengths share their steps, are read in chunks, and outgrow any window.
+
+    The last two have a LoRA adapter.
+    """
+    models = {None: model, "lora": adapt(model, folder / "lora")}
+    texts, adapters = prompts(41, 1, 7, 18, 9, 2), [None] * 4 + ["lora"] * 2
     sampling = gr.Sampling(
         max_new_tokens=4, temperature=0, ignore_eos=True, logprobs=20, use_generation_config=False
     )
     options = {"max_num_tokens": 24, "cache": {"tokens_per_block": 4, "max_tokens": 256}}
     async with loaded(folder, backend=backend, threads=1, **options) as (_, llm):
-        results = await asyncio.gather(*(llm.generate(text, sampling) for text in texts))
+        await llm.load_adapter("lora", folder / "lora")
+        calls = (llm.generate(text, sampling, adapter=name) for text, name in zip(texts, adapters))
+        results = await asyncio.gather(*calls)
     errors = []
-    for text, result in zip(texts, results):
-        expected = logprobs(model, text + result.token_ids[:-1])[len(text) - 1 :]
+    for text, name, result in zip(texts, adapters, results):
+        expected = logprobs(models[name], text + result.token_ids[:-1])[len(text) - 1 :]
         for row, top in zip(expected, result.top_logprobs, strict=True):
             errors += [abs(float(row[token]) - value) for token, value in top.items()]
     return float(torch.tensor(errors).max())
@@ -222,7 +245,7 @@ def main(asked):
     by_reason = {}
     for kind in asked or ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
-            reason, details = asyncio.run(verdict(kind, folder))
+            reason, details = asyncio.run(verdict(kind, Path(folder)))
         print(f"{kind}: {reason} | {' '.join(details.split())[:300]}", flush=True)
         by_reason.setdefault(reason, []).append(kind)
     if not asked:

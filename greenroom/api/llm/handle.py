@@ -1,6 +1,7 @@
 """The handle through which callers use a loaded language model."""
 
 import inspect
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, cast
@@ -10,8 +11,10 @@ from numpy.typing import ArrayLike
 from greenroom.api.handle import Handle, SyncHandle
 from greenroom.api.streaming import StreamReader
 from greenroom.api.sync import blocking, blocking_stream
-from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.core.errors import ConfigError, InvalidRequest, Unavailable
 from greenroom_actors.core.request import Options, RequestId, make_options
+from greenroom_actors.registry import read_off_loop
+from greenroom_actors.schedulers.generation.adapters import check_adapter, check_count
 from greenroom_actors.schedulers.generation.chat import read_chat
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.output.results import Completion
@@ -19,6 +22,7 @@ from greenroom_actors.schedulers.generation.processor import GenerationInput
 from greenroom_actors.schedulers.generation.sampling import DEFAULT_SAMPLING, Sampling
 from greenroom_actors.schedulers.generation.scheduler import (
     GenerationScheduler,
+    SetAdapter,
 )
 from greenroom_actors.schedulers.generation.spec import Tokenizer
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
@@ -40,6 +44,33 @@ class LLMHandle(Handle):
         """The most tokens that a prompt and its output may have together."""
         return cast(GenerationScheduler, self._endpoint.scheduler).limits.max_seq_len
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that a request's `adapter` may have."""
+        return sorted(cast(GenerationScheduler, self._endpoint.scheduler).adapters)
+
+    async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Add a LoRA adapter from peft, or replace the one of this name, until the next reload.
+
+        Requests that have come already finish as they began. Raises ConfigError or Unavailable,
+        and has then changed nothing.
+        """
+        folder, scheduler = check_adapter(name, source), self._live_scheduler()
+        read = scheduler.read_adapter
+        assert read is not None
+        adapter = await read_off_loop(self.name, lambda: read(folder), f"reading adapter {name!r}")
+        if scheduler is not self._live_scheduler():
+            raise Unavailable(f"Model {self.name!r} was reloaded meanwhile. Load {name!r} again.")
+        check_count(len({*scheduler.adapters, name}))
+        scheduler.deliver(SetAdapter(name, adapter))
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that have it finish, and later ones are refused. Raises ConfigError."""
+        scheduler = self._live_scheduler()
+        if name not in (names := self.adapters):
+            raise ConfigError(f"Model {self.name!r} has no adapter {name!r}. It has {names}.")
+        scheduler.deliver(SetAdapter(name, None))
+
     async def generate(
         self,
         prompt: Prompt | Handover,
@@ -49,6 +80,7 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        adapter: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
@@ -63,8 +95,9 @@ class LLMHandle(Handle):
         next step. Raises InvalidRequest, QueueFull, QueueTimeout, ModelError or Unavailable.
         """
         prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        extras = decoder_prompt, cross_attention_mask
         call = GenerationInput(
-            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+            prompt, _or_default(sampling), *extras, speculative, adapter_name=adapter
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
         return cast(Completion, await self._ask(call, options))
@@ -78,6 +111,7 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        adapter: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
@@ -92,7 +126,7 @@ class LLMHandle(Handle):
         prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
         extras = decoder_prompt, cross_attention_mask
         call = GenerationInput(
-            prompt, _or_default(sampling), *extras, speculative=False, prefills=True
+            prompt, _or_default(sampling), *extras, False, prefills=True, adapter_name=adapter
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt)
         return cast(Handover, await self._ask(call, options))
@@ -107,6 +141,7 @@ class LLMHandle(Handle):
         queue_timeout: float | None = None,
         request_id: RequestId | None = None,
         cache_salt: str | bytes = b"",
+        adapter: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
@@ -117,8 +152,9 @@ class LLMHandle(Handle):
     ) -> AsyncIterator[AsyncIterator[Completion]]:
         """As `generate`, a step at a time. Entering admits the request; leaving cancels it."""
         prompt = _chat(prompt, tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        extras = decoder_prompt, cross_attention_mask
         call = GenerationInput(
-            prompt, _or_default(sampling), decoder_prompt, cross_attention_mask, speculative
+            prompt, _or_default(sampling), *extras, speculative, adapter_name=adapter
         )
         options = make_options(request_id, priority, queue_timeout, None, cache_salt, stream=True)
         scheduler = cast(GenerationScheduler, self._endpoint.scheduler)
@@ -129,6 +165,12 @@ class LLMHandle(Handle):
             yield chunks
         finally:
             self._endpoint.cancel(request)
+
+    def _live_scheduler(self) -> GenerationScheduler:
+        scheduler = cast(GenerationScheduler, self._endpoint.scheduler)
+        if scheduler.stopped:
+            raise Unavailable(f"Model {self.name!r} is not loaded.")
+        return scheduler
 
     async def _ask(self, call: GenerationInput, options: Options | None) -> object:
         request = self._endpoint.scheduler.submit(call, options)
@@ -148,6 +190,8 @@ class SyncLLMHandle(SyncHandle[LLMHandle]):
     generate = blocking(LLMHandle.generate)
     prefill = blocking(LLMHandle.prefill)
     stream = blocking_stream(LLMHandle.stream)
+    load_adapter = blocking(LLMHandle.load_adapter)
+    unload_adapter = blocking(LLMHandle.unload_adapter)
 
 
 def _chat(prompt: Any, tools: Sequence[Tool] | None, *options: Any) -> Any:

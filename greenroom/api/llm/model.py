@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from greenroom.api.handle import Loadable
@@ -12,6 +13,7 @@ from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.core.model import Model
 from greenroom_actors.instance.pool import placements
 from greenroom_actors.registry import read_off_loop
+from greenroom_actors.schedulers.generation.adapters import check_adapter, check_count
 from greenroom_actors.schedulers.generation.collector import StepCollector
 from greenroom_actors.schedulers.generation.handover.processor import HandoverValidator
 from greenroom_actors.schedulers.generation.limits import KVCache, Limits, plan_limits
@@ -52,6 +54,7 @@ class LLM(Loadable[LLMHandle]):
     _: KW_ONLY
     dtype: str = "auto"
     quantize: str | None = None
+    adapters: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)
     device: str = "cpu"
     threads: int | None = None
     backend: str = "auto"
@@ -91,6 +94,10 @@ class LLM(Loadable[LLMHandle]):
         for name in "threads", "max_seq_len":
             if getattr(self, name) is not None:
                 fields.whole(name, 1)
+        if not isinstance(adapters := self.adapters, Mapping):
+            fields.refuse(f"adapters must be a dict from name to folder, not {adapters!r}")
+        check_count(len(adapters))
+        fields.store("adapters", {name: check_adapter(name, adapters[name]) for name in adapters})
         if not isinstance(self.kv_cache, KVCache):
             fields.refuse(f"kv_cache must be a gr.KVCache, not {self.kv_cache!r}")
         if not isinstance(self.speculative, Speculation | None):
@@ -115,8 +122,10 @@ class LLM(Loadable[LLMHandle]):
         )
         drafters, identity = getattr(model, "drafters", None), getattr(model, "identity", {})
         validator = HandoverValidator(spec, limits, tokenizer, drafters, identity)
+        if read := getattr(model, "adapter_reader", lambda _: None)(device):
+            validator.adapters = {name: read(source) for name, source in self.adapters.items()}
         return GenerationDefinition(
-            model, config, validator, lambda *_: StepCollector(spec, limits), limits
+            model, config, validator, lambda *_: StepCollector(spec, limits), limits, read
         )
 
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Tokenizer]:

@@ -39,8 +39,8 @@ _ONE_LOAD = threading.Lock()
 class Checkpoint:
     source: str
     adapted: bool
-    text_part: bool = False  # The whole also reads images or sound, and `config` is the part's.
     config: Any
+    whole_config: Any = None  # If it also reads images or sound. `config` is then the text part's.
     family: Family
     dtype: torch.dtype
     kv_heads: int
@@ -73,7 +73,7 @@ def read_checkpoint(
     if _declared(config, "kv_lora_rank"):  # Latent attention, which expands to a key for each head.
         kv_heads, head_size = heads, config.qk_nope_head_dim + config.qk_rope_head_dim
     # An adapter may have been trained with a chat template of its own.
-    text = source if adapter and _has_file(source, "tokenizer_config.json") else base
+    text = source if adapter and has_file(source, "tokenizer_config.json") else base
     folder = Path(text)
     has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
     auto: Any = transformers
@@ -102,11 +102,12 @@ def read_checkpoint(
         auto.AutoFeatureExtractor.from_pretrained(base) if family.audio else None,
         spec,
     )
+    text_part = config.model_type != _config_fields(base)["model_type"]
     return Checkpoint(
         source=source,
         adapted=adapter is not None,
-        text_part=config.model_type != _config_fields(base)["model_type"],
         config=config,
+        whole_config=auto.AutoConfig.from_pretrained(base) if text_part else None,
         family=family,
         dtype=dtype,
         kv_heads=kv_heads,
@@ -155,16 +156,22 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
+def empty_model(checkpoint: Checkpoint) -> Any:
+    """Its modules and their shapes, with no weights."""
+    config = deepcopy(checkpoint.whole_config or checkpoint.config)
+    with _ONE_LOAD, torch.device("meta"):
+        return getattr(transformers, checkpoint.family.loader).from_config(config)
+
+
 def load_for_packing(checkpoint: Checkpoint) -> Any:
     """As `load_model`, but matrices may be stand-ins until `replace_layers`. Raises ConfigError."""
     source, dtype, loader = checkpoint.source, checkpoint.dtype, checkpoint.family.loader
     unused = checkpoint.family.unused
-    plain = not (checkpoint.adapted or checkpoint.text_part)
+    plain = not checkpoint.adapted and checkpoint.whole_config is None
     if not plain or (stored := safetensors_weights(source, checkpoint.config)) is None:
         return load_model(loader, source, dtype, unused=unused)
+    empty = empty_model(checkpoint)
     with _ONE_LOAD:
-        with torch.device("meta"):
-            empty = getattr(transformers, loader).from_config(deepcopy(checkpoint.config))
         stand_ins = _stand_ins(empty, stored, dtype)
         model, report = type(empty).from_pretrained(
             None,
@@ -180,8 +187,8 @@ def load_for_packing(checkpoint: Checkpoint) -> Any:
     parameters = {
         weight.data_ptr(): weight for weight in model.parameters() if not any(weight.stride())
     }
-    if any(stand_in.data_ptr() not in parameters for stand_in in stand_ins.values()):
-        # Transformers converts this family's weights.
+    if not all(s.data_ptr() in parameters and s[0, 0].isnan() for s in stand_ins.values()):
+        # Transformers converts this family's weights, or writes to them.
         return load_model(loader, source, dtype, unused=unused)
     for name, stand_in in stand_ins.items():
         stored[name].attach(parameters[stand_in.data_ptr()])
@@ -247,7 +254,7 @@ def _config_fields(source: str, subfolder: str = "") -> dict[str, Any]:
     return fields
 
 
-def _has_file(source: str, name: str) -> bool:
+def has_file(source: str, name: str) -> bool:
     try:
         return cached_file(source, name) is not None
     except OSError:

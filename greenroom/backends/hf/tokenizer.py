@@ -42,6 +42,11 @@ class TransformersTokenizer:
             self._grammars = Grammars(tokenizer, spec)
             self._chat = ChatTemplate(tokenizer)
 
+    @property
+    def wrapped(self) -> Any:
+        """Transformers' own tokenizer, if the checkpoint has one."""
+        return self._tokenizer
+
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         self._need_tokenizer()
         assert self._fast is not None

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Mapping
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from greenroom.backends.hf.checkpoint import Checkpoint
+from greenroom.backends.llm.adapters import read_adapter
 from greenroom.backends.llm.runner import ModelRunner, load_runner
 from greenroom.backends.llm.sampler import sample_step
 from greenroom.backends.llm.speculation.speculator import Modes, Speculator, describe_target
 from greenroom.backends.llm.tensors import StepTensors
 from greenroom_actors.core.errors import Error
 from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_actors.schedulers.generation.adapters import AdapterReader
 from greenroom_actors.schedulers.generation.buffers import Buffer, StepBuffers
 from greenroom_actors.schedulers.generation.collector import StepInput
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -46,6 +49,10 @@ class LanguageModel(Model):
         self._uploader: Uploader | None = None
         self._runner: ModelRunner | None = None
         self._speculator: Speculator | None = None
+
+    def adapter_reader(self, device: str) -> AdapterReader:
+        """It holds nothing of the model's, whose memory goes when it unloads."""
+        return partial(read_adapter, self._checkpoint, device)
 
     def load(self, instance: InstanceInfo) -> None:
         default = torch.get_num_threads()  # It knows nothing of a container's limit.

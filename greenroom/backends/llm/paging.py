@@ -102,6 +102,7 @@ class PagedContext:
     ) -> None:
         self.logit_rows = step.logit_rows
         self.scratch: Any = None
+        self.adapters: Any = None
         self._memory = memory
         self._limits = memory.limits
         self._step = step

@@ -11,12 +11,18 @@ from greenroom.backends.hf.attention.probe import check_attention
 from greenroom.backends.hf.checkpoint import Checkpoint, load_for_packing, load_model
 from greenroom.backends.hf.families import decoder_layers
 from greenroom.backends.hf.layers.llama import FusedLlamaDecoder
+from greenroom.backends.hf.layers.low_rank import (
+    AdapterTarget,
+    StepAdapters,
+    adapter_targets,
+    hook_targets,
+)
 from greenroom.backends.hf.layers.replace import ATTENTION, replace_layers
 from greenroom.backends.hf.rope import rotate_by_token
 from greenroom.backends.llm.handover import identify
 from greenroom.backends.llm.paging import KVMemory, PagedContext
 from greenroom.backends.llm.tensors import StepTensors, Upload, copy_to, step_tensors
-from greenroom_actors.schedulers.generation.buffers import StepBuffers
+from greenroom_actors.schedulers.generation.buffers import AdapterBuffers, StepBuffers
 from greenroom_actors.schedulers.generation.limits import Limits
 
 
@@ -31,11 +37,14 @@ class ModelRunner:
         backend: str,
         identity: dict[str, str],
         fused: FusedLlamaDecoder | None = None,
+        targets: Sequence[AdapterTarget] = (),
     ) -> None:
         self.kv_cache = kv_cache
         self.identity = identity
         self._model = model
         self._fused = fused
+        self._targets, self._hooked = list(targets), False
+        self._native = backend == "native"
         self._fused_taps: list[int] | None = None  # The layers that are watched, if any states are.
         self._attention = ATTENTION[backend]
         self._family = family = checkpoint.family
@@ -74,6 +83,8 @@ class ModelRunner:
         if self._every_token:
             context.logit_rows = torch.arange(len(step.token_ids), device=step.token_ids.device)
         self._states.clear()
+        if (adapters := step.host.adapters) is not None:
+            context.adapters = self._step_adapters(adapters)
         if self._fused is not None:
             return self._forward_fused(self._fused, step, context)
         cross = step.host.cross
@@ -121,7 +132,13 @@ class ModelRunner:
         self, decoder: FusedLlamaDecoder, step: StepTensors, context: PagedContext
     ) -> Tensor:
         """In place of the model's own code, and of the hooks on it."""
-        inputs = step.token_ids, step.position_ids, context.pools, context.logit_rows
+        inputs = (
+            step.token_ids,
+            step.position_ids,
+            context.pools,
+            context.logit_rows,
+            context.adapters,
+        )
         if self._fused_taps is None:
             return decoder.logits(*inputs)
         *taps, last = decoder.states(*inputs, self._fused_taps)
@@ -129,6 +146,14 @@ class ModelRunner:
         states[context.logit_rows] = last
         self._states.extend(part.to(self._spare_row.dtype) for part in (*taps, states))
         return self.head(states[step.logit_rows])
+
+    def _step_adapters(self, buffers: AdapterBuffers) -> StepAdapters:
+        if any(weights.targets != self._targets for weights in buffers.weights):
+            raise ValueError("An adapter was read for a model with other layers.")
+        if not self._hooked:  # Only now, since hooks cost every step some time.
+            hook_targets(self._model, self._targets, native=self._native)
+            self._hooked = True
+        return StepAdapters(buffers.weights, buffers.chosen)
 
     def _encode(self, sources: Sequence[Tensor]) -> Tensor:
         """Only requests that have just joined are encoded: the others' keys are in the cache."""
@@ -149,12 +174,15 @@ def load_runner(checkpoint: Checkpoint, limits: Limits, device: str, backend: st
         setattr(model.base_model, name, None)
     identity = identify(checkpoint, model)
     check_attention(model, checkpoint, limits.max_seq_len)
+    targets = adapter_targets(model, family)
     if device == "cpu":
         replace_layers(model, family, backend, bits=checkpoint.bits)
     else:
         model.to(device)
     kv_cache = KVMemory(limits, checkpoint.kv_heads, checkpoint.head_size, checkpoint.dtype, device)
     # It rotates every token by one set of frequencies.
-    fuses = FusedLlamaDecoder.suits(model) and checkpoint.spec.short_rope_length is None
-    fused = FusedLlamaDecoder(model, kv_cache.layers) if fuses else None
-    return ModelRunner(checkpoint, model, kv_cache, backend, identity, fused)
+    fuses = family.llama_layers and checkpoint.spec.short_rope_length is None
+    fused = None
+    if fuses and FusedLlamaDecoder.suits(model):
+        fused = FusedLlamaDecoder(model, kv_cache.layers)
+    return ModelRunner(checkpoint, model, kv_cache, backend, identity, fused, targets)

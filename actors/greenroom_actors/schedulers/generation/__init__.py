@@ -3,7 +3,8 @@
 A request goes through these modules in turn:
 
 - `processor` checks it and builds its `GenerationState` (`state`), with the help of `prompts`,
-  `chat`, `sampling` and `logits_rules`. For long sound, `speech` gives it one for each window.
+  `chat`, `sampling`, `adapters` and `logits_rules`. For long sound, `speech` gives it one for each
+  window.
 - `scheduler`, the actor, admits it and gives it to `policy`.
 - `policy` chooses each step's tokens (`step`) and takes blocks for them from `kv_cache`.
 - `collector` and `buffers` turn that into a `StepInput`, on the model's thread.

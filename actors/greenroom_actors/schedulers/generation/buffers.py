@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from greenroom_actors.schedulers.generation.adapters import LoraAdapter
 from greenroom_actors.schedulers.generation.speculation.tree import ScheduledDrafts
 from greenroom_actors.schedulers.generation.step import ScheduledTokens
 
@@ -57,6 +58,11 @@ class CrossBuffers(Struct, frozen=True):
     skip: bool  # No request has a source, so the cross-attention layers need not run.
 
 
+class AdapterBuffers(Struct, frozen=True):
+    weights: list[Any]  # Those of each adapter in the step.
+    chosen: Ints  # For each token, its place among them, or -1 for the base model.
+
+
 class StepBuffers(Struct, frozen=True, kw_only=True):
     token_ids: Ints
     position_ids: Ints  # For the model: [tokens], or in the GLM form [2, tokens].
@@ -73,6 +79,7 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     # It sees all that lie further back, as it does those of the last column.
     tree_mask: SparseRows | None = None
     long_rope: NDArray[np.bool_] | None = None  # If any token takes LongRoPE's long factors, which.
+    adapters: AdapterBuffers | None = None
 
     def named(self, *, packed_mask: bool) -> dict[str, Buffer]:
         """All that must be on the model's device."""
@@ -101,7 +108,7 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
 
 
 def build_buffers(
-    step: Sequence[ScheduledTokens], *, glm_positions: bool, cross: bool
+    step: Sequence[ScheduledTokens], *, glm_positions: bool, cross: bool, adapters: bool = False
 ) -> StepBuffers:
     tokens: list[int] = []
     logit_rows: list[int] = []
@@ -165,7 +172,17 @@ def build_buffers(
         cross=_cross_buffers(sequences, positions) if cross else None,
         tree_mask=_tree_mask(trees, len(tokens)) if trees else None,
         long_rope=np.array(long_rope)[owners] if any(long_rope) else None,
+        adapters=_adapter_buffers(sequences, owners) if adapters else None,
     )
+
+
+def _adapter_buffers(sequences: list[ScheduledTokens], owners: Ints) -> AdapterBuffers | None:
+    places: dict[LoraAdapter, int] = {}
+    adapters = (scheduled.state.adapter for scheduled in sequences)
+    chosen = [-1 if own is None else places.setdefault(own, len(places)) for own in adapters]
+    if not places:
+        return None
+    return AdapterBuffers([adapter.weights for adapter in places], _ints(chosen)[owners])
 
 
 def _tree_mask(trees: list[tuple[int, ScheduledDrafts]], tokens: int) -> SparseRows:

@@ -67,7 +67,9 @@ class StepCollector(Collector):
                 failures[position] = blame_decoding(error)
         if not step:
             return Collected(None, failures)
-        buffers = build_buffers(step, glm_positions=spec.glm_positions, cross=bool(spec.encoder))
+        buffers = build_buffers(
+            step, glm_positions=spec.glm_positions, cross=bool(spec.encoder), adapters=True
+        )
         return Collected(
             StepInput(step, buffers, sample_requests, arriving, departing), failures or None
         )

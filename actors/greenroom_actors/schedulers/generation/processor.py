@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from greenroom_actors.core.errors import ConfigError, InvalidRequest, too_long
 from greenroom_actors.core.request import InputSpec, Options
 from greenroom_actors.schedulers.generation import prompts
+from greenroom_actors.schedulers.generation.adapters import LoraAdapter, find
 from greenroom_actors.schedulers.generation.chat import ChatRequest, ToolChoice, read_chat
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.limits import Limits
@@ -56,6 +57,8 @@ class GenerationInput(Struct, frozen=True):
     prefills: bool = False  # It ends at its first token, with a hand-over.
     chat: bool = False  # The prompt is chat messages, or was made from them.
     tool_choice: ToolChoice | None = None
+    adapter_name: str | None = None
+    adapter: LoraAdapter | None = None  # What that name meant when the request came.
 
     @property
     def constrained(self) -> bool:
@@ -78,6 +81,7 @@ class GenerationValidator:
         self._limits = limits
         self._drafters = drafters
         self.tokenizer = tokenizer
+        self.adapters: Mapping[str, LoraAdapter] = {}  # Replaced whole, since threads read it.
         self._suppressed = TokenPhrases([token] for token in spec.suppressed)
         self._checkpoint_bad_words = TokenPhrases(spec.generation_config.bad_words_ids)
 
@@ -90,6 +94,8 @@ class GenerationValidator:
             inputs = replace(inputs, chat=True, tool_choice=prompt.tool_choice)
         salt = options.cache_salt if options else b""
         call = replace(inputs, prompt=prompt, cache_salt=salt)
+        if call.adapter_name is not None:
+            call = replace(call, adapter=find(self.adapters, call.adapter_name))
         extras = call.decoder_prompt, call.cross_attention_mask
         if (encoder := self._spec.encoder) is None and any(part is not None for part in extras):
             raise InvalidRequest(
@@ -134,6 +140,9 @@ class GenerationValidator:
 
     def make_state(self, call: GenerationInput) -> GenerationState:
         sampling, encoder = call.sampling, self._spec.encoder
+        if call.adapter and (text := call.adapter.text) and text[1] is not self.tokenizer:
+            own = GenerationValidator(text[0], self._limits, text[1], self._drafters)
+            return own.make_state(call)
         if encoder is not None and encoder.audio:
             features, frames = prompts.read_audio(call.prompt, self.tokenizer)
             if (transcription := self._transcription(call, features, frames)) is not None:
@@ -181,6 +190,7 @@ class GenerationValidator:
             keys=None,
             block_tokens=limits.block_tokens,
             shareable=shareable,
+            adapter=call.adapter,
             short_rope_length=spec.short_rope_length,
             languages=languages,
             parser=parser,
@@ -198,6 +208,8 @@ class GenerationValidator:
             state.drafting = self._drafters.drafting(call.speculative)
         if limits.reuse_prefixes:
             state.keys = PrefixKeys(limits.block_tokens, call.cache_salt, source, mask)
+            if call.adapter is not None:
+                state.keys = state.keys.salted(call.adapter.digest)
         state.update_rope()
         if state.keys is not None:
             state.keyed_columns(state.num_tokens)  # Hashed here, so that the loop need not.

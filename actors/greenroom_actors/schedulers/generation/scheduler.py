@@ -5,7 +5,7 @@ staged, split or run again.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -46,6 +46,7 @@ from greenroom_actors.messages import (
 )
 from greenroom_actors.schedulers.base import PooledScheduler
 from greenroom_actors.schedulers.definition import ModelDefinition
+from greenroom_actors.schedulers.generation.adapters import AdapterReader, LoraAdapter
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.output.results import Completion
@@ -59,6 +60,7 @@ from greenroom_runtime.actor import direct_call
 
 class GenerationDefinition(ModelDefinition, frozen=True):
     limits: Limits
+    read_adapter: AdapterReader | None = None
 
     def make_scheduler(self, name: str, endpoint: EndpointRef, limiter: LimiterRef) -> SchedulerRef:
         return GenerationScheduler(name, endpoint, self, limiter)
@@ -68,7 +70,12 @@ class ReaderCaughtUp(Message, frozen=True):
     request: Request
 
 
-GenerationMessage = FromInstance | Granted | Tokenized | ReaderCaughtUp
+class SetAdapter(Message, frozen=True):
+    name: str
+    adapter: LoraAdapter | None  # None unloads it.
+
+
+GenerationMessage = FromInstance | Granted | Tokenized | ReaderCaughtUp | SetAdapter
 
 
 class GenerationScheduler(PooledScheduler[GenerationMessage]):
@@ -84,6 +91,7 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
     ) -> None:
         batching = batching_of(definition.config)
         self.limits = definition.limits
+        self.read_adapter = definition.read_adapter
         self.tokenizer = cast(GenerationValidator, definition.validator).tokenizer
         self._admission = Admission(batching)
         self._aging_ns = to_ns(batching.priority_aging or 0)
@@ -97,6 +105,10 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
     async def accepted(self, request: Request) -> None:
         """Wait until the request's prompt has been read, and raise if that is as far as it got."""
         await self._tokenizing.wait(request)
+
+    @property
+    def adapters(self) -> Mapping[str, LoraAdapter]:
+        return {} if self.stopped else self._processor.adapters
 
     def snapshot(self) -> SchedulerSnapshot:
         kv_cache = self._policy.cache.snapshot(len(self._policy.running))
@@ -196,6 +208,9 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
             case ReaderCaughtUp(request):
                 if not request.ended:
                     self._policy.pause(request, False)
+            case SetAdapter(name, adapter):
+                others = {other: own for other, own in self.adapters.items() if other != name}
+                self._processor.adapters = others | ({name: adapter} if adapter else {})
             case Granted():
                 if link is not None:
                     link.granted()

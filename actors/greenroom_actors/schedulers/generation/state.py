@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from greenroom_actors.core.errors import InvalidRequest, ModelError
 from greenroom_actors.core.request import RequestId
+from greenroom_actors.schedulers.generation.adapters import LoraAdapter
 from greenroom_actors.schedulers.generation.handover.format import FirstToken, Header, Prefilled
 from greenroom_actors.schedulers.generation.kv_cache.blocks import PrefixKeys
 from greenroom_actors.schedulers.generation.logits_rules import LogitsRules
@@ -65,6 +66,7 @@ class GenerationState:
     keys: PrefixKeys | None
     block_tokens: int
     shareable: int  # Only blocks within this many tokens get a key.
+    adapter: LoraAdapter | None = None
     short_rope_length: int | None = None  # None once it has switched, or if it never will.
     long_rope: bool = False
     languages: NDArray[np.bool_] | None = None  # Until one is detected, the tokens to pick from.

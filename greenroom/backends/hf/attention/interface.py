@@ -22,6 +22,7 @@ class ForwardContext(Protocol):
 
     logit_rows: Tensor  # The last layer need finish no others.
     scratch: Any  # For layers that share their working memory.
+    adapters: Any  # The `StepAdapters`, if any token has an adapter.
 
     def attend(
         self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring

@@ -12,6 +12,7 @@ from greenroom.backends.hf.attention.metadata import Attention, LayerCache, Scor
 from greenroom.backends.hf.attention.native import NativeAttention
 from greenroom.backends.hf.families import decoder_layers
 from greenroom.backends.hf.layers.linear import PackedTable, dense_weights
+from greenroom.backends.hf.layers.low_rank import StepAdapters
 from greenroom.backends.hf.layers.panels import (
     Arena,
     CWeights,
@@ -40,6 +41,7 @@ class _CLayer(ctypes.Structure):
         *((f"{name}_norm", _POINTER) for name in ("attention", "mlp", "query", "key")),
         *((name, _INTEGER) for name in ("heads", "kv_heads", "head_size")),
         ("epsilon", _DOUBLE),
+        ("index", _INTEGER),
     )
 
 
@@ -47,6 +49,7 @@ class _CActivations(ctypes.Structure):
     _fields_ = (
         *((name, _POINTER) for name in ("cosines", "sines", "qkv", "gated", "scratch")),
         ("threads", _INTEGER),
+        ("adapters", _POINTER),
     )
 
 
@@ -76,6 +79,7 @@ class _CStep(ctypes.Structure):
         ("count", _INTEGER),
         *((name, _POINTER) for name in ("states", "logits")),
         ("threads", _INTEGER),
+        *((name, _POINTER) for name in ("adapters", "wanted_adapters")),
     )
 
 
@@ -99,6 +103,9 @@ class _Activations:
             threads,
         )
         self.address = ctypes.addressof(self._described)
+
+    def adapt(self, adapters: StepAdapters) -> None:
+        self._adapters, self._described.adapters = adapters, adapters.address
 
 
 class FusedLlamaLayer(nn.Module):
@@ -139,6 +146,7 @@ class FusedLlamaLayer(nn.Module):
             kv_heads,
             size,
             layer.input_layernorm.variance_epsilon,
+            self._index,
         )
         self._layer.gate_up.outputs = inner
         self.address = ctypes.addressof(self._layer)
@@ -151,6 +159,8 @@ class FusedLlamaLayer(nn.Module):
         if shared is None or shared.sizes != self.sizes:  # A rank's share varies by layer.
             shared = _Activations(self, hidden_states.shape[1], position_embeddings)
             context.scratch, hidden_states = shared, hidden_states.float().contiguous()
+            if context.adapters is not None:
+                shared.adapt(context.adapters)
         x = address(hidden_states, float32, 1, shared.rows, self.sizes[0])
         self._kernels.llama_project(self.address, shared.address, x, shared.rows)
         queries, keys, values = shared.parts
@@ -159,6 +169,8 @@ class FusedLlamaLayer(nn.Module):
             return self._finish(hidden_states, attended, shared)
         # Nothing reads the other tokens' states after this layer.
         rows = context.logit_rows
+        if context.adapters is not None:
+            shared.adapt(context.adapters.only(rows))
         hidden_states[:, rows] = self._finish(hidden_states[:, rows], attended[rows], shared)
         return hidden_states.to(self._dtype)
 
@@ -228,11 +240,16 @@ class FusedLlamaDecoder:
         )
 
     def logits(
-        self, token_ids: Tensor, positions: Tensor, pools: Sequence[Attention], wanted: Tensor
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        pools: Sequence[Attention],
+        wanted: Tensor,
+        adapters: StepAdapters | None,
     ) -> Tensor:
         """For the rows that are `wanted`."""
         logits = torch.empty(wanted.shape[0], self._head.out_features, dtype=float32, device="cpu")
-        self._decode(token_ids, positions, pools, wanted, logits.data_ptr())
+        self._decode(token_ids, positions, pools, wanted, adapters, logits.data_ptr())
         return logits
 
     def states(
@@ -241,6 +258,7 @@ class FusedLlamaDecoder:
         positions: Tensor,
         pools: Sequence[Attention],
         wanted: Tensor,
+        adapters: StepAdapters | None,
         tapped: Sequence[int],
     ) -> list[Tensor]:
         """The input of each layer that is `tapped`, then the last states of the rows `wanted`."""
@@ -248,7 +266,7 @@ class FusedLlamaDecoder:
         try:
             for index, tap in zip(tapped, taps):
                 self._cached[index].tap = tap.data_ptr()
-            return [*taps, self._decode(token_ids, positions, pools, wanted, None)]
+            return [*taps, self._decode(token_ids, positions, pools, wanted, adapters, None)]
         finally:
             for index in tapped:
                 self._cached[index].tap = None
@@ -262,6 +280,7 @@ class FusedLlamaDecoder:
         positions: Tensor,
         pools: Sequence[Attention],
         wanted: Tensor,
+        adapters: StepAdapters | None,
         logits: int | None,
     ) -> Tensor:
         rows, count = token_ids.shape[0], wanted.shape[0]
@@ -284,6 +303,9 @@ class FusedLlamaDecoder:
             logits,
             torch.get_num_threads(),
         )
+        if adapters is not None:
+            last = adapters.only(wanted)
+            step.adapters, step.wanted_adapters = adapters.address, last.address
         if not self._kernels.llama_decode(ctypes.addressof(self._decoder), ctypes.addressof(step)):
             raise MemoryError("There is no memory left for a step to work in.")
         return states

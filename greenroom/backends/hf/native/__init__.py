@@ -18,6 +18,7 @@ DECODER_KERNELS = KernelLibrary(
         "llama_project": "pppi",
         "llama_finish": "pppip",
         "llama_mlp": "pppip",
+        "add_adapters": "pipipii",
         "llama_decode": "pp",
         "attend": "ppppipipiipiiiddpi",
     },

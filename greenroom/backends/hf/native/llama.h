@@ -3,7 +3,11 @@
 #pragma once
 
 #include "attention.h"
+#include "low_rank.h"
 #include "packing.h"
+
+// A layer's targets for adapters, in the order in which they are numbered.
+typedef enum { QUERY, KEY, VALUE, OUT, GATE_HALF, UP_HALF, DOWN, PROJECTIONS } Projection;
 
 typedef struct {
   Weights qkv, out, gate_up, down;
@@ -11,6 +15,7 @@ typedef struct {
   const float *query_norm, *key_norm;  // Over each head, or null.
   i64 heads, kv_heads, head_size;
   double epsilon;
+  i64 index;
 } Layer;
 
 // What the layers of a step use in turn.
@@ -19,6 +24,7 @@ typedef struct {
   float *qkv, *gated;
   char* scratch;  // Of `llama_scratch_bytes`.
   i64 threads;
+  const Adapters* adapters;  // Or null.
 } Activations;
 
 INLINE void rotate(float* head, const float* cosines, const float* sines, i64 half) {
@@ -30,14 +36,28 @@ INLINE void rotate(float* head, const float* cosines, const float* sines, i64 ha
   }
 }
 
-// Every thread of a team calls the next three.
+INLINE Columns columns_of(const Layer* layer, Projection target, i64 outputs, i64 first, i64 step) {
+  return (Columns){layer->index * PROJECTIONS + target, outputs, first, step};
+}
+
+// Every thread of a team calls the next five.
+
+static void multiply_adapted(Member* me, const Weights* w, const Activations* a, Input in,
+                             float* out, Epilogue epilogue, const Columns* parts, i64 count) {
+  multiply(me, w, in, out, epilogue, a->scratch);
+  adapt(me, a->adapters, in, w->inputs, out, w->outputs, parts, count);
+}
 
 // Each row of `qkv` gets a token's queries, keys and values. So does the cache, if one is given.
 static void project(Member* me, const Layer* layer, const Activations* a, const float* x, i64 rows,
                     const Attention* cache) {
   const i64 size = layer->head_size;
   const Input normed = {x, layer->attention_norm, layer->epsilon, rows};
-  multiply(me, &layer->qkv, normed, a->qkv, SET, a->scratch);
+  const i64 query_width = layer->heads * size, key_width = layer->kv_heads * size;
+  const Columns parts[] = {columns_of(layer, QUERY, query_width, 0, LANES),
+                           columns_of(layer, KEY, key_width, query_width, LANES),
+                           columns_of(layer, VALUE, key_width, query_width + key_width, LANES)};
+  multiply_adapted(me, &layer->qkv, a, normed, a->qkv, SET, parts, 3);
   EACH_IN_RUNS(row, me, rows, RUN_ROWS) {
     float* queries = a->qkv + row * layer->qkv.outputs;
     for (i64 index = 0; index < layer->heads + layer->kv_heads; index++) {
@@ -51,17 +71,38 @@ static void project(Member* me, const Layer* layer, const Activations* a, const 
   }
 }
 
+// Adapters add to the gate before its activation, which so cannot be the product's epilogue.
+static void gate(Member* me, const Layer* layer, const Activations* a, Input normed) {
+  Weights both = layer->gate_up;
+  const i64 inner = both.outputs;
+  const Columns parts[] = {columns_of(layer, GATE_HALF, inner, 0, PANEL),
+                           columns_of(layer, UP_HALF, inner, LANES, PANEL)};
+  if (!changes(a->adapters, parts, 2)) {
+    multiply(me, &both, normed, a->gated, GATE, a->scratch);
+    return;
+  }
+  both.outputs = DIVIDE_UP(inner, LANES) * PANEL;
+  multiply_adapted(me, &both, a, normed, a->adapters->halves, SET, parts, 2);
+  EACH_IN_RUNS(row, me, normed.rows, RUN_ROWS)
+    for (i64 column = 0; column < inner; column += LANES) {
+      const float* from = a->adapters->halves + row * both.outputs + 2 * column;
+      const floats left = load(from), gated = left / (1.0f + exponential(-left)) * load(from + LANES);
+      write_columns(a->gated + row * inner + column, gated, inner - column, 0);
+    }
+}
+
 static void mlp(Member* me, const Layer* layer, const Activations* a, const float* x, i64 rows,
                 float* out, Epilogue epilogue) {
-  const Input normed = {x, layer->mlp_norm, layer->epsilon, rows};
-  multiply(me, &layer->gate_up, normed, a->gated, GATE, a->scratch);
-  multiply(me, &layer->down, (Input){.x = a->gated, .rows = rows}, out, epilogue, a->scratch);
+  const Columns all = columns_of(layer, DOWN, layer->down.outputs, 0, LANES);
+  gate(me, layer, a, (Input){x, layer->mlp_norm, layer->epsilon, rows});
+  multiply_adapted(me, &layer->down, a, (Input){.x = a->gated, .rows = rows}, out, epilogue, &all, 1);
 }
 
 // Adds the attention's projection and then the MLP to `x`.
 static void finish(Member* me, const Layer* layer, const Activations* a, float* x, i64 rows,
                    const float* attended) {
-  multiply(me, &layer->out, (Input){.x = attended, .rows = rows}, x, ADD, a->scratch);
+  const Columns all = columns_of(layer, OUT, layer->out.outputs, 0, LANES);
+  multiply_adapted(me, &layer->out, a, (Input){.x = attended, .rows = rows}, x, ADD, &all, 1);
   mlp(me, layer, a, x, rows, x, ADD);
 }
 
@@ -120,6 +161,7 @@ typedef struct {
   i64 count;
   float *states, *logits;  // For those rows. There may be no logits.
   i64 threads;
+  const Adapters *adapters, *wanted_adapters;  // For all rows and for those, or null.
 } Step;
 
 // Every thread of a team calls this.
@@ -147,7 +189,9 @@ static void decode(Member* me, const Decoder* d, const Step* step, const Activat
     memcpy(states + nth * width, x + step->wanted[nth] * width, width * sizeof *x);
     memcpy(a->qkv + nth * queries, attention.out + step->wanted[nth] * queries, queries * sizeof *x);
   }
-  finish(me, layer, a, states, step->count, a->qkv);
+  Activations last = *a;
+  last.adapters = step->wanted_adapters;
+  finish(me, layer, &last, states, step->count, a->qkv);
   EACH_IN_RUNS(nth, me, step->count, RUN_ROWS)
     normalize(states + nth * width, states + nth * width, d->final_norm, width, d->epsilon);
   if (step->logits)
@@ -171,7 +215,7 @@ int llama_decode(const Decoder* d, const Step* step) {
   if (!memory) return 0;
   float* x = (float*)(memory + (-(uintptr_t)memory & 63));
   const Activations a = {x + starts[1], x + starts[2], x + starts[3], x + starts[5],
-                         (char*)(x + starts[6])};
+                         (char*)(x + starts[6]), threads, step->adapters};
   const Attention attention = {.queries = a.qkv, .query_stride = stride, .out = x + starts[4],
                                .heads = layer->heads, .kv_heads = layer->kv_heads, .size = size,
                                .scratch = a.scratch};

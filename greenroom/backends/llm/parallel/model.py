@@ -10,6 +10,7 @@ import torch
 
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.hf.families import FAMILIES
+from greenroom.backends.llm.adapters import refuse_for_ranks
 from greenroom.backends.llm.model import LanguageModel
 from greenroom.backends.llm.parallel.driver import DriverRunner, RankDriver
 from greenroom.backends.llm.parallel.layout import ParallelLayout
@@ -19,6 +20,7 @@ from greenroom.backends.llm.runner import ModelRunner
 from greenroom_actors.core.errors import ConfigError, InstanceLost
 from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.instance.model_copy import MultiRankModel
+from greenroom_actors.schedulers.generation.adapters import AdapterReader
 from greenroom_actors.schedulers.generation.limits import Limits
 from greenroom_actors.schedulers.generation.speculation.drafting import Speculation
 from greenroom_runtime.threads import usable_cores
@@ -70,6 +72,9 @@ class ParallelLanguageModel(LanguageModel, MultiRankModel):
         self._layout = layout
         self._driver: RankDriver | None = None
         self._killed = False
+
+    def adapter_reader(self, device: str) -> AdapterReader:
+        return refuse_for_ranks
 
     def load(self, instance: InstanceInfo) -> None:
         try:

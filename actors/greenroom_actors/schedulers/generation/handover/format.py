@@ -72,6 +72,7 @@ class Header(Struct, frozen=True, kw_only=True):
     cross_mask: Array | None
     first: FirstToken
     cached_tokens: int
+    adapter: str | None = None  # Its name. Its weights are in `model`.
     tool_choice: ToolChoice | None = None
     scores: PromptScores | None = None
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import InputSpec, Options
+from greenroom_actors.schedulers.generation.adapters import find
 from greenroom_actors.schedulers.generation.chat import ToolChoice
 from greenroom_actors.schedulers.generation.handover.format import (
     Array,
@@ -58,7 +59,7 @@ class HandoverValidator(GenerationValidator):
             return super().check(inputs, options)
         if inputs.prefills:
             raise InvalidRequest("A Handover is already prefilled. Give it to generate or stream.")
-        extras = inputs.decoder_prompt, inputs.cross_attention_mask
+        extras = inputs.decoder_prompt, inputs.cross_attention_mask, inputs.adapter_name
         salted = options is not None and options.cache_salt
         if (
             inputs.sampling is not DEFAULT_SAMPLING
@@ -66,8 +67,8 @@ class HandoverValidator(GenerationValidator):
             or any(part is not None for part in extras)
         ):
             raise InvalidRequest(
-                "A Handover holds its whole request. Give sampling, cache_salt, decoder_prompt "
-                "and cross_attention_mask to prefill, and leave them out here."
+                "A Handover holds its whole request. Give sampling, cache_salt, adapter, "
+                "decoder_prompt and cross_attention_mask to prefill, and leave them out here."
             )
         call, spec = super().check(inputs, options)
         return call, InputSpec(nbytes=spec.nbytes + len(handover.data))
@@ -82,7 +83,7 @@ class HandoverValidator(GenerationValidator):
         state = super().make_state(call)
         bias = state.rules.logit_bias
         state.departure = Header(
-            model=self._model(call.sampling),
+            model=self._model(call),
             prompt=state.prompt,
             chat=call.chat,
             sampling=_plain(call.sampling),
@@ -91,6 +92,7 @@ class HandoverValidator(GenerationValidator):
             cross_mask=None if state.cross_mask is None else Array.of(state.cross_mask),
             first=FirstToken([], None, None),
             cached_tokens=0,
+            adapter=call.adapter_name,
             tool_choice=_plain_choice(call.tool_choice),
         )
         return state
@@ -101,7 +103,9 @@ class HandoverValidator(GenerationValidator):
         """It is checked as any request is, and then takes the first token that it came with."""
         call = replace(call, prompt=header.prompt, sampling=_sampling(header))
         call = replace(call, chat=header.chat, tool_choice=header.tool_choice)
-        self._check_model(header.model, call.sampling)
+        if header.adapter is not None:
+            call = replace(call, adapter=find(self.adapters, header.adapter))
+        self._check_model(header.model, call)
         if self._spec.encoder is not None:
             source: Any = [] if header.source is None else header.source.read()
             mask = header.cross_mask and header.cross_mask.read()
@@ -126,7 +130,7 @@ class HandoverValidator(GenerationValidator):
         state.advance([self._first_token(header.first, request.candidates)])
         return state
 
-    def _model(self, sampling: Sampling) -> dict[str, str]:
+    def _model(self, call: GenerationInput) -> dict[str, str]:
         limits = self._limits
         windows = {layer: pool.window for pool in limits.pools for layer in pool.layers}
         model = {
@@ -134,12 +138,14 @@ class HandoverValidator(GenerationValidator):
             "attention_windows": json.dumps([windows[layer] for layer in sorted(windows)]),
             "sink_tokens": str(limits.sink_tokens),
         }
-        if sampling.use_generation_config:
+        if call.adapter is not None:  # Not apart, where an engine with no adapters would miss it.
+            model["weights"] += f" with the adapter {call.adapter.digest.hex()[:32]}"
+        if call.sampling.use_generation_config:
             model["generation config"] = self._config_hash
         return model
 
-    def _check_model(self, theirs: Mapping[str, str], sampling: Sampling) -> None:
-        for name, ours in self._model(sampling).items():
+    def _check_model(self, theirs: Mapping[str, str], call: GenerationInput) -> None:
+        for name, ours in self._model(call).items():
             if theirs.get(name) != ours:
                 raise InvalidRequest(
                     f"The hand-over is from a model that differs in its {name}: "
