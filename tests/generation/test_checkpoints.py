@@ -110,7 +110,7 @@ async def test_weights_that_would_be_random_or_dropped_are_refused(tmp_path):
     variant("short", weights)
     async with gr.Engine() as engine:
         for folder, message in [
-            ("packed", "quantization_config"),
+            ("packed", "quantised with AWQ"),
             ("bias", f"leave out.*{name}.bias"),
             ("short", f"lacks 1 .*{name}.weight"),
         ]:

@@ -384,7 +384,7 @@ def fails(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(
         write(tmp_path, {"models/m/1/model.py": each("x"), "models/m/config.pbtxt": X_TO_Y})
     )
-    write(tmp_path, {"bad/m/1/model.onnx": "", "empty/notes.txt": ""})
+    write(tmp_path, {"bad/m/1/model.onnx": "", "empty/notes.txt": "", "empty/notes.GGUF": ""})
 
     def fails(*arguments):
         assert main(["serve", *FREE_PORTS, *map(str, arguments)]) == 1
@@ -399,6 +399,9 @@ def fails(capsys, tmp_path, monkeypatch):
         (["modles"], "'modles' does not exist"),
         (["models/absent"], "does not exist"),
         (["other/absent.onnx"], "does not exist"),
+        (["other/absent.gguf"], "does not exist"),
+        (["empty/notes.GGUF", "--quantize", "int4"], "is no GGUF file"),
+        (["models", "--quantize", "int8"], "--quantize does not apply to a repository"),
         (["models/m"], "give the folder above it"),
         (["models/m/config.pbtxt"], "give the folder above it"),
         (["empty"], "There is no model to serve"),

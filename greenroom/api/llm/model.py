@@ -45,7 +45,7 @@ _BATCHING_FIELDS = (
 
 @dataclass(frozen=True)
 class LLM(Loadable[LLMHandle]):
-    """A Hugging Face checkpoint, by name or folder, for `engine.load`. Needs the `llm` extra.
+    """A Hugging Face name or folder, or a GGUF file, for `engine.load`. Needs the `llm` extra.
 
     docs/reference/llm.md describes each field. Raises ConfigError.
     """

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import transformers
@@ -28,6 +28,10 @@ from greenroom.backends.hf.safetensors_files import safetensors_weights
 from greenroom.backends.hf.tokenizer import TransformersTokenizer
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import EncoderSpec, ModelSpec
+from greenroom_runtime.extras import require
+
+if TYPE_CHECKING:
+    from greenroom.backends.hf.gguf.checkpoint import GgufCheckpoint
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "*.model"
@@ -48,20 +52,23 @@ class Checkpoint:
     spec: ModelSpec
     tokenizer: TransformersTokenizer
     bits: int | None = None  # To quantise its weights to.
+    gguf: "GgufCheckpoint | None" = None
 
 
 def read_checkpoint(
     source: str, dtype_name: str, *, on_cpu: bool, bits: int | None = None
 ) -> Checkpoint:
     """Raises ConfigError."""
-    if bits is not None and not on_cpu:
+    gguf = _open_gguf(source)
+    if (bits or gguf) and not on_cpu:
         raise ConfigError(
-            "LLM: quantised weights run only on a CPU. Leave out quantize, or use device='cpu'."
+            "LLM: quantize and GGUF files are for a CPU. Use device='cpu', or a Hugging Face "
+            "checkpoint with no quantize."
         )
-    adapter = find_adapter(source)
+    adapter = None if gguf else find_adapter(source)
     base = adapter.base if adapter else source
-    config, family = _read_config(base)
-    settings = read_settings(base)
+    config, family = (gguf.config, FAMILIES[gguf.config.model_type]) if gguf else _read_config(base)
+    settings = gguf.settings if gguf else read_settings(base)
     if dtype_name == "auto":
         dtype = torch.float32 if on_cpu else config.dtype or torch.float32
     else:
@@ -74,10 +81,8 @@ def read_checkpoint(
         kv_heads, head_size = heads, config.qk_nope_head_dim + config.qk_rope_head_dim
     # An adapter may have been trained with a chat template of its own.
     text = source if adapter and has_file(source, "tokenizer_config.json") else base
-    folder = Path(text)
-    has_tokenizer = not folder.is_dir() or any(any(folder.glob(f)) for f in _TOKENIZER_FILES)
     auto: Any = transformers
-    vocabulary = auto.AutoTokenizer.from_pretrained(text) if has_tokenizer else None
+    vocabulary = gguf.tokenizer() if gguf else _read_tokenizer(text)
     ids = partial(token_ids, vocab_size=config.vocab_size)
     # A fine-tuned model often names the token that ends its turn only in its tokenizer.
     own_end = ids(getattr(vocabulary, "eos_token_id", None))
@@ -102,7 +107,7 @@ def read_checkpoint(
         auto.AutoFeatureExtractor.from_pretrained(base) if family.audio else None,
         spec,
     )
-    text_part = config.model_type != _config_fields(base)["model_type"]
+    text_part = not gguf and config.model_type != _config_fields(base)["model_type"]
     return Checkpoint(
         source=source,
         adapted=adapter is not None,
@@ -115,6 +120,7 @@ def read_checkpoint(
         spec=spec,
         tokenizer=tokenizer,
         bits=bits,
+        gguf=gguf,
     )
 
 
@@ -168,9 +174,12 @@ def load_for_packing(checkpoint: Checkpoint) -> Any:
     source, dtype, loader = checkpoint.source, checkpoint.dtype, checkpoint.family.loader
     unused = checkpoint.family.unused
     plain = not checkpoint.adapted and checkpoint.whole_config is None
-    if not plain or (stored := safetensors_weights(source, checkpoint.config)) is None:
+    gguf = checkpoint.gguf
+    stored = safetensors_weights(source, checkpoint.config) if plain and not gguf else None
+    if not (stored or gguf):
         return load_model(loader, source, dtype, unused=unused)
     empty = empty_model(checkpoint)
+    stored = gguf.weights(empty) if gguf else stored or {}
     with _ONE_LOAD:
         stand_ins = _stand_ins(empty, stored, dtype)
         model, report = type(empty).from_pretrained(
@@ -192,6 +201,8 @@ def load_for_packing(checkpoint: Checkpoint) -> Any:
         return load_model(loader, source, dtype, unused=unused)
     for name, stand_in in stand_ins.items():
         stored[name].attach(parameters[stand_in.data_ptr()])
+    if gguf:
+        gguf.scale_rope(model)
     return model.eval().requires_grad_(False)
 
 
@@ -254,6 +265,24 @@ def _config_fields(source: str, subfolder: str = "") -> dict[str, Any]:
     return fields
 
 
+def _open_gguf(source: str) -> "GgufCheckpoint | None":
+    """Any file is taken for one, since some tools keep them under names with no suffix."""
+    path = Path(source)
+    if path.is_dir() or not (path.is_file() or path.suffix.lower() == ".gguf"):
+        return None
+    require("gguf", extra="llm", needed_for="A GGUF file")
+    from greenroom.backends.hf.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(source)
+
+
+def _read_tokenizer(source: str) -> Any:
+    folder = Path(source)
+    if folder.is_dir() and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(source)
+
+
 def has_file(source: str, name: str) -> bool:
     try:
         return cached_file(source, name) is not None
@@ -263,10 +292,12 @@ def has_file(source: str, name: str) -> bool:
 
 def _refuse_quantized(source: str, fields: dict[str, Any]) -> None:
     for part in fields, fields.get("text_config") or {}:
-        if part.get("quantization_config"):
+        if settings := part.get("quantization_config"):
+            method = str(settings.get("quant_method") or "an unnamed method")
             raise ConfigError(
-                f"{source!r} has a quantization_config, which is not supported. Use the "
-                "checkpoint that it was made from."
+                f"{source!r} is quantised with {method.upper() if len(method) < 5 else method} "
+                "(its quantization_config), which is not supported. Use the checkpoint that it was "
+                "made from. gr.LLM can quantise that on a CPU, or load a GGUF file."
             )
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="SOURCE",
         help="an embedder, reranker, classifier or language model, as a folder or an OWNER/NAME on "
-        "Hugging Face; an .onnx, .pt, .pt2 or model.py file; or a Triton model repository",
+        "Hugging Face; a .gguf, .onnx, .pt, .pt2 or model.py file; or a Triton model repository",
     )
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -88,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="of a Hugging Face model's weights (default: as in Python)",
     )
+    add("--quantize", choices=["int8", "int4"], help="a language model's weights, as it loads")
 
     add = parser.add_argument_group("limits", "See docs/reference/routes.md.").add_argument
     for limit in dataclasses.fields(ServerLimits):

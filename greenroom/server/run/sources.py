@@ -71,22 +71,29 @@ def _identify(options: Namespace, source: str) -> ModelSource | Path:
     if os.path.isfile(path):
         if path.name == folders.CONFIG_FILE:
             folders.checked_root(path.parent)
-        _refuse(options, ("dtype",), "a model file")
+        if _is_gguf(source):
+            return ModelSource(path.stem, partial(_load_checkpoint, options, str(path)))
+        _refuse(options, ("dtype", "quantize"), "a model file")
         backend = backend_of(path)
         return ModelSource(path.stem, partial(_load_file, options, path.absolute(), backend))
     if source and os.path.isdir(path):
         if any(os.path.isfile(path / name) for name in ("config.json", "modules.json")):
             name = Path(os.path.abspath(path)).name
             return ModelSource(name, partial(_load_checkpoint, options, str(path)))
-        flags = "device", "max_batch_size", "dtype", "latency_target"
+        flags = "device", "max_batch_size", "dtype", "quantize", "latency_target"
         _refuse(options, flags, "a repository, whose models have configs of their own")
         return folders.checked_root(path)
-    if _HUB_NAME.fullmatch(source) and not (path.suffix in SUFFIXES or os.path.isdir(path.parent)):
+    like_file = path.suffix in SUFFIXES or _is_gguf(source) or os.path.isdir(path.parent)
+    if _HUB_NAME.fullmatch(source) and not like_file:
         return ModelSource(source, partial(_load_checkpoint, options, source))
     raise ConfigError(
         f"{source!r} does not exist. Give the path of a model repository or of a model file, "
         "or a Hugging Face name with its owner, such as openai-community/gpt2."
     )
+
+
+def _is_gguf(source: str) -> bool:
+    return source.lower().endswith(".gguf")
 
 
 def _refuse(options: Namespace, flags: tuple[str, ...], what: str) -> None:
@@ -126,9 +133,13 @@ async def _load_file(
 
 
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:
-    given = {flag: getattr(options, flag) for flag in ("device", "max_batch_size", "dtype")}
-    kind = await read_off_loop(name, partial(checkpoint_kind, source), "while loading")
+    flags = "device", "max_batch_size", "dtype", "quantize"
+    given, kind = {flag: getattr(options, flag) for flag in flags}, "llm"
+    if not _is_gguf(source):
+        kind = await read_off_loop(name, partial(checkpoint_kind, source), "while loading")
     if kind == "llm":
         _refuse(options, ("latency_target",), "a language model")
+    else:
+        _refuse(options, ("quantize",), "an encoder")
     model = _KINDS[kind](source, **{k: v for k, v in given.items() if v})
     await engine.load(name, model, ModelConfig(dynamic_batching=options.latency_target))

@@ -39,6 +39,11 @@ def plan_layout(checkpoint: Checkpoint, tensor: int, pipeline: int, device: str)
             f"{checkpoint.source!r} is a {config.model_type} model, which {cause}, so it cannot be "
             f"split. tensor_parallel and pipeline_parallel are for {', '.join(known)}."
         )
+    if checkpoint.gguf:
+        raise ConfigError(
+            "A GGUF file cannot be split across ranks. Use its Hugging Face checkpoint, which "
+            "quantize also applies to."
+        )
     if os.name != "posix" or not torch.distributed.is_available():
         raise ConfigError("Splitting a model needs Linux or macOS, and torch.distributed.")
     layout = ParallelLayout(
