@@ -19,6 +19,7 @@ from greenroom.server.kserve import http_routes
 from greenroom.server.kserve.http_routes import MODELS, HttpRoutes
 from greenroom.server.limits import RequestPermit
 from greenroom.server.openai import routes as openai
+from greenroom.server.openai.errors import error_body as openai_error_body
 
 _OPEN = "/health", "/v2/health/live", "/v2/health/ready"  # Probes carry no key.
 _CLIENT_GONE = 499  # No client sees it, but a middleware must be given some response.
@@ -102,7 +103,8 @@ def error_response(error: Exception, method: str, path: str) -> Response:
         headers = error.headers
     else:
         headers = (reply := error_reply(error)).headers
-    error_body = openai.error_body if path.startswith("/v1/") else http_routes.error_body
     if tei.serves(path):
-        error_body = tei.error_body
-    return json_response(error_body(reply), reply.status, headers)
+        return json_response(tei.error_body(reply), reply.status, headers)
+    if path.startswith("/v1/") or path in openai.TOKENIZER_PATHS:
+        return json_response(openai_error_body(reply, path), reply.status, headers)
+    return json_response(http_routes.error_body(reply), reply.status, headers)

@@ -19,6 +19,7 @@ class ServerLimits:
     max_values: int = 2**22
     max_nesting: int = 64
     max_prompt_length: int = 2**20
+    max_audio_seconds: float = 3600
     max_requests: int = 4096
     max_held_bytes: int = 2**30
     max_connections: int = 8192

@@ -19,7 +19,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Mount
 
 import greenroom as gr
-from greenroom.server.openai import requests
+from greenroom.server.openai import requests, responses
 from serving.live import listening
 from support import batching, until
 
@@ -151,6 +151,63 @@ async def test_completions_of_text_and_of_ids_with_echo_and_logprobs(served):
     assert (await served.complete(**STORY, logit_bias=banned)).choices[0].text != plain.text
 
 
+async def test_an_echo_scores_every_token_of_the_prompt_and_lists_an_end_token(served):
+    ids = served.llm.tokenizer.encode("<|im_start|>Paris is in France", special_tokens=False)
+    scoring = gr.Sampling(max_new_tokens=1, prompt_logprobs=True)
+    expected = (await served.llm.generate(ids, scoring)).prompt_logprobs
+    call = STORY | {"prompt": [ids], "echo": True, "logprobs": 1, "logit_bias": {"2": 100}}
+    (choice,) = (await served.complete(**call)).choices
+    scored = choice.logprobs
+    assert "".join(scored.tokens) == f"{choice.text}<|im_end|>"
+    assert scored.token_logprobs[:-1] == pytest.approx(expected, abs=1e-3)
+    assert scored.top_logprobs[0] is None and len(scored.top_logprobs[1]) == 2
+    assert scored.text_offset[-2:] == [len(choice.text) - len(" France"), len(choice.text)]
+    (chunk,) = [chunk async for chunk in await served.complete(**call, stream=True)]
+    assert chunk.choices[0].logprobs.tokens == scored.tokens
+
+    reply = await served.complete(**STORY | {"max_tokens": 0}, echo=True, logprobs=0)
+    (choice,) = reply.choices
+    assert choice.text == "".join(choice.logprobs.tokens) == STORY["prompt"]
+    assert reply.usage.completion_tokens == 0
+    with pytest.raises(openai.APIStatusError, match="the limit is 4,194,304"):
+        await served.complete(**STORY | {"prompt": [1] * 2000}, n=128, echo=True, logprobs=20)
+
+
+async def test_the_fields_that_vllm_adds(served):
+    async def text(**fields):
+        return (await served.chat(**CHAT, extra_body=fields)).choices[0].message.content
+
+    (france,) = served.llm.tokenizer.encode(" France", special_tokens=False)
+    assert await text(stop_token_ids=[france]) == "The capital of"
+    assert "Paris.<|im_end|>" in await text(skip_special_tokens=False, ignore_eos=True)
+    assert await text(structured_outputs={"choice": ["Paris", "Rome"]}) == "Paris"
+    digits = await text(structured_outputs={"regex": r"[0-9]{3}"})
+    assert len(digits) == 3 and digits.isdigit()
+
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = [c async for c in await served.complete(**STORY, stream=True, stream_options=usage)]
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 4, 5, 6, 6]
+    assert {chunk.usage.prompt_tokens for chunk in chunks} == {4}
+
+
+async def test_tokenize_counts_what_a_request_would_be_charged(served):
+    async with httpx.AsyncClient(headers={"authorization": "Bearer secret"}) as client:
+
+        async def post(route, **body):
+            return (await client.post(f"{served.url}/../{route}", json=body)).json()
+
+        chat = await post("tokenize", messages=QUESTION)
+        assert chat["count"] == (await served.chat(**CHAT)).usage.prompt_tokens
+        card = await served.client.models.retrieve("org/chat")
+        assert chat["max_model_len"] == card.max_model_len == 8192
+        text = await post("tokenize", model="org/chat", prompt="Hi you", return_token_strs=True)
+        assert text["token_strs"] == ["Hi", " you"]
+        assert await post("detokenize", tokens=[1, *text["tokens"]]) == {
+            "prompt": "<|im_start|>Hi you"
+        }
+        assert "ids run from 0" in (await post("detokenize", tokens=[2**40]))["error"]["message"]
+
+
 async def test_several_prompts_and_choices_are_seeded_and_keep_their_indices(served):
     call = STORY | {"prompt": ["Once upon a time", "1, 2, 3,"], "temperature": 1.5}
     reply = await served.complete(**call, n=2, seed=-7)
@@ -175,12 +232,12 @@ async def test_several_prompts_and_choices_are_seeded_and_keep_their_indices(ser
         ({"messages": QUESTION * 129, "n": 128}, 413, "the limit is 16,384"),
         ({"modalities": ["audio"]}, 400, "modalities"),
         ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
-        ({"functions": [{"name": "f"}]}, 400, "Tool calls"),
+        ({"functions": [{"name": "f"}]}, 400, "Use tools"),
         ({"n": 129}, 400, "the limit is 128"),
         ({"n": 9, "max_tokens": 500, "extra_body": {"ignore_eos": True}}, 429, "max_pending"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logit_bias": {"99999": 1}}, 400, "99999"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "Tool calls"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "takes no tools"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, '"text"'),
         ({"messages": [{"role": "user", "content": "a" * 2**20}]}, 400, "max_prompt_length"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format needs"),
@@ -189,7 +246,11 @@ async def test_several_prompts_and_choices_are_seeded_and_keep_their_indices(ser
         ({"messages": [{"role": "user", "contents": "Hello"}]}, 400, 'no "content"'),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, '"text": ...'),
         ({"messages": [{"role": "usr", "content": "Hello"}]}, 400, "not 'usr'"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, 400, "Tool calls"),
+        ({"messages": [{"role": "function", "content": "4"}]}, 400, "Use tools"),
+        ({"tool_choice": "required"}, 400, "there are no tools"),
+        ({"max_tokens": 0}, 400, "max_tokens must be"),
+        ({"extra_body": {"structured_outputs": {"regex": "("}}}, 400, "regex cannot be followed"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, 400, "cannot set"),
         ({"extra_body": {"temprature": 1}}, 400, "temprature"),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, 401, "key"),
     ],
@@ -304,13 +365,20 @@ async def test_any_value_in_any_field_is_answered_or_refused_as_the_clients_faul
     routes = [
         ("chat/completions", CHAT | {"max_tokens": 1}, requests.ChatBody),
         ("completions", STORY | {"max_tokens": 1}, requests.CompletionBody),
+        (
+            "responses",
+            {"model": "org/chat", "input": "a", "max_output_tokens": 1},
+            responses.ResponseBody,
+        ),
+        ("../tokenize", {"prompt": "a"}, requests.TokenizeBody),
+        ("../detokenize", {"tokens": [1]}, requests.DetokenizeBody),
         ("embeddings", {"model": "embed", "input": "a"}, requests.EmbeddingBody),
     ]
     chance, statuses = random.Random(7), set()
     async with httpx.AsyncClient(headers={"authorization": "Bearer secret"}) as client:
         for _ in range(400):
             path, good, kind = chance.choice(routes)
-            fields = sorted(set(kind.__struct_fields__) - {"max_tokens"})
+            fields = sorted(set(kind.__struct_fields__) - {"max_tokens", "max_output_tokens"})
             body = good | {name: chance.choice(values) for name in chance.sample(fields, 2)}
             reply = await client.post(f"{served.url}/{path}", json=body, timeout=60)
             statuses.add(reply.status_code)

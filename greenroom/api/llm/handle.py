@@ -71,6 +71,10 @@ class LLMHandle(Handle):
             raise ConfigError(f"Model {self.name!r} has no adapter {name!r}. It has {names}.")
         scheduler.deliver(SetAdapter(name, None))
 
+    @property
+    def vocab_size(self) -> int:
+        return cast(GenerationScheduler, self._endpoint.scheduler).vocab_size
+
     async def generate(
         self,
         prompt: Prompt | Handover,

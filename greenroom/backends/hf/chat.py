@@ -60,7 +60,7 @@ _HARMONY = {  # The response template for gpt-oss.
 }
 # The arguments of `apply_chat_template` that a request may set. The others are not the template's.
 _OPEN_ARGUMENTS = {"documents", "add_generation_prompt", "continue_final_message"}
-_PROMPT_END_TOKENS = 8
+_PROMPT_END_TOKENS = 16
 
 _PROBE_PARAMETERS = {
     "type": "object",
@@ -76,6 +76,7 @@ _PROBE_CHAT: list[dict[str, Any]] = [
         "content": "",
         "tool_calls": [{"id": "probe0000", "type": "function", "function": _PROBE_CALL}],
     },
+    {"role": "tool", "tool_call_id": "probe0000", "name": "probe_tool", "content": "probe_result"},
 ]
 
 
@@ -87,9 +88,10 @@ class ChatTemplate:
         # This is done while encoding, with settings that other threads must not see.
         sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
         self._sanitizer, self._sanitizing = sanitizes and deepcopy(tokenizer), threading.Lock()
-        source, with_call = str(tokenizer.chat_template), self._probe(_PROBE_CHAT)
+        source, with_call = str(tokenizer.chat_template), self._probe(_PROBE_CHAT[:2])
         with_tools = self._probe(_PROBE_CHAT[:1])
         self._takes_tools = "probe_tool" in with_tools
+        self._writes_results = "probe_result" in self._probe(_PROBE_CHAT)
         self._writes_calls = "probe_value" in with_call
         shown = with_tools + with_call
         self._tools = next((f for sign, f in _TOOL_FORMATS.items() if re.search(sign, shown)), None)
@@ -125,6 +127,8 @@ class ChatTemplate:
             if tools is _PLAIN_JSON and not choice.required:
                 raise self._refusal()
         end = self._tokenizer.backend_tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], False)
+        if reasoning is not None and end.rstrip().endswith(reasoning.end):  # It is turned off.
+            reasoning = None
         begun = reasoning is not None and end.rstrip().endswith(reasoning.start)
         return ReplyFormat(reasoning=reasoning, in_reasoning=begun, tools=tools, tool_choice=choice)
 
@@ -191,6 +195,8 @@ class ChatTemplate:
         message = dict(given)
         if message.get("content") is None and message["role"] == "assistant":
             message["content"] = ""
+        if message["role"] == "tool" and not self._writes_results:  # It would be lost, or refused.
+            message["role"] = "user"
         if reasoning := message.get("reasoning"):
             message.setdefault("reasoning_content", reasoning)
         if "tool_call_id" in message:

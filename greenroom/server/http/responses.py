@@ -24,6 +24,11 @@ def json_response(
     return Response(_encoded(document), status, headers, "application/json")
 
 
+class NamedEvent(msgspec.Struct, frozen=True):
+    name: bytes
+    data: object
+
+
 class EventStream(Response):
     """Sends what a generator yields: bytes as they are, and anything else as JSON.
 
@@ -64,7 +69,9 @@ def _encoded(document: object) -> bytes:
 
 async def _send_event(send: Send, event: object, *, more: bool = True) -> None:
     body = b""
-    if event is not None:
+    if isinstance(event, NamedEvent):
+        body = b"event: %b\ndata: %b\n\n" % (event.name, _encoded(event.data))
+    elif event is not None:
         body = b"data: %b\n\n" % _encoded(event)
     await _send(send, {"type": "http.response.body", "body": body, "more_body": more})
 

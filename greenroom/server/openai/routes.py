@@ -1,9 +1,9 @@
-"""The routes under /v1. They raise, and the app turns an error into a response."""
+"""The routes under /v1, and vLLM's two for tokens. They raise, and the app answers an error."""
 
-import re
 import time
 from typing import Any, TypeVar
 
+from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -13,59 +13,43 @@ from greenroom.api.encoders.handles import EmbedderHandle, EncoderHandle
 from greenroom.api.handle import Handle
 from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.embeddings import embed, embed_with_function, new_request_id, text_list
-from greenroom.server.errors import ErrorReply, NotFound
+from greenroom.server.errors import NotFound
 from greenroom.server.frontend import LARGE_VALUES, Frontend
 from greenroom.server.http.disconnect import CancelOnDisconnect
 from greenroom.server.http.json_text import read_fields
+from greenroom.server.http.request_log import DETAILS
 from greenroom.server.http.requests import PERMIT, read_json
 from greenroom.server.http.responses import EventStream, json_response
+from greenroom.server.limits import ServerLimits, check_prompt
+from greenroom.server.openai.audio import AudioRoutes
 from greenroom.server.openai.choices import Choices
-from greenroom.server.openai.replies import ChatWriter, CompletionWriter, Json, write_embeddings
+from greenroom.server.openai.errors import error_body
+from greenroom.server.openai.replies import (
+    ChatWriter,
+    CompletionWriter,
+    Json,
+    ReplyWriter,
+    write_embeddings,
+)
 from greenroom.server.openai.requests import (
     IGNORED_FIELDS,
     ChatBody,
     CompletionBody,
+    DetokenizeBody,
     EmbeddingBody,
+    TokenizeBody,
     prompt_length,
     samplings,
 )
+from greenroom.server.openai.responses import NO_STATE, ResponseWriter, read_response_body
 from greenroom_actors.core.errors import InvalidRequest, too_long
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_runtime.tensors.host import Array
 
 Body = TypeVar("Body")
 
-_MANY = 256  # Of messages, stop strings or log-probabilities: too many to go through on the loop.
-_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-# The library's errors name its own arguments. A client knows them by these names.
-_HTTP_NAMES = {
-    "Sampling: ": "",
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "json_schema": "response_format",
-    "end_id and ignore_eos": "ignore_eos",
-}
-_PYTHON_NAME = re.compile(rf"""(?<![\w"'`.])({"|".join(_HTTP_NAMES)})""")
-
-
-def error_body(reply: ErrorReply) -> Json:
-    message, code = reply.message, _ERROR_CODES.get(reply.status)
-    if reply.status == 400:
-        message = _PYTHON_NAME.sub(lambda found: _HTTP_NAMES[found[0]], message)
-    if reply.token_limit is not None:  # LiteLLM searches for the words, LangChain for the code.
-        code = "context_length_exceeded"
-        asked = ""
-        if tokens := reply.tokens:
-            asked = (
-                f" However, you requested {sum(tokens)} tokens ({tokens[0]} in the messages, "
-                f"{tokens[1]} in the completion)."
-            )
-        message = (
-            f"This model's maximum context length is {reply.token_limit} tokens.{asked} Please "
-            f"reduce the length of the messages or completion. {message} ({code})"
-        )
-    kind = "server_error" if reply.status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+_MANY = 256  # Of messages or stop strings: too many to go through on the loop.
+TOKENIZER_PATHS = "/tokenize", "/detokenize"
 
 
 class OpenAIRoutes:
@@ -78,6 +62,12 @@ class OpenAIRoutes:
             Route("/v1/embeddings", self._embeddings, methods=["POST"]),
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/v1/completions", self._completions, methods=["POST"]),
+            Route("/v1/responses", self._responses, methods=["POST"]),
+            Route("/v1/responses/{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/conversations{rest:path}", _stored, methods=["GET", "POST", "DELETE"]),
+            *AudioRoutes(self._frontend).routes(),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
         ]
@@ -92,35 +82,57 @@ class OpenAIRoutes:
 
     async def _completions(self, request: Request) -> Response:
         body = await self._read(request, CompletionBody)
-        return await self._generate(request, body, len(body.prompt) > LARGE_VALUES)
+        large = len(body.prompt) > LARGE_VALUES
+        return await self._generate(request, body, large, CompletionWriter(body))
 
     async def _chat(self, request: Request) -> Response:
         body = await self._read(request, ChatBody)
-        return await self._generate(request, body, len(body.messages) > _MANY)
+        return await self._generate(request, body, _is_large(body), ChatWriter(body))
+
+    async def _responses(self, request: Request) -> Response:
+        frontend, document = self._frontend, await read_json(request, self._frontend)
+        large = isinstance(items := document.get("input"), list) and len(items) > _MANY
+        body = await frontend.run(large, read_response_body, document)
+        chat = await frontend.run(large, body.as_chat)
+        return await self._generate(request, chat, _is_large(chat), ResponseWriter(body, chat))
 
     async def _generate(
-        self, request: Request, body: ChatBody | CompletionBody, large: bool
+        self, request: Request, body: ChatBody | CompletionBody, large: bool, writer: ReplyWriter
     ) -> Response:
-        frontend = self._frontend
-        _, llm = frontend.find(body.model, permit=request.scope[PERMIT])
+        frontend, llm = self._frontend, self._language_model(request, body.model)
+        large = large or body.n * (len(body.stop or ()) + len(body.stop_token_ids or ())) > _MANY
+        pairs = await frontend.run(large, self._prompts_and_samplings, body)
+        request.scope.get(DETAILS, []).append(writer.details)
+        choices = Choices(frontend, llm, body, pairs, writer)
+        if body.stream:
+            return EventStream(choices.events(), lambda error: writer.failure(error_body(error)))
+        with CancelOnDisconnect(request.receive):
+            return json_response(await choices.reply())
+
+    async def _tokenize(self, request: Request) -> Response:
+        frontend, body = self._frontend, await self._read(request, TokenizeBody)
+        llm = self._language_model(request, body.model)
+        return json_response(await frontend.run(True, _tokenized, llm, body, frontend.limits))
+
+    async def _detokenize(self, request: Request) -> Response:
+        frontend, body = self._frontend, await self._read(request, DetokenizeBody)
+        llm = self._language_model(request, body.model)
+        check_prompt(len(body.tokens), frontend.limits)
+        return json_response({"prompt": await frontend.run(True, _detokenized, llm, body.tokens)})
+
+    def _language_model(self, request: Request, name: str | None) -> LLMHandle:
+        """With no name, the only one."""
+        if name is None:
+            handles = self._frontend.handles().items()
+            if len(names := [n for n, each in handles if isinstance(each, LLMHandle)]) != 1:
+                raise InvalidRequest(f"Give model. The language models are {names}.")
+            (name,) = names
+        _, llm = self._frontend.find(name, permit=request.scope[PERMIT])
         if not isinstance(llm, LLMHandle):
             raise InvalidRequest(
-                f"This route needs a language model, and model {body.model!r} is not one."
+                f"This route needs a language model, and model {name!r} is not one."
             )
-        large = large or body.n * len(body.stop or ()) > _MANY
-        pairs = await frontend.run(large, self._prompts_and_samplings, body)
-        writer = (
-            ChatWriter(body)
-            if isinstance(body, ChatBody)
-            else CompletionWriter(body, [prompt for prompt, _ in pairs])
-        )
-        choices = Choices(llm, body, pairs, writer)
-        if body.stream:
-            return EventStream(choices.events(), error_body)
-        with CancelOnDisconnect(request.receive):
-            results = await choices.results()
-            large = sum(len(result.logprobs or ()) for result in results) > _MANY // 8
-            return json_response(await frontend.run(large, writer.whole, results))
+        return llm
 
     def _prompts_and_samplings(self, body: ChatBody | CompletionBody) -> list[tuple[Any, Any]]:
         """Those of each choice, in the order of their indices."""
@@ -166,7 +178,43 @@ class OpenAIRoutes:
         return sorted(n for n, each in self._frontend.handles().items() if isinstance(each, kinds))
 
     def _card(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}
+        if isinstance(model := self._frontend.engine.handle(name), LLMHandle):
+            card["max_model_len"] = model.max_seq_len
+        return card
+
+
+def _is_large(chat: ChatBody) -> bool:
+    """Tools and calls may be JSON of any size, which is gone through to measure it."""
+    if len(chat.messages) > _MANY or chat.tools or chat.chat_template_kwargs:
+        return True
+    return any(message.tool_calls for message in chat.messages)
+
+
+async def _stored(request: Request) -> Response:
+    raise NotFound(f"{request.scope['path']!r:.200} needs stored state. {NO_STATE}")
+
+
+def _tokenized(llm: LLMHandle, body: TokenizeBody, limits: ServerLimits) -> bytes:
+    prompt, tokenizer = body.read_prompt(), llm.tokenizer
+    check_prompt(prompt_length(prompt), limits)
+    if isinstance(prompt, str):
+        tokens = tokenizer.encode(prompt, special_tokens=body.add_special_tokens)
+    else:
+        tokens = tokenizer.encode_chat(prompt)
+    reply: Json = {"count": len(tokens), "max_model_len": llm.max_seq_len, "tokens": tokens}
+    if body.return_token_strs:
+        pieces = map(tokenizer.token_bytes, tokens)
+        reply["token_strs"] = [piece.decode(errors="backslashreplace") for piece in pieces]
+    return encode(reply)
+
+
+def _detokenized(llm: LLMHandle, tokens: list[int]) -> str:
+    if (highest := max(tokens, default=0)) >= llm.vocab_size:
+        raise InvalidRequest(
+            f"tokens has the id {highest}, but the model's ids run from 0 to {llm.vocab_size - 1}."
+        )
+    return llm.tokenizer.decode(tokens, llm.tokenizer.special_tokens)
 
 
 async def _call_function(

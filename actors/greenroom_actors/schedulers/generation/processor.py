@@ -82,6 +82,7 @@ class GenerationValidator:
         self._drafters = drafters
         self.tokenizer = tokenizer
         self.adapters: Mapping[str, LoraAdapter] = {}  # Replaced whole, since threads read it.
+        self.vocab_size = spec.vocab_size
         self._suppressed = TokenPhrases([token] for token in spec.suppressed)
         self._checkpoint_bad_words = TokenPhrases(spec.generation_config.bad_words_ids)
 
@@ -307,7 +308,9 @@ class GenerationValidator:
         encoder = self._spec.encoder
         start = list(encoder.decoder_prompt) if encoder else []
         if encoder is None or (known := encoder.languages) is None:
-            if sampling.language or sampling.task:
+            english = (sampling.language or "en").lower() in ("en", "english")
+            hears = encoder and encoder.audio and english and sampling.task in (None, "transcribe")
+            if (sampling.language or sampling.task) and not hears:
                 raise InvalidRequest("Only a multilingual Whisper takes a language or a task.")
             return start, None
         named = [token for token in start if token in known.tasks.values()]

@@ -93,6 +93,7 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
         self.limits = definition.limits
         self.read_adapter = definition.read_adapter
         self.tokenizer = cast(GenerationValidator, definition.validator).tokenizer
+        self.vocab_size = cast(GenerationValidator, definition.validator).vocab_size
         self._admission = Admission(batching)
         self._aging_ns = to_ns(batching.priority_aging or 0)
         self._policy = GenerationPolicy(self.limits, self._aging_ns)

@@ -59,6 +59,7 @@ class _Place(Enum):
     TEXT = auto()
     CALL = auto()
     AFTER_CALL = auto()
+    BETWEEN_CALLS = auto()  # White space is dropped here, unless text follows it.
 
 
 class _WrittenCall(Struct):
@@ -134,6 +135,8 @@ class ReplyParser:
                 return self._read_call()
             case _Place.AFTER_CALL:
                 return self._read_after_call()
+            case _Place.BETWEEN_CALLS:
+                return bool(self._unread.strip()) and self._enter(_Place.TEXT)
 
     def _read_opening(self) -> bool:
         if (reasoning := self._reply.reasoning) is not None:
@@ -161,8 +164,6 @@ class ReplyParser:
         return (self._last or not may_be_call) and self._enter(_Place.TEXT)
 
     def _read_text(self) -> bool:
-        if self._num_calls and not self._unread.strip():
-            return False
         start = self._tools.start
         self._text += self._take_before(start) if start else self._take(len(self._unread))
         return bool(start) and start in self._unread and self._enter(_Place.CALL)
@@ -207,7 +208,7 @@ class ReplyParser:
         if (tools.listed or tools.bare) and rest.startswith((",", ";")):
             return self._enter(_Place.CALL)
         if (end and self._skip(end)) or not end.startswith(rest):
-            return self._enter(_Place.TEXT)
+            return self._enter(_Place.BETWEEN_CALLS)
         return False
 
     def _whole_call(self, written: str) -> tuple[str, str] | None:
