@@ -13,13 +13,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from greenroom_runtime.cgroups import cpu_limits
 
 T = TypeVar("T")
 
@@ -101,23 +101,6 @@ def usable_cores() -> int:
     """Those that this process may run on, or fewer if its container has a CPU limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *cpu_limits()])
-
-
-def cpu_limits(root: Path = Path("/")) -> Iterator[int]:
-    """In whole cores, rounded up: those of this process's control group and the groups above it."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        # A container may see its own group as the top one, whatever its path is.
-        for group in (own := Path(path.lstrip("/"))), *own.parents:
-            folder = root / "sys/fs/cgroup" / controllers / group
-            with suppress(OSError, ValueError):  # With no limit, the quota is "max" or -1.
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield -(-quota // period)
 
 
 def post(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: Any) -> None:

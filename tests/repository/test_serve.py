@@ -1,5 +1,7 @@
 """`greenroom serve` as a process of its own, with Triton's and OpenAI's own clients."""
 
+import argparse
+import dataclasses
 import json
 import os
 import queue
@@ -25,9 +27,12 @@ import tritonclient.http as triton_http
 import trustme
 from tritonclient.utils import InferenceServerException
 
+import greenroom as gr
 from encoders import checkpoints
 from generation import tiny
+from greenroom.cli.commands import serve
 from greenroom.cli.main import main
+from greenroom.server.run.sources import choose_loader
 from repository.building import BATCHED, DECOUPLED, X_TO_Y, chain, each, python, scaling_onnx, write
 
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
@@ -373,6 +378,65 @@ def test_several_sources_are_each_served_as_their_kind(tmp_path, root):
     assert reply.choices[0].text.split() == words
 
 
+def test_every_option_of_a_language_model_has_a_flag():
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    names = {field.name for field in dataclasses.fields(gr.LLM)} - {"source", "kv_cache"}
+    names |= {f"kv_cache_{field.name}" for field in dataclasses.fields(gr.KVCache)}
+    assert names - vars(parser.parse_args(["x"])).keys() == set()
+
+
+async def test_flags_reach_the_models_that_have_them(tmp_path, caplog):
+    async def load(*arguments):
+        serve.add_arguments(parser := argparse.ArgumentParser())
+        await choose_loader(parser.parse_args(list(map(str, arguments))))(engine)
+
+    checkpoints.classifier(rank := tmp_path / "rank")
+    tiny.build(tiny.CONFIGS["gpt2"](), gpt := tmp_path / "gpt")
+    flags = [
+        "--kv-cache-max-tokens",
+        "48",
+        "--kv-cache-tokens-per-block",
+        "4",
+        "--max-seq-len",
+        "20",
+    ]
+    flags += "--max-pending-requests", 1, "--speculative", 'lookahead:{"adaptive": false}'
+    async with gr.Engine() as engine:
+        with pytest.raises(gr.ConfigError, match="--speculative does not apply to embedders"):
+            await load(rank, *flags)
+        with caplog.at_level("INFO", "greenroom"):
+            await load(rank, gpt, *flags)
+        assert "'gpt' holds 48 tokens. One request may have 20" in caplog.text
+        llm = engine.handle("gpt")
+        async with llm.stream([5, 6] * 4, gr.Sampling(logit_bias={5: 99})) as chunks:
+            with pytest.raises(gr.QueueFull):
+                await llm.generate([5])
+            assert sum([len(chunk.token_ids) async for chunk in chunks]) == 12
+        assert engine.stats().models["gpt"].generation.draft_steps
+
+
+def test_named_origins_may_call_and_the_request_log_holds_no_content(root, capfd):
+    flags = "--cors-origin", "https://App.example/", "--log-requests", "--api-key", "secret"
+    with serving(root / "add/1/model.py", *flags, "--no-grpc") as server:
+        url, origin = f"{server.url}/v1/completions", {"origin": "https://app.example"}
+        asks = {
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "authorization",
+        }
+        assert httpx.options(url, headers=origin | asks).status_code == 200
+        assert httpx.options(url, headers={"origin": "https://b.example"} | asks).status_code == 400
+        reply = httpx.post(f"{url}?q=private", json={"prompt": "private"}, headers=origin | key())
+        assert reply.headers["access-control-allow-origin"] == origin["origin"]
+        httpx.get(f"{server.url}/a%0Ab")
+        server.process.terminate()
+        server.process.wait()
+    lines = [line for line in capfd.readouterr().err.splitlines() if "greenroom.requests" in line]
+    assert "method='POST' path='/v1/completions' status=400" in lines[2]
+    assert "path='/a\\nb' status=401" in lines[3]
+    assert not any(word in line for line in lines for word in ("private", "secret"))
+
+
 def test_files_take_the_names_that_are_given(root):
     files = root / "double/1/model.onnx", root / "add/1/model.py"
     with serving(*files, "--name", "org/twice", "--name", "plus", "--no-grpc") as server:
@@ -416,6 +480,9 @@ def fails(capsys, tmp_path, monkeypatch):
         (["models/m/1/model.py", "bad/m/1/model.onnx"], "Two models would be named 'model'"),
         (["models", "bad/m/1/model.onnx", "--name", "m"], "Two models would be named 'm'"),
         (["models/m/1/model.py", "bad/m/1/model.onnx", "--name", "a"], "once for each of the 2"),
+        (["models", "--threads", 1], "--threads does not apply to a repository"),
+        (["models", "--stream-window", 1], "--stream-window does not apply to a repository"),
+        (["models/m/1/model.py", "--no-kv-cache-reuse-prefixes"], "does not apply to a model file"),
         (["models", "--api-key", ""], "api_key"),
         (["models", "--max-held-bytes", 1], "is below max_body_bytes"),
     ],

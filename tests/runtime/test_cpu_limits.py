@@ -2,7 +2,7 @@
 
 import pytest
 
-from greenroom_runtime.threads import cpu_limits
+from greenroom_runtime.cgroups import cpu_limits
 
 V1 = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
 

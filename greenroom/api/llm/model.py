@@ -1,6 +1,7 @@
 """`gr.LLM`: which language model to load, and the limits to run it with."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -41,6 +42,8 @@ _BATCHING_FIELDS = (
     "default_queue_policy",
     "priority_queue_policy",
 )
+
+log = logging.getLogger("greenroom")
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,14 @@ class LLM(Loadable[LLMHandle]):
             )
 
     async def define(self, name: str, config: ModelConfig | None) -> GenerationDefinition:
-        return await read_off_loop(name, lambda: self._definition(config))
+        definition = await read_off_loop(name, lambda: self._definition(config))
+        limits = definition.limits
+        tokens = max(pool.blocks for pool in limits.pools) * limits.block_tokens
+        log.info(
+            f"The KV cache of {name!r} holds {tokens:,} tokens. One request may have "
+            f"{limits.max_seq_len:,} (max_seq_len), if they fit."
+        )
+        return definition
 
     def _definition(self, config: ModelConfig | None) -> GenerationDefinition:
         """Reads files, so it runs on a thread."""
@@ -129,29 +139,31 @@ class LLM(Loadable[LLMHandle]):
         )
 
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Tokenizer]:
-        for module in "torch", "transformers", "llguidance":
+        for module in "torch", "transformers", "llguidance", "psutil":
             require(module, extra="llm", needed_for="gr.LLM")
         from greenroom.backends.hf.checkpoint import read_checkpoint
         from greenroom.backends.hf.layers.replace import choose_backend
+        from greenroom.backends.llm.memory import cache_budget
         from greenroom.backends.llm.model import LanguageModel
 
         bits = None if self.quantize is None else _QUANTIZED_BITS[self.quantize]
         checkpoint = read_checkpoint(
             str(self.source), self.dtype, on_cpu=device == "cpu", bits=bits
         )
-        limits = self._limits(checkpoint.spec)
         backend = choose_backend(self.backend, checkpoint.dtype, on_cpu=device == "cpu")
-        options = checkpoint, limits, backend, self.threads, self.speculative
-        if self.tensor_parallel == self.pipeline_parallel == 1:
-            model = LanguageModel(*options)
-        else:
+        layout = None
+        if (ranks := self.tensor_parallel * self.pipeline_parallel) > 1:
             from greenroom.backends.llm.parallel.model import ParallelLanguageModel, plan_layout
 
             layout = plan_layout(checkpoint, self.tensor_parallel, self.pipeline_parallel, device)
-            model = ParallelLanguageModel(*options, layout)
+        limits = self._limits(checkpoint.spec, cache_budget(checkpoint, device, ranks))
+        options = checkpoint, limits, backend, self.threads, self.speculative
+        model = (
+            LanguageModel(*options) if layout is None else ParallelLanguageModel(*options, layout)
+        )
         return model, checkpoint.spec, limits, checkpoint.tokenizer
 
-    def _limits(self, spec: ModelSpec) -> Limits:
+    def _limits(self, spec: ModelSpec, budget: int = 0) -> Limits:
         return plan_limits(
             spec,
             self.kv_cache,
@@ -159,6 +171,7 @@ class LLM(Loadable[LLMHandle]):
             max_num_tokens=self.max_num_tokens,
             max_seq_len=self.max_seq_len,
             max_beam_width=self.max_beam_width,
+            budget=budget,
         )
 
 

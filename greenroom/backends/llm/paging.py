@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ class KVMemory:
 
     A rank holds only part of it, so `held` gives the KV heads of each of its own layers.
     """
+
+    _host_bytes: ClassVar[WeakKeyDictionary["KVMemory", int]] = WeakKeyDictionary()
 
     def __init__(
         self,
@@ -58,6 +61,12 @@ class KVMemory:
             for layer, cache in allocate(pool).items()
         }
         self.cross_layers = allocate(limits.cross_pool) if limits.cross_pool else {}
+        self._host_bytes[self] = sum(pool.nbytes for pool in self._pools if pool.is_cpu)
+
+    @classmethod
+    def host_bytes(cls) -> int:
+        """What all the caches of this process may come to hold, outside GPUs."""
+        return sum(cls._host_bytes.copy().values())
 
     def move(self, moves: Moves) -> None:
         """Copy slots within each pool, in all its layers. All are read before any is written."""

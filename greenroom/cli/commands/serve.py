@@ -5,11 +5,14 @@ import dataclasses
 import logging
 import math
 import os
+import re
 import sys
 
 from greenroom.cli.commands import count, port_number
+from greenroom.cli.model_flags import add_model_flags
 from greenroom.dashboard import dashboard_app
 from greenroom.server.limits import ServerLimits
+from greenroom.server.run.sources import MODEL_LIMITS, choose_loader
 from greenroom.triton.check import print_safely
 from greenroom_actors.config import DynamicBatching
 from greenroom_actors.core.errors import Error, ModelError
@@ -52,6 +55,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long requests in hand get to finish after SIGTERM (default: %(default)s)",
     )
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info")
+    add("--log-requests", action="store_true", help="log each HTTP request, without its content")
+    add(
+        "--cors-origin",
+        action="append",
+        default=[],
+        type=_origin,
+        metavar="ORIGIN",
+        help="let pages from this origin, such as https://example.com, call the server; may be "
+        "repeated, and '*' is any",
+    )
 
     add = parser.add_argument_group("TLS, for both ports").add_argument
     add("--ssl-certfile", metavar="FILE", help="the server's certificate chain, as PEM")
@@ -83,12 +96,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="size batches to answer within this time; or 1=0.1,2=0.5 for those priority levels, "
         "with the others as background work",
     )
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="of a Hugging Face model's weights (default: as in Python)",
-    )
-    add("--quantize", choices=["int8", "int4"], help="a language model's weights, as it loads")
+    for name in MODEL_LIMITS:
+        kind_of, unit = (_seconds, "SECONDS") if name.endswith("timeout") else (count, "N")
+        add(f"--{name.replace('_', '-')}", type=kind_of, metavar=unit, help="as in gr.ModelConfig")
+    add_model_flags(parser)
 
     add = parser.add_argument_group("limits", "See docs/reference/routes.md.").add_argument
     for limit in dataclasses.fields(ServerLimits):
@@ -98,8 +109,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from greenroom.server.run.sources import choose_loader
-
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     (log := logging.getLogger("greenroom")).setLevel(options.log_level.upper())
@@ -132,6 +141,12 @@ def _latency_target(text: str) -> DynamicBatching:
     except ValueError:
         problem = "must be seconds above 0, or levels from 1 to 16 with theirs, as in 1=0.1,2=0.5"
         raise argparse.ArgumentTypeError(f"{problem}, not {text!r}") from None
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := text.lower().rstrip("/")):
+        raise argparse.ArgumentTypeError(f"must be like https://example.com or '*', not {text!r}")
+    return origin
 
 
 def _seconds(text: str) -> float:

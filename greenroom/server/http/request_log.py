@@ -14,6 +14,7 @@ logger = logging.getLogger("greenroom.requests")
 class RequestLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        logger.setLevel(logging.INFO)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), None

@@ -15,6 +15,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -24,6 +25,7 @@ from greenroom.server import grpc_server
 from greenroom.server.app import InferenceApp, error_response
 from greenroom.server.frontend import Frontend
 from greenroom.server.http.listener import HostGuard, authority, bind, is_loopback, listen
+from greenroom.server.http.request_log import RequestLog
 from greenroom.server.limits import ServerLimits
 from greenroom.server.run.signals import stop_on_signal
 from greenroom.server.run.sources import Loader
@@ -109,11 +111,15 @@ class ServerProcess:
     def _http_app(self, host: str) -> ASGIApp:
         options = self._options
         app: ASGIApp = self._app
+        if origins := options.cors_origin:
+            exposed = ["retry-after", "x-request-id"]
+            app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
         if self._dashboard is not None:
             app = _with_dashboard(app, self._dashboard, options.api_key)
         if options.allow_host or (options.api_key is None and is_loopback(host)):
             app = HostGuard(app, [options.host, *options.allow_host])
-        return _unavailable_when_cancelled(app)
+        app = _unavailable_when_cancelled(app)
+        return RequestLog(app) if options.log_requests else app
 
     async def _drain(self, *servers: asyncio.Task[None]) -> None:
         """The engine closes last, since a request in hand may have more work to give it."""

@@ -7,9 +7,9 @@ import transformers as tf
 
 from generation import tiny
 from generation.scaling.calls import UNEVEN, save_tokenizer
+from greenroom.backends.llm import memory
 from greenroom.backends.llm.paging import KVMemory
 from greenroom.backends.llm.parallel import all_reduce, processes, runner, worker
-from greenroom_actors.schedulers.generation import limits
 
 
 @pytest.fixture(scope="session")
@@ -26,13 +26,13 @@ def poisoned_cache(monkeypatch):
     """Reading a slot that was never written spoils the output."""
     allocate = KVMemory.__init__
 
-    def poison(memory, *args):
-        allocate(memory, *args)
-        for pool in memory._pools:
+    def poison(cache, *args):
+        allocate(cache, *args)
+        for pool in cache._pools:
             pool.fill_(float("nan") if pool.is_floating_point() else -1)
 
     monkeypatch.setattr(KVMemory, "__init__", poison)
-    monkeypatch.setattr(limits, "DEFAULT_CACHE_BYTES", 2 * 2**20)  # Filling takes time.
+    monkeypatch.setattr(memory, "cache_budget", lambda *_: 2**21)  # Filling takes time.
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from greenroom_actors.config.checks import Fields, is_whole
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.schedulers.generation.spec import ModelSpec
 
-DEFAULT_CACHE_BYTES = 2 * 2**30
 DEFAULT_RELATIVE_POSITIONS = 1024
 
 
@@ -95,8 +94,12 @@ def plan_limits(
     max_num_tokens: int,
     max_seq_len: int | None,
     max_beam_width: int,
+    budget: int = 0,
 ) -> Limits:
-    """Fill in the defaults from the model. Raises ConfigError."""
+    """Fill in the defaults from the model, and a cache's size from `budget` bytes at most.
+
+    Raises ConfigError.
+    """
     length = max_seq_len or spec.max_positions or DEFAULT_RELATIVE_POSITIONS
     if length > (spec.max_positions or length):
         raise ConfigError(
@@ -104,7 +107,8 @@ def plan_limits(
         )
     windows = _windows(spec, cache)
     block = cache.tokens_per_block
-    affordable = DEFAULT_CACHE_BYTES // (spec.token_bytes * len(windows) * block)
+    shares = 1 if spec.encoder is None else 2
+    affordable = max(budget // (shares * spec.token_bytes * len(windows) * block), 1)
     beams = max_batch_size * max_beam_width
     blocks = (cache.max_tokens or 0) // block or min(affordable, beams * -(-length // block))
     pools = []
