@@ -23,7 +23,7 @@ from greenroom_actors.core.errors import Error
 from greenroom_actors.core.job import Job, LateResult, Results
 from greenroom_actors.core.placement import Permit, Placement
 from greenroom_actors.core.policy import Policy
-from greenroom_actors.core.records import BatchRecord, WaitReason
+from greenroom_actors.core.records import BatchRecord, IncidentKind, WaitReason
 from greenroom_actors.core.request import (
     InputSpec,
     InputValidator,
@@ -495,8 +495,14 @@ class RecorderRef(Protocol):
 
     def refused(self, error: Error, options: Options | None, spec: InputSpec | None) -> None: ...
 
-    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int) -> None:
-        """From now on everything in this queue waits for this reason, or for none."""
+    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int, level: int = 0) -> None:
+        """From now on everything in this queue waits for this reason, or for none.
+
+        If it waits for running requests, `level` is that of their lowest priority.
+        """
+
+    def incident(self, actor: str, kind: IncidentKind, cause: str) -> None:
+        """The cause is shown and saved, so it must quote no request."""
 
     def hold(self, request: Request, reason: WaitReason | None, at_ns: int | None = None) -> None:
         """From now on one request waits for a reason of its own, or no longer does."""

@@ -40,6 +40,7 @@ class Registry:
     def __init__(self, resources: Mapping[str, int], trace_capacity: int) -> None:
         self.endpoints: dict[tuple[str, int], Endpoint] = {}
         self.closing = False
+        self.id = os.urandom(4).hex()  # For links, since numbers start afresh in each registry.
         self.supervisor = Supervisor(trace_capacity=trace_capacity, on_stop=self._forget_all)
         self._process = os.getpid()
         self._limiter = Limiter(self.supervisor, resources)

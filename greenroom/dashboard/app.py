@@ -23,18 +23,18 @@ from greenroom.observe.tracefile.format import SavedTrace
 from greenroom.observe.tracefile.perfetto import to_perfetto
 from greenroom_actors.core.errors import Error, InvalidRequest
 
-# Each view, with its parameters. Of those in a view that opens one thing, exactly one is needed.
+# Each view, with its parameters.
 _VIEWS: dict[str, dict[str, type]] = {
     "overview": {},
     "actors": {},
-    "timeline": {"before": int},
+    "timeline": {"before": int, "around": int, "run": str},
     "requests": {"model": str},
     "slots": {},
     "findings": {},
     "request": {"id": str, "key": str},
-    "batch": {"number": int},
+    "batch": {"number": int, "run": str},
 }
-_OPEN_ONE = "request", "batch"
+_NEEDS_ONE = {"request": ("id", "key"), "batch": ("number",)}
 _DOWNLOADS: dict[str, Callable[[SavedTrace], object]] = {
     "trace.json": lambda trace: trace,
     "perfetto.json": to_perfetto,
@@ -62,9 +62,7 @@ def make_app(source: Source) -> ASGIApp:
 
     async def download(name: str, request: Request) -> Response:
         if downloading.locked():
-            return json(
-                to_json({"error": "A trace is being written. Try again in a snapshot."}), 429
-            )
+            return json(to_json({"error": "A trace is being written. Try again in a moment."}), 429)
         async with downloading:
             trace = await source.trace()
             content = await asyncio.to_thread(lambda: to_json(_DOWNLOADS[name](trace)))
@@ -122,8 +120,10 @@ def _arguments(view: str, request: Request) -> dict[str, Any]:
     """Other parameters are left alone: they may be the host's, such as a token."""
     kinds = _VIEWS[view]
     given = {name: request.query_params[name] for name in kinds if name in request.query_params}
-    if view in _OPEN_ONE and len(given) != 1:
-        raise InvalidRequest(f"api/{view} needs one parameter: {' or '.join(kinds)}.")
+    if (needed := _NEEDS_ONE.get(view)) and len(given.keys() & needed) != 1:
+        raise InvalidRequest(f"api/{view} needs one parameter: {' or '.join(needed)}.")
+    if given.keys() >= {"before", "around"}:
+        raise InvalidRequest("api/timeline takes before or around, not both.")
     for name, text in given.items():
         if kinds[name] is int and not (text.isdecimal() and len(text) < 20):
             raise InvalidRequest(f"{name} must be a whole number, not {text[:40]!r}.")

@@ -4,11 +4,18 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
 from greenroom.dashboard.findings import TITLES, findings
-from greenroom.dashboard.views import Json
-from greenroom.dashboard.views.actors import actors
+from greenroom.dashboard.views import Json, key_of
+from greenroom.dashboard.views.actors import RATE_SECONDS, actors
 from greenroom.dashboard.views.batch import batch_view, company, find_batch
-from greenroom.dashboard.views.overview import RATE_SECONDS, overview
-from greenroom.dashboard.views.requests import key_of, notable, requests_view, waterfall
+from greenroom.dashboard.views.overview import overview
+from greenroom.dashboard.views.requests import (
+    LISTED,
+    notable,
+    request_row,
+    requests_view,
+    subject,
+    waterfall,
+)
 from greenroom.dashboard.views.slots import slots
 from greenroom.dashboard.views.timeline import timeline
 from greenroom.observe.explain import find, steps_of
@@ -49,47 +56,61 @@ class Reader:
             earlier.append((now_ns, {entry.name: entry for entry in snapshot.actors}))
         return view
 
-    def timeline(self, snapshot: EngineSnapshot, before: int | None = None) -> Json:
-        if before is None:
+    def timeline(
+        self,
+        snapshot: EngineSnapshot,
+        before: int | None = None,
+        around: int | None = None,
+        run: str | None = None,
+    ) -> Json:
+        _check_run(snapshot, run)
+        if (number := around if before is None else before) is None:
             snapshot.detach()
             self._shown.append(snapshot)
             return timeline(snapshot)
-        then = self._holding(snapshot, before)
-        return {"time": then.unix_time} | timeline(then, before)  # `ago` counts back from it.
+        then = self._holding(snapshot, number)
+        # `ago` counts back from that time.
+        return {"time": then.unix_time} | timeline(then, before, around)
 
-    def batch(self, snapshot: EngineSnapshot, number: int) -> Json:
+    def batch(self, snapshot: EngineSnapshot, number: int, run: str | None = None) -> Json:
+        _check_run(snapshot, run)
         then = self._holding(snapshot, number)
         batch = find_batch(then, number)
         assert batch is not None
         members, following = company(then, batch)
         for request in *members, *filter(None, [following]):
-            self._pin(_fuller(snapshot.story(request), then.story(request)))
+            self._pin(snapshot, _fuller(snapshot.story(request), then.story(request)))
         return batch_view(then, batch, members, following)
 
     def requests(self, snapshot: EngineSnapshot, model: str | None = None) -> Json:
         lists = notable(snapshot, model)
         for stories in lists.values():
             for story in stories:
-                self._pin(story)
+                self._pin(snapshot, story)
         return requests_view(snapshot, lists)
 
     def request(
         self, snapshot: EngineSnapshot, key: str | None = None, id: str | None = None
     ) -> Json:
-        story = self._by_id(snapshot, id or "") if key is None else self._by_key(snapshot, key)
-        self._pin(story)
+        story, *others = (
+            self._by_id(snapshot, id or "") if key is None else [self._by_key(snapshot, key)]
+        )
+        for each in story, *others:
+            self._pin(snapshot, each)
         for step in steps_of(snapshot, story.request) if isinstance(story, RequestTimeline) else ():
-            self._pin(snapshot.story(step))
-        return waterfall(snapshot, story)
+            self._pin(snapshot, snapshot.story(step))
+        return waterfall(snapshot, story) | {
+            "others": [request_row(snapshot, each) for each in others]
+        }
 
-    def _pin(self, story: RequestTimeline | Refused) -> None:
+    def _pin(self, snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> None:
         # A live request's story goes on, so it is read again when it is opened.
         live = (
             story.request
             if isinstance(story, RequestTimeline) and story.request.ended_ns < 0
             else None
         )
-        self._pinned[key := key_of(story)] = live or story
+        self._pinned[key := key_of(snapshot, subject(story))] = live or story
         self._pinned.move_to_end(key)
         if len(self._pinned) > MAX_PINNED:
             self._pinned.popitem(last=False)
@@ -113,40 +134,56 @@ class Reader:
         )
 
     def _by_key(self, snapshot: EngineSnapshot, key: str) -> RequestTimeline | Refused:
+        run, _, digits = key.partition("-")
+        _check_run(snapshot, run)
         pinned = self._pinned.get(key)
         if isinstance(pinned, RequestTimeline | Refused):
             return pinned
         for memory in snapshot.memories.values():
             for story in *memory.slowest, *memory.failures:
-                if key_of(story) == key:
+                if key_of(snapshot, subject(story)) == key:
                     return story
         if pinned is not None:
             return snapshot.story(pinned)
-        number = int(key) if key.isdecimal() and len(key) < 20 else -1
-        sampled = [request for memory in snapshot.memories.values() for request in memory.sample]
+        number = int(digits) if digits.isdecimal() and len(digits) < 20 else -1
+        sampled = [
+            request for memory in snapshot.memories.values() for request in memory.requests()
+        ]
         for then in self._moments(snapshot):
             for request in *then.requests(), *sampled:
                 if request.number == number:
                     return _fuller(snapshot.story(request), then.story(request))
         raise UnknownRequest("The trace no longer holds that request.")
 
-    def _by_id(self, snapshot: EngineSnapshot, text: str) -> RequestTimeline | Refused:
+    def _by_id(self, snapshot: EngineSnapshot, text: str) -> list[RequestTimeline | Refused]:
         """What is typed has no type, so digits may mean a string or a number."""
         whole = self._look(True)
         ids: list[str | int] = [text]
         if text.isdecimal() and len(text) <= 20:
             ids.append(int(text))
-        errors = []
+        found, errors = [], []
         for request_id in ids:
             try:
-                return find(whole, request_id)
+                found += find(whole, request_id, LISTED)
             except UnknownRequest as error:
                 errors.append(error)
+        stories = {key_of(snapshot, subject(story)): story for story in found}
         for key, pinned in reversed(self._pinned.items()):
             shown = pinned.request if isinstance(pinned, RequestTimeline) else pinned
-            if (shown.request_id if isinstance(shown, Refused) else shown.id) in ids:
-                return self._by_key(snapshot, key)
-        raise errors[0]
+            named = (shown.request_id if isinstance(shown, Refused) else shown.id) in ids
+            if named and key not in stories and len(stories) < LISTED:
+                stories[key] = self._by_key(snapshot, key)
+        if not stories:
+            raise errors[0]
+        return list(stories.values())
+
+
+def _check_run(snapshot: EngineSnapshot, run: str | None) -> None:
+    if run not in (None, snapshot.run):
+        raise UnknownRequest(
+            "That link is to another run: the service has restarted, or another of its processes "
+            "has answered."
+        )
 
 
 def _fuller(now: RequestTimeline, then: RequestTimeline) -> RequestTimeline:

@@ -115,6 +115,7 @@ def _answer(
 ) -> bytes:
     about = {
         "version": API_VERSION,
+        "run": snapshot.run,
         "file": file,
         "time": snapshot.unix_time,
         "tracing": bool(snapshot.capacity),

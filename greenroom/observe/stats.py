@@ -18,6 +18,8 @@ class InstanceStats(Struct, frozen=True, kw_only=True):
     index: int
     device: str
     state: str  # "loading", "idle", "busy" or "retiring"
+    restarts: int  # How often its copy of the model was lost.
+    last_error: str | None  # Why, or why the next could not load.
 
 
 class SequenceStats(Struct, frozen=True, kw_only=True):
@@ -63,6 +65,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     name: str
     version: int
     ready: bool
+    not_ready: str | None  # Why.
     instances: tuple[InstanceStats, ...]
     pending: int  # Admitted, and not yet dispatched.
     running: int
@@ -83,6 +86,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     cache_hits: int
     cache_misses: int
     abandoned: int  # Calls that passed execution_timeout.
+    restarts: int  # Copies of the model that were lost, to that or with their worker.
     truncated: int  # Texts that an encoder cut to its length.
     sequences: SequenceStats | None
     generation: GenerationStats | None
@@ -134,13 +138,20 @@ def model_stats(endpoint: Endpoint, loads: list[SchedulerSnapshot] | None = None
     for (rows, reason), count in counters.batches.items():
         sizes[rows] += count
         reasons[reason] += count
-    stages = counters.by_size.values()
+    stages, not_ready = counters.by_size.values(), endpoint.closed or _not_ready(loads[-1])
     return ModelStats(
         name=endpoint.model_name,
         version=endpoint.version,
-        ready=not endpoint.closed and loads[-1].ready,
+        ready=not_ready is None,
+        not_ready=not_ready,
         instances=tuple(
-            InstanceStats(index=each.index, device=each.device, state=each.state)
+            InstanceStats(
+                index=each.index,
+                device=each.device,
+                state=each.state,
+                restarts=each.restarts,
+                last_error=each.last_error,
+            )
             for load in loads
             for each in load.instances
         ),
@@ -163,6 +174,7 @@ def model_stats(endpoint: Endpoint, loads: list[SchedulerSnapshot] | None = None
         cache_hits=counters.cache_hits,
         cache_misses=counters.cache_misses,
         abandoned=counters.abandoned,
+        restarts=counters.restarts,
         truncated=counters.truncated,
         sequences=_sequences([load.sequences for load in loads if load.sequences]),
         generation=_generation(
@@ -175,6 +187,15 @@ def model_stats(endpoint: Endpoint, loads: list[SchedulerSnapshot] | None = None
 def loads_of(endpoint: Endpoint) -> list[SchedulerSnapshot]:
     """Oldest first. A model that has stopped still shows its last."""
     return [scheduler.snapshot() for scheduler in [*endpoint.schedulers] or [endpoint.scheduler]]
+
+
+def _not_ready(load: SchedulerSnapshot) -> str | None:
+    if load.ready or load.broken:
+        return load.broken
+    if load.kind == "ensemble":
+        return "One of the models that it runs is not ready, or not loaded."
+    lost = next((each.last_error for each in load.instances if each.last_error), None)
+    return f"{lost} Another copy is loading." if lost else "It is loading."
 
 
 def _sequences(loads: list[SequencesSnapshot]) -> SequenceStats | None:

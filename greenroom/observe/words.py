@@ -23,6 +23,12 @@ WAIT_WORDS: dict[str, str] = {
     "preempted": "to resume, after giving up its place and its KV blocks",
     "worker_lost": "for another instance, since its worker was lost",
     "ensemble_steps": "for the steps of the ensemble",
+    "sequence_moved": "for another instance, until its sequence was moved",
+    "late_result": "for the model to answer, after its batch had ended",
+    "cache_hit": "for the event loop to hand over the answer that the cache held",
+    "higher_priority": "while only requests of a higher priority ran",
+    "lower_priority": "behind a running batch with requests of a lower priority",
+    "forgotten": "for reasons that the trace no longer holds",
 }
 DISPATCH_WORDS: dict[str, str] = {
     "full": "it was full",
@@ -59,4 +65,4 @@ def left(reason: str) -> str:
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.3f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"

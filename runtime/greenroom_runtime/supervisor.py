@@ -20,6 +20,7 @@ MAX_RESTARTS = 5
 RESTART_WINDOW_NS = 60 * 10**9
 CLEAN_UP_SECONDS = 5.0  # How long stopping waits for what `run_shielded` runs.
 GIVEN_UP_KEPT = 16
+CRASHES_KEPT = 64
 
 
 class Supervisor:
@@ -36,6 +37,7 @@ class Supervisor:
         self.trace = Trace(trace_capacity)
         self.actors: dict[Actor[Any], deque[int]] = {}  # Each with its recent crash times.
         self.given_up: deque[ActorCrashed] = deque(maxlen=GIVEN_UP_KEPT)
+        self.crashes: deque[ActorCrashed] = deque(maxlen=CRASHES_KEPT)  # These outlast the trace.
         self.acting: Actor[Any] | None = None  # The one that is at work now.
         self.stopped = False
         self._on_stop = on_stop
@@ -77,6 +79,7 @@ class Supervisor:
         restarts = len(crashes) < MAX_RESTARTS or now - crashes[0] > RESTART_WINDOW_NS
         crashes.append(now)
         self.trace.record(crash := ActorCrashed(actor.name, now, described, restarts))
+        self.crashes.append(crash)
         if not restarts:
             self.given_up.append(crash)
         return described, restarts

@@ -52,8 +52,9 @@ async def test_waits_that_were_forgotten_are_not_blamed_on_the_event_loop(monkey
             *(at(n * 20 + 5, model.infer, rows(1, 1), priority=1) for n in range(9))
         )
         await low
-        assert {reason for reason, _ in waits(engine, "low")} == {"filling", "instance_busy"}
-        assert sum(ms for _, ms in waits(engine, "low")) < 100
+        (first, forgotten_ms), *known = waits(engine, "low")
+        assert first == "forgotten" and forgotten_ms > 100
+        assert {reason for reason, _ in known} == {"filling", "higher_priority"}
 
 
 async def test_a_watched_coroutine_is_cancelled_and_fails_as_any_other():

@@ -27,7 +27,7 @@ async def test_a_version_1_file_still_opens():
     app = saved_app(FIXTURE)
     views = {view: await ask(app, view) for view in VIEWS}
     names = [model["name"] for model in views["overview"]["models"]]
-    assert names == ["embed", "listen", "chat", MARKUP]
+    assert names == ["embed", MARKUP, "listen", "chat"]
     assert [finding["rule"] for finding in views["findings"]["findings"]] == ["useless_delay"]
     assert (await ask(app, "request", id="e4"))["text"].splitlines()[:2] == [
         "Request 'e4' to 'embed': succeeded after 200.00 ms.",

@@ -32,7 +32,10 @@ async def test_the_overview_splits_latency_and_counts_batches():
     assert embed["rate"] == 11 / 2 and sum(embed["history"]["ended"]) == 11
     assert embed["latency"]["compute"] == approx({"p50": 0.1, "p90": 0.1, "p99": 0.1})
     assert embed["latency"]["queue"]["p99"] == approx(0.15)
-    assert embed["latency"]["total"]["p99"] == approx(0.25)
+    assert embed["success_rate"] == 9 / 2 and embed["failure_rate"] == 3 / 2
+    # The one that failed had gone longest with no answer.
+    assert embed["latency"]["total"] == approx({"p50": 0.1, "p90": 0.35, "p99": 0.35})
+    assert embed["latency"]["at_least"] == ["p90", "p99"]
     assert [bar["batches"] for bar in embed["batch_sizes"]] == [5, 1, 0, 1]
     assert {each["reason"]: each["batches"] for each in embed["reasons"]} == {
         "full": 1,
@@ -138,7 +141,8 @@ async def test_a_waterfall_is_what_explain_says():
             waterfall = await ask(engine, "request", id=request_id)
             lines = str(engine.explain(request_id)).splitlines()
             assert waterfall["text"].splitlines() == lines
-            assert [part["words"] for part in waterfall["parts"]] == [x.strip() for x in lines[1:]]
+            words = [part["words"] for part in waterfall["parts"]] + [waterfall["summary"]]
+            assert [*filter(None, words)] == [line.strip() for line in lines[1:]]
         live = (await ask(engine, "requests"))["live"]
         assert "no request 'nobody'" in (await ask(engine, "request", 404, id="nobody"))["error"]
     assert [(row["id"], row["failure"]) for row in lists["failed"]] == [
@@ -160,9 +164,10 @@ async def test_an_ensemble_opens_into_its_steps():
         await (await engine.load("both", config)).infer(rows(1), request_id="outer")
         for view in VIEWS:
             await ask(engine, view)
-        step = (await ask(engine, "request", id="outer"))["parts"][-1]
+        outer = await ask(engine, "request", id="outer")
+        (part,), (step,) = outer["parts"], outer["steps"]
         inner = await ask(engine, "request", key=step["key"])
-    assert (step["kind"], inner["model"], inner["seconds"]) == ("step", "m", approx(0.1))
+    assert (part["reason"], inner["model"], inner["seconds"]) == ("ensemble_steps", "m", approx(0.1))
 
 
 async def test_slots_and_caches():
@@ -217,7 +222,7 @@ async def test_a_saved_trace_gives_the_same_views_as_its_engine(tmp_path):
         numbers = [span["number"] for lane in lanes for span in lane["spans"] if "number" in span]
         views += [await ask(app, "batch", number=number) for number in numbers]
         assert len(keys) > 8 and len(numbers) > 30
-        return [view | {"file": None, "time": None} for view in views]
+        return [view | {"file": None, "time": None, "arrived": None} for view in views]
 
     async with scene() as engine:
         engine.save_trace(tmp_path / "trace.json")

@@ -12,6 +12,7 @@ import probes
 from generation.scripted import Script, greedy, plain_beams, plain_greedy, report, scripted, serving
 from greenroom_actors.schedulers.generation.kv_cache.blocks import NO_BLOCK
 from simulation.faults import Planted, on_virtual_time, with_one_fault
+from simulation.waterfalls import check_waterfalls
 
 SIGHTS = [([None], 0), ([5], 0), ([7], 3), ([3, None], 6), ([1, 9], 1)]
 
@@ -79,6 +80,9 @@ async def test_a_random_load(seed):
             while not ended.done():
                 audit(probes.policy(probes.scheduler(llm)), script.limits)
                 await asyncio.sleep(0.01)
+                if rng.random() < 0.1:
+                    check_waterfalls(engine, live=True, exact=True)
+        check_waterfalls(engine, live=False, exact=True)
         assert Counter(ended.result())["finished"] >= 15
         assert report(engine).preemptions and report(engine).cached_tokens
     assert max(len(step.token_ids) for step in script.buffers) <= options["max_num_tokens"]
@@ -103,6 +107,7 @@ async def load_with_a_fault(seed, fault):
             with suppress(*[Planted, gr.ModelError] * fault.raised):
                 task.result()  # Whoever did get an answer has compared it with the right one.
         await asyncio.sleep(1)
+        check_waterfalls(engine, live=False, exact=False)
         audit(probes.policy(probes.scheduler(llm)), script.limits)
         async with asyncio.timeout(5):
             later = await llm.generate(stems[0][:6], greedy(4))

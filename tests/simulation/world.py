@@ -1,6 +1,7 @@
 """A seeded run of arrivals, cancellations, crashes, reloads and shutdown, on virtual time.
 
-It checks the first four invariants, and the same seed always gives the same run.
+It checks the first four invariants, and that each request's waterfall adds up. The same seed
+always gives the same run.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import numpy as np
 import greenroom as gr
 import probes
 from simulation.faults import Planted, on_virtual_time, with_one_fault
+from simulation.waterfalls import check_waterfalls
 
 POISON, HANG = -1, -2  # In the second column of a row; the first is the request's own number.
 TENSORS = {"inputs": [gr.Input("x", "INT64", [2])], "outputs": [gr.Output("y", "INT64", [2])]}
@@ -149,6 +151,7 @@ class World:
         armed = self.fault.armed if self.fault else nullcontext
         with armed():
             tasks = await self._traffic()
+        check_waterfalls(engine, live=True, exact=not self.crashed)
         if self.fault or dice.random() < 0.5:
             with armed():
                 await self._all_end(tasks)
@@ -162,6 +165,7 @@ class World:
         await engine.aclose()
         await self._all_end(tasks)
         await asyncio.sleep(6)
+        check_waterfalls(engine, live=False, exact=not self.crashed)
         admitted = [record for record in probes.trace(engine) if hasattr(record, "reply")]
         assert all(request.reply is request.payload is None for request in admitted)
         counters = [endpoint.recorder.counters for endpoint in endpoints]

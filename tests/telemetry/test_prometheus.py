@@ -11,7 +11,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import greenroom as gr
 from greenroom.observe.families import FAMILIES
-from greenroom.observe.prometheus import exposition
 from support import Recorder, at, batching, rows, serving
 
 
@@ -29,7 +28,7 @@ def parse(body, model="m"):
 
 
 def scrape(engine, model="m"):
-    return parse(exposition(engine)[0], model)
+    return parse(gr.prometheus_collector(engine).exposition()[0], model)
 
 
 def holds(found, expected):
@@ -211,7 +210,7 @@ async def test_quantiles_go_with_their_model():
         await model.infer(rows(1))
         await engine.unload("m")
         await (await engine.load("m", Recorder(1), batching())).infer(rows(1))
-        assert parse(exposition(engine)[0])["nv_inference_request_summary_us 0.99"] == 1000
+        assert scrape(engine)["nv_inference_request_summary_us 0.99"] == 1000
 
 
 def test_a_wrong_argument_is_refused_at_once():

@@ -87,7 +87,7 @@ class Batcher(Actor[BatcherMessage]):
         self._now = endpoint.supervisor.clock.now
         self._alarm = Alarm(endpoint.supervisor.clock, self.take_turn)
         self._alarm_ns: int | None = None
-        self._wait_reason: WaitReason | None = None
+        self._recorded_wait: tuple[WaitReason, int] | None = None
         self._draining = False
         self._refusal: str | None = None  # Why nothing may wait for an instance.
         self._jobs: dict[Job, InstanceLink | None] = {}  # All not completed, with where they are.
@@ -198,9 +198,11 @@ class Batcher(Actor[BatcherMessage]):
         until_ns = wait.until_ns if wait else None
         if policy.sheds:
             until_ns = self._shed(until_ns)
-        if (reason := wait.reason if wait and waiting else None) != self._wait_reason:
-            self._wait_reason = reason
-            self._recorder.waiting(self.name, reason, now)
+        if wait and waiting:
+            self._record_wait(wait.reason, now)
+        elif self._recorded_wait:
+            self._recorded_wait = None
+            self._recorder.waiting(self.name, None, now)
         if until_ns is not None or self._alarm_ns is not None:
             self._alarm_ns = until_ns
             self._alarm.set(until_ns)
@@ -313,6 +315,15 @@ class Batcher(Actor[BatcherMessage]):
                     turns.append(link)  # After the others have had theirs.
         return wait
 
+    def _record_wait(self, reason: WaitReason, now: int) -> None:
+        level = 0
+        for link in self._links if reason == "instance_busy" else ():
+            if link.jobs:
+                level = max(level, link.jobs[0].record.level)
+        if (reason, level) != self._recorded_wait:
+            self._recorded_wait = reason, level
+            self._recorder.waiting(self.name, reason, now, level)
+
     def _recall_staged(self) -> None:
         """Take back the oldest staged batch, so that none waits while an instance is idle."""
         staged = [link for link in self._links if len(link.jobs) > 1]
@@ -358,7 +369,7 @@ class Batcher(Actor[BatcherMessage]):
                 self._note_failure(job, message.error)
                 isolates = self._config.isolate_failures and not self._stateful
                 if message.retry and isolates and len(job.requests) > 1:
-                    self._retries.suspect(message, self._now())
+                    self._suspect(message)
                 else:
                     self._fail(job, error_for_all(job, message.error, self._endpoint.model_name))
             case Paused():
@@ -419,15 +430,22 @@ class Batcher(Actor[BatcherMessage]):
         elif self._stateful:
             self._fail(job, error, may_rerun=True)
         elif lost > 1 and len(live) > 1:
-            self._retries.suspect(Failed(job, error, retry=True), now)
+            self._suspect(Failed(job, error, retry=True))
         elif live and lost < MAX_LOSSES:
             self._run_again(job, [live], "worker_lost", now)
         else:
             self._fail(job, error)
 
+    def _suspect(self, failed: Failed) -> None:
+        self._retries.suspect(failed, self._now())
+        for position in _live(failed.job):
+            self._recorder.hold(failed.job.requests[position], "isolation")
+
     def _isolate(self, failed: Failed, now: int) -> None:
         job, live = failed.job, _live(failed.job)
         if groups := self._retries.split(failed, live) if live else []:
+            for position in live:
+                self._recorder.hold(job.requests[position], None)
             self._run_again(job, groups, "isolation", now)
         else:
             self._fail(job, error_for_all(job, failed.error, self._endpoint.model_name))
@@ -510,6 +528,7 @@ class Batcher(Actor[BatcherMessage]):
             if type(result) is LateResult:
                 if result.result is None and not (request.ended or (step and step.again)):
                     self._unanswered[request] = step
+                    self._recorder.hold(request, "late_result")
                     continue
                 result = NOT_RUN if result.result is None else result.result
             requests.append(request)
@@ -534,6 +553,7 @@ class Batcher(Actor[BatcherMessage]):
         paused = [job for job, home in self._paused.items() if home is link]
         for job in *link.close(), *paused:
             self._paused.pop(job, None)
+            job.record.computed_ns = self._now()  # A stream's is still that of its last response.
             self._note_failure(job, error)
             self._fail(job, error)
 

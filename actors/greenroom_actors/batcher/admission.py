@@ -2,7 +2,7 @@
 
 from greenroom_actors.config import DynamicBatching, ModelConfig, QueuePolicy
 from greenroom_actors.config.checks import to_ns
-from greenroom_actors.core.errors import InvalidRequest, QueueFull
+from greenroom_actors.core.errors import InvalidRequest, QueueFull, past_limit
 from greenroom_actors.core.request import InputSpec, Options
 
 # With no scheduler named, Triton runs requests singly and ignores their timeouts.
@@ -57,10 +57,11 @@ class Admission:
 
     def check_room(self, level: int, waiting: int) -> None:
         if 0 < (limit := self.limits(level).max_queue_size) <= waiting:
-            raise QueueFull(
+            problem = (
                 f"{waiting} requests are waiting{f' at priority {level}' if level else ''}, and "
                 f"max_queue_size is {limit}. Try again later, or raise the limit."
             )
+            raise past_limit("max_queue_size", QueueFull(problem))
 
     def timeout_ns(self, level: int, options: Options | None) -> int:
         """Zero for none. A request may shorten its level's timeout, but never lengthen it."""

@@ -87,6 +87,8 @@ def make_job(
     record = BatchRecord(number, owner.name, reason, len(requests), rows, left_waiting, now_ns)
     if dispatch.padded_cost:
         record.cost, record.padded_cost = dispatch.cost, dispatch.padded_cost
+    if requests[0].level:
+        record.level = max([request.level for request in requests])
     payloads = []
     for request in requests:
         request.batch = record

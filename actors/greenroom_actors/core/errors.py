@@ -8,6 +8,7 @@ class Error(Exception):
     """The base of every greenroom error. `status_code` is the HTTP status that fits it."""
 
     status_code = 500
+    limit: str | None = None  # The setting that turned the request away. Set by `past_limit`.
 
 
 class InvalidRequest(Error, ValueError):
@@ -83,6 +84,12 @@ def too_long(
     return error
 
 
+def past_limit(limit: str, error: Error) -> Error:
+    """For a request that too much load has turned away, so that a finding can name the setting."""
+    error.limit = limit
+    return error
+
+
 class Cancelled(Error):
     """Ends a request whose caller has gone. No caller ever sees it."""
 
@@ -133,5 +140,5 @@ def copies(error: Error, count: int) -> list[Error]:
     kind = ModelError if isinstance(error, ModelError) else type(error)
     made: list[Error] = [kind(*error.args) for _ in range(count)]
     for copy in made:
-        copy.__cause__ = error.__cause__
+        copy.__cause__, copy.limit = error.__cause__, error.limit
     return made

@@ -50,7 +50,15 @@ WaitReason = Literal[
     "preempted",
     "worker_lost",
     "ensemble_steps",
+    "sequence_moved",
+    "late_result",
+    "cache_hit",
+    "higher_priority",
+    "lower_priority",
+    "forgotten",
 ]
+
+IncidentKind = Literal["replaced", "load_failed", "out_of_service", "crashed"]
 
 
 class BatchRecord(Struct, eq=False, gc=False):
@@ -68,6 +76,7 @@ class BatchRecord(Struct, eq=False, gc=False):
     retry_of: BatchRecord | None = None
     cost: float = 0
     padded_cost: float = 0
+    level: int = 0  # That of its lowest priority.
     has_cancelled: bool = False  # A member has ended since the batch was formed.
     failure: str | None = None
     # The instance's thread writes these.
@@ -86,6 +95,7 @@ class Waited(Struct, frozen=True, gc=False):
     reason: WaitReason
     since_ns: int
     until_ns: int
+    level: int = 0  # That of the lowest priority that was running, if that is what was in the way.
 
 
 class Held(Struct, frozen=True, gc=False):
@@ -94,6 +104,15 @@ class Held(Struct, frozen=True, gc=False):
     request: int
     reason: WaitReason | None
     at_ns: int
+
+
+class Incident(Struct, frozen=True, gc=False):
+    """An instance has lost its copy of the model, or could not load another."""
+
+    actor: str
+    at_ns: int
+    kind: IncidentKind
+    cause: str
 
 
 class Progress(Struct, eq=False, gc=False):

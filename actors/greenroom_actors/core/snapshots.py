@@ -20,6 +20,8 @@ class InstanceSnapshot(Struct, frozen=True, kw_only=True):
     state: Literal["loading", "idle", "busy", "retiring"]
     rate_limited: bool
     batches: tuple[BatchRecord, ...]  # The one that is running, then those that are staged.
+    restarts: int  # How often its copy of the model was lost.
+    last_error: str | None  # Why, or why the next could not load.
 
 
 class SlotSnapshot(Struct, frozen=True, kw_only=True):
@@ -60,6 +62,7 @@ class SchedulerSnapshot(Struct, frozen=True, kw_only=True):
     kind: SchedulerKind
     config: ModelConfig
     ready: bool
+    broken: str | None  # Why its requests fail instead of waiting.
     running: int  # Live requests that have been dispatched.
     streams: bool
     pads: bool

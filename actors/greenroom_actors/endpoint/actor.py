@@ -38,7 +38,7 @@ class Endpoint(Actor[EndpointMessage]):
         self.supervisor = supervisor
         self.numbers = numbers
         self.schedulers: list[SchedulerRef] = []  # Oldest first. All but the last are draining.
-        self.recorder = Recorder(self, name, version, supervisor)
+        self.recorder = Recorder(self, name, version, supervisor, lambda: len(self.requests.live))
         alarm = Alarm(supervisor.clock, partial(self.deliver, DeadlineDue()))
         self.requests = RequestTable(self.recorder, self.schedulers, numbers, alarm)
         self._last_words = "The engine has stopped."

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
 
-# From 100 us to 50 s. A bucket holds the times up to its bound, and a last one holds the rest.
+# From 100 µs to 50 s. A bucket holds the times up to its bound, and a last one holds the rest.
 BOUNDS_NS = tuple(step * 10**power for power in range(4, 10) for step in (10, 25, 50))
 
 
@@ -43,6 +43,9 @@ class Counters(Struct):
     # Requests that succeeded. One that the cache answered has queued, but has not run.
     succeeded: int = 0
     latency: Histogram = field(default_factory=Histogram)
+    latency_by_level: defaultdict[int, Histogram] = field(
+        default_factory=lambda: defaultdict(Histogram)
+    )  # A second count of those that had a priority level.
     queue_ns: int = 0
     ran: Stages = field(default_factory=Stages)  # Each is charged all of its batch's time.
     rows: int = 0
@@ -63,6 +66,7 @@ class Counters(Struct):
     cache_misses: int = 0
     cache_miss_ns: int = 0
     abandoned: int = 0
+    restarts: int = 0  # Copies of the model that were lost.
     truncated: int = 0
     last_ended_ns: int | None = None
     generation: Counter[str] = field(default_factory=Counter)

@@ -4,22 +4,24 @@ Under load the trace holds a fraction of a second, so a slow request leaves it b
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from msgspec import Struct
 
-from greenroom_actors.core.records import Waited, WaitReason
+from greenroom_actors.core.records import Incident, Waited, WaitReason
 from greenroom_actors.core.request import Refused, Request
 
 SECOND_NS = 10**9
 SECONDS_KEPT = 60
 SAMPLES_KEPT = 1024
 SAMPLES_EACH_SECOND = 256
+SAMPLES_EACH_LEVEL = 128
 SLOWEST_EACH_SECOND = 2
 FAILURES_KEPT = 128
 FAILURES_EACH_SECOND = 8  # Of one kind, so that a flood of one does not hide the others.
 WAITS_KEPT = 1024
+INCIDENTS_KEPT = 32
 HOLDS_KEPT = 128  # For each request.
 
 
@@ -39,20 +41,31 @@ class Second(Struct, frozen=True, gc=False):
     failed: int  # Refusals too.
     p50_ns: int
     p99_ns: int
+    succeeded: int
+    cancelled: int
+    live: int  # When the first of them ended.
+    limits: dict[str, int]  # How many each setting turned away.
+    levels: dict[int, int]  # How many ended at each priority level.
 
 
 class History:
     """An even sample of the requests, the slowest and the failed, and totals for each second."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_live: Callable[[], int]) -> None:
         self.sample: deque[Request] = deque(maxlen=SAMPLES_KEPT)
+        # The latest of each level, since a few urgent requests would be lost in the sample.
+        self.levels: dict[int, deque[Request]] = {}
+        self.incidents: deque[Incident] = deque(maxlen=INCIDENTS_KEPT)
         self.failures: deque[RequestTimeline | Refused] = deque(maxlen=FAILURES_KEPT)
         self.waits: deque[Waited] = deque(maxlen=WAITS_KEPT)
-        self._open_waits: dict[str, tuple[WaitReason, int]] = {}  # By queue: why, and since when.
+        self._count_live = count_live
+        self._open_waits: dict[str, tuple[WaitReason, int, int]] = {}  # Why, since when, and level.
         self._past: deque[tuple[Second, list[RequestTimeline]]] = deque(maxlen=SECONDS_KEPT)
         self._slowest: list[RequestTimeline] = []
         self._failed: Counter[str] = Counter()
-        self._until_ns = self._ended = self._skip = 0
+        self._limits: Counter[str] = Counter()
+        self._ended_at: Counter[int] = Counter()
+        self._until_ns = self._ended = self._skip = self._refused = self._cancelled = self._live = 0
         self._stride = 1
         self._slow_ns = -1  # What a request must pass to be among this second's slowest.
 
@@ -75,12 +88,27 @@ class History:
             self._keep_slow(oldest)
         if not all_ok:
             for request in requests:
-                if request.failure not in (None, "Cancelled") and self._has_room(request.failure):
+                if request.failure == "Cancelled":
+                    self._cancelled += 1
+                elif request.failure is not None and self._has_room(request.failure):
                     self.failures.append(self.story(request, now_ns))
+
+    def ended_at_level(self, level: int, requests: Sequence[Request]) -> None:
+        """After `ended`."""
+        if level not in self.levels:
+            self.levels[level] = deque(maxlen=SAMPLES_EACH_LEVEL)
+        self.levels[level].extend(requests)
+        self._ended_at[level] += len(requests)
+
+    def limited(self, limit: str, now_ns: int) -> None:
+        if now_ns >= self._until_ns:
+            self._next_second(now_ns)
+        self._limits[limit] += 1
 
     def refused(self, refusal: Refused) -> None:
         if refusal.at_ns >= self._until_ns:
             self._next_second(refusal.at_ns)
+        self._refused += 1
         if self._has_room(refusal.failure):
             self.failures.append(refusal)
 
@@ -95,18 +123,24 @@ class History:
             request, tuple(waits), since[-1].until_ns if len(since) == WAITS_KEPT else 0
         )
 
-    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int) -> Waited | None:
+    def waiting(
+        self, queue: str, reason: WaitReason | None, now_ns: int, level: int
+    ) -> Waited | None:
         """Gives the wait that this ends, if there is one."""
         before = self._open_waits.pop(queue, None)
         if reason is not None:
-            self._open_waits[queue] = reason, now_ns
+            self._open_waits[queue] = reason, now_ns, level
         if before is None:
             return None
-        self.waits.append(waited := Waited(queue, *before, now_ns))
+        why, since_ns, level = before
+        self.waits.append(waited := Waited(queue, why, since_ns, now_ns, level))
         return waited
 
     def open_waits(self, now_ns: int) -> list[Waited]:
-        return [Waited(queue, *wait, now_ns) for queue, wait in self._open_waits.items()]
+        return [
+            Waited(queue, why, since_ns, now_ns, level)
+            for queue, (why, since_ns, level) in self._open_waits.items()
+        ]
 
     def slowest(self) -> list[RequestTimeline]:
         return [story for _, stories in self._past for story in stories] + self._slowest
@@ -132,7 +166,19 @@ class History:
         sampled = takewhile(lambda request: request.ended_ns >= start_ns, reversed(self.sample))
         took = sorted([request.ended_ns - request.arrived_ns for request in sampled]) or [0]
         p50_ns, p99_ns = took[len(took) // 2], took[len(took) * 99 // 100]
-        return Second(start_ns, self._ended, self._failed.total(), p50_ns, p99_ns)
+        failed = self._failed.total()
+        return Second(
+            start_ns=start_ns,
+            ended=self._ended,
+            failed=failed,
+            p50_ns=p50_ns,
+            p99_ns=p99_ns,
+            succeeded=self._ended - self._cancelled - (failed - self._refused),
+            cancelled=self._cancelled,
+            live=self._live,
+            limits=dict(self._limits),
+            levels=dict(self._ended_at),
+        )
 
     def _next_second(self, now_ns: int) -> None:
         if self._until_ns:
@@ -142,5 +188,7 @@ class History:
         self._stride = self._ended // SAMPLES_EACH_SECOND | 1 if busy else 1
         self._until_ns = now_ns - now_ns % SECOND_NS + SECOND_NS
         self._slowest, self._slow_ns = [], -1
-        self._ended = self._skip = 0
-        self._failed.clear()
+        self._ended = self._skip = self._refused = self._cancelled = 0
+        self._live = self._count_live()
+        for counts in self._failed, self._limits, self._ended_at:
+            counts.clear()

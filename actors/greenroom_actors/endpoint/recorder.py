@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from greenroom_actors.core.errors import Error, describe
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.records import Held, WaitReason
+from greenroom_actors.core.records import Held, Incident, IncidentKind, WaitReason
 from greenroom_actors.core.request import InputSpec, Options, Refused, Request
 from greenroom_actors.endpoint.counters import Counters
 from greenroom_actors.endpoint.history import HOLDS_KEPT, History
 from greenroom_runtime.actor import Actor, direct_call
 from greenroom_runtime.supervisor import Supervisor
+
+MAX_LEVELS = 32  # That have figures of their own. An ensemble's level is whatever its caller says.
+MAX_CAUSE_LENGTH = 1000
 
 _NO_OPTIONS = Options()
 
@@ -40,14 +44,20 @@ class Recorder:
     """Implements `messages.RecorderRef`. Its cost is for each batch, not for each request."""
 
     def __init__(
-        self, actor: Actor[Any], model_name: str, version: int, supervisor: Supervisor
+        self,
+        actor: Actor[Any],
+        model_name: str,
+        version: int,
+        supervisor: Supervisor,
+        count_live: Callable[[], int],
     ) -> None:
         self.actor = actor
         self.model_name = model_name
         self.version = version
         self.supervisor = supervisor
         self.counters = Counters()
-        self.history = History()
+        self.history = History(count_live)
+        self._levels: set[int] = set()
         self.formed = self._trace = supervisor.trace.record
         self._traces = supervisor.trace.capacity > 0
         self._now = supervisor.clock.now
@@ -75,6 +85,14 @@ class Recorder:
             observer.ended(self, requests)
         if self._traces:
             self.history.ended(requests, now_ns, all_ok, arrivals_ns[0] if served else now_ns)
+        if requests[0].level:
+            self._ended_by_level(requests, now_ns)
+
+    def failed(self, request: Request, error: Error | None, now_ns: int) -> None:
+        """With no error, it was cancelled. `ended` follows."""
+        self.counters.count_failure(request, error, now_ns)
+        if error is not None and error.limit and self._traces:
+            self.history.limited(error.limit, now_ns)
 
     @direct_call
     def refused(self, error: Error, options: Options | None, spec: InputSpec | None) -> None:
@@ -94,13 +112,20 @@ class Recorder:
             )
             self._trace(refusal)
             self.history.refused(refusal)
+            if error.limit:
+                self.history.limited(error.limit, refusal.at_ns)
         for observer in observers:
             observer.refused(self, options, failure)
 
     @direct_call
-    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int) -> None:
-        if waited := self.history.waiting(queue, reason, now_ns):
+    def waiting(self, queue: str, reason: WaitReason | None, now_ns: int, level: int = 0) -> None:
+        if waited := self.history.waiting(queue, reason, now_ns, level):
             self._trace(waited)
+
+    @direct_call
+    def incident(self, actor: str, kind: IncidentKind, cause: str) -> None:
+        self.counters.restarts += kind == "replaced"
+        self.history.incidents.append(Incident(actor, self._now(), kind, cause[:MAX_CAUSE_LENGTH]))
 
     @direct_call
     def hold(self, request: Request, reason: WaitReason | None, at_ns: int | None = None) -> None:
@@ -123,3 +148,16 @@ class Recorder:
 
     def first_response(self, request: Request) -> None:
         self.counters.first_response.add([request.arrived_ns], self._now())
+
+    def _ended_by_level(self, requests: Sequence[Request], now_ns: int) -> None:
+        by_level: defaultdict[int, list[Request]] = defaultdict(list)
+        for request in requests:
+            by_level[request.level].append(request)
+        for level, own in by_level.items():
+            if not level or (level not in self._levels and len(self._levels) >= MAX_LEVELS):
+                continue
+            self._levels.add(level)
+            if arrivals_ns := sorted([each.arrived_ns for each in own if each.failure is None]):
+                self.counters.latency_by_level[level].add(arrivals_ns, now_ns)
+            if self._traces:
+                self.history.ended_at_level(level, own)

@@ -23,6 +23,7 @@ from greenroom_actors.core.errors import (
     WrongLoop,
     copies,
     describe,
+    past_limit,
 )
 from greenroom_actors.core.request import InputSpec, Options, Request, RequestId
 from greenroom_actors.core.stream import Stream, StreamBudget
@@ -128,7 +129,7 @@ class RequestTable:
     def check_reserve(self, spec: InputSpec) -> None:
         count, nbytes = len(self.live), self.live_bytes + spec.nbytes
         if count and (8 * count >= 7 * self._max_requests or 8 * nbytes > 7 * self._max_bytes):
-            raise QueueFull(f"{self._over_limit(spec)} Background work may use 7/8 of each.")
+            raise self._over_limit(spec, " Background work may use 7/8 of each.")
 
     def _finish(self, requests: Sequence[Request], results: Sequence[Any], all_ok: bool) -> None:
         now = self._now()
@@ -223,17 +224,21 @@ class RequestTable:
             self._finish(requests, errors, False)  # A stopped actor retries no direct call.
             self.recount()
 
-    def _over_limit(self, spec: InputSpec) -> Error:
+    def _over_limit(self, spec: InputSpec, note: str = "") -> Error:
         if spec.nbytes > self._max_bytes:
             return InvalidRequest(
                 f"The request holds {spec.nbytes} bytes, and max_pending_bytes is "
                 f"{self._max_bytes}. Send less, or raise the limit."
             )
-        return QueueFull(
+        problem = (
             f"Model {self._recorder.model_name!r} holds {len(self.live)} requests "
             f"(max_pending_requests is {self._max_requests}) and {self.live_bytes} bytes "
-            f"(max_pending_bytes is {self._max_bytes}). Try again later, or raise the limit."
+            f"(max_pending_bytes is {self._max_bytes}). Try again later, or raise the limit.{note}"
         )
+        share_of_bytes = (self.live_bytes + spec.nbytes) / self._max_bytes
+        by_count = len(self.live) / self._max_requests >= min(share_of_bytes, 1)
+        limit = "max_pending_requests" if by_count else "max_pending_bytes"
+        return past_limit(limit, QueueFull(problem))
 
     def _apply(self, options: Options, request: Request) -> None:
         if (request_id := options.request_id) in self._named:
@@ -260,15 +265,17 @@ class RequestTable:
                 f"No one read the stream for {self._config.stream_timeout:g} s "
                 "(stream_timeout). Read it, or leave its `async with` block."
             )
-        elif any(scheduler.on_timeout(request) for scheduler in self._schedulers):
-            return
-        else:
+            self.abort([request], QueueTimeout(problem))
+        elif not any(scheduler.on_timeout(request) for scheduler in self._schedulers):
             problem = (
                 f"The request waited {(now_ns - request.arrived_ns) / 1e9:g} s for model "
                 f"{self._recorder.model_name!r}, which is its limit. "
                 f"engine.explain({request.id!r}) says why."
             )
-        self.abort([request], QueueTimeout(problem))
+            own_ns = request.options.timeout_ns if request.options else 0
+            own = own_ns and now_ns - request.arrived_ns >= own_ns
+            limit = "queue_timeout" if own else "default_timeout"
+            self.abort([request], past_limit(limit, QueueTimeout(problem)))
 
     def _fail(self, request: Request, reply: Any, error: Error, now_ns: int) -> None:
         if isinstance(error, ModelError) and type(error) is not ModelError:
@@ -286,4 +293,4 @@ class RequestTable:
         elif not reply.done():
             reply.set_exception(error)
             reply.exception()  # Or asyncio would log it, if the caller leaves before it looks.
-        self._recorder.counters.count_failure(request, None if left else error, now_ns)
+        self._recorder.failed(request, None if left else error, now_ns)

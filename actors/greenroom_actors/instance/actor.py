@@ -23,10 +23,12 @@ from greenroom_actors.core.errors import (
     ModelError,
     Unavailable,
     crash_error,
+    describe,
 )
 from greenroom_actors.core.job import Job
 from greenroom_actors.core.model import InstanceInfo, overrides
 from greenroom_actors.core.placement import Permit, Placement
+from greenroom_actors.core.records import IncidentKind
 from greenroom_actors.core.snapshots import InstanceSnapshot
 from greenroom_actors.instance.executors.base import Executor
 from greenroom_actors.instance.model_copy import CopySource, ModelCopy, MultiRankModel
@@ -115,6 +117,8 @@ class Instance(Actor[InstanceMessage]):
         self._releasing: set[ReleaseSequence] = set()
         self._abandoned: list[Executor] = []
         self._rank_exited = self._retiring = False
+        self._copies_lost = 0
+        self._last_cause: str | None = None
         self._pause_ns = self._ready_ns = self._watched_ns = 0
         self._timeout_ns = to_ns(info.config.execution_timeout or 0)
         clock = endpoint.supervisor.clock
@@ -130,6 +134,8 @@ class Instance(Actor[InstanceMessage]):
             state=state if self._state is _READY else "loading",
             rate_limited=self.permit is not None,
             batches=tuple(job.record for job in self._jobs),
+            restarts=self._copies_lost,
+            last_error=self._last_cause,
         )
 
     def receive(self, message: InstanceMessage) -> None:
@@ -355,6 +361,10 @@ class Instance(Actor[InstanceMessage]):
     def _replace(self, error: Error, culprit: Job | None, *, retry: bool = False) -> None:
         """The one way to a new copy. `culprit` is the job that was running, if one was."""
         log.warning("%s Starting another copy.", error)
+        self._copies_lost += 1
+        # Unlike the engine's own words, what a model raised in a batch may quote its inputs.
+        own = isinstance(error.__cause__, TimeoutError | ConnectionError | DeviceLost | None)
+        self._report("replaced", str(error) if own else describe(error))
         now = self._endpoint.supervisor.clock.now()
         # The pause grows only while copies die young, with no batch to blame.
         if culprit is not None or now - self._ready_ns > _STABLE_NS:
@@ -403,11 +413,18 @@ class Instance(Actor[InstanceMessage]):
         self._next_start.set(self._endpoint.supervisor.clock.now() + self._pause_ns)
 
     def _go_down(self, error: Exception) -> None:
+        if self._sender is not None:
+            self._report("load_failed", str(error) or type(error).__name__)
         self._state = InstanceState.DOWN
         self._scheduler.deliver(InstanceDown(self, error))
 
     def _die(self, why: str, *, device_lost: bool) -> None:
         log.error("Instance %s is out of service: %s", self.name, why)
+        self._report("out_of_service", why)
         self._state = InstanceState.DEAD
         self._abandon(Unavailable(f"Model {self._endpoint.model_name!r} lost an instance: {why}"))
         self._scheduler.deliver(InstanceDead(self, why, device_lost))
+
+    def _report(self, kind: IncidentKind, cause: str) -> None:
+        self._last_cause = cause
+        self._endpoint.recorder.incident(self.name, kind, cause)

@@ -165,6 +165,7 @@ class Scheduler(Actor[SchedulerMessage | Own]):
             kind=self.scheduler_kind,
             config=self.config,
             ready=self.ready,
+            broken=self.broken,
             running=self._running,
             streams=self.streams,
             pads=self.validator.pads,

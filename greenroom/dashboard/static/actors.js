@@ -1,12 +1,15 @@
 import { h } from "./dom.js";
 import { count, percent, plural, rate, sum } from "./format.js";
-import { card, pill, stack, table } from "./parts.js";
+import { card, incidents, pill, stack, table } from "./parts.js";
 
 const HEADINGS = ["Actor", "Kind", "Mailbox#", "Messages/s#", "From", "Event loop", "Model running", "Restarts#"];
 
-export function render({ actors, left_out }) {
+export function render({ actors, left_out, incidents: restarts, time }) {
   const about = h("span.quiet", null, `${plural(actors.length, "actor")}${left_out ? `, and ${count(left_out)} not shown` : ""}`);
-  return card("Supervision tree", about, table(HEADINGS, actors.map(row)));
+  return [
+    restarts.length > 0 && card("Restarts and their causes", null, incidents(restarts, time)),
+    card("Supervision tree", about, table(HEADINGS, actors.map(row))),
+  ];
 }
 
 function within(name, parent) {

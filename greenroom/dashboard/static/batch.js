@@ -31,7 +31,7 @@ export function batchCard(batch) {
       h("dl.facts", null,
         fact("Requests", count(batch.requests)), fact("Rows", count(batch.rows)),
         batch.padding_share != null && fact("Padding", percent(batch.padding_share)),
-        fact("Left waiting", count(batch.left_waiting)), fact("Ran", time(batch.seconds)))],
+        fact("Left waiting", count(batch.left_waiting)), fact(batch.running ? "Running for" : "Ran", time(batch.seconds)))],
     h("div.panels.two", null,
       h("div.answers", { role: "status" },
         panel("Why it left then", h("p", null, batch.why, " ", batch.retry_of != null && h("a", { href: link("timeline", { batch: batch.retry_of }) }, "Open the batch that failed"))),

@@ -31,14 +31,21 @@ export function ago(seconds) {
   return seconds < 7200 ? `${Math.floor(seconds / 60)} min ago` : `${count(seconds / 3600)} h ago`;
 }
 
+/** The time of day, with the date unless that is today's. */
+export function clock(unix, digits = 3) {
+  const date = new Date(unix * 1000);
+  const day = date.toDateString() === new Date().toDateString() ? "" : `${date.toLocaleDateString()} `;
+  return day + date.toLocaleTimeString([], { hour: "2-digit", minute: "2-digit", second: "2-digit", fractionalSecondDigits: digits || undefined, hourCycle: "h23" });
+}
+
 // Reasons that are alike share a colour, and no two that usually meet in one model do.
 const HUES = {
   green: "full slots_ready",
-  teal: "preferred_size latency_target previous_step iterating ordering identical_request ensemble_steps",
+  teal: "preferred_size latency_target previous_step iterating ordering identical_request ensemble_steps cache_hit late_result",
   blue: "no_delay next_step unbatched",
-  amber: "delay_expired filling slot_utilization token_budget",
+  amber: "delay_expired filling slot_utilization token_budget lower_priority",
   violet: "instance_busy instance_loading padding_limit next_too_large",
-  pink: "shape_change cost_budget hook no_free_slot candidate_limit kv_blocks rate_limited",
+  pink: "shape_change cost_budget hook no_free_slot candidate_limit kv_blocks rate_limited higher_priority",
   red: "isolation worker_lost preempted",
 };
 const HUE_OF = new Map(

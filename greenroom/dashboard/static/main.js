@@ -1,11 +1,11 @@
 // Routes, polls and keys. A view exports `render`, and may export `query`, `detail`, `holds`,
-// `resume`, `act` and `point`.
+// `resume`, `redirect`, `act` and `point`.
 
 import * as actors from "./actors.js";
-import { patch } from "./dom.js";
+import { h, patch } from "./dom.js";
 import * as findings from "./findings.js";
 import * as overview from "./overview.js";
-import { link } from "./parts.js";
+import { empty, link, setRun } from "./parts.js";
 import { showReading } from "./reading.js";
 import * as requests from "./requests.js";
 import * as slots from "./slots.js";
@@ -19,6 +19,7 @@ const PATIENCE_MS = 15000;
 const $ = (selector) => document.querySelector(selector);
 const page = { name: "", parameters: {}, address: "", data: null, detail: null, hash: null, go };
 let paused = false;
+let refusal = null;
 let turn = 0; // An answer from an earlier turn is dropped.
 let timer = 0;
 let badgeAt = -Infinity;
@@ -26,12 +27,13 @@ let badgeAt = -Infinity;
 const view = () => VIEWS[page.name];
 const address = (name, query = {}) => `api/${name}?${new URLSearchParams(query)}`.replace(/\?$/, "");
 
-/** Gives the answer, or { error }. */
+/** Gives the answer, or { error }, which is `refused` if the server is well and the question is not. */
 async function get(url) {
   try {
     const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
     const body = await response.json().catch(() => ({}));
-    return response.ok && body.version ? body : { error: body.error ?? `The server answered with status ${response.status}.` };
+    if (response.ok && body.version) return body;
+    return { error: body.error ?? `The server answered with status ${response.status}.`, refused: body.error != null && [400, 404].includes(response.status) };
   } catch {
     return { error: "The server cannot be reached. Trying again…" };
   }
@@ -44,6 +46,7 @@ const held = () =>
 function draw() {
   const { data, name } = page;
   if (data) patch($("main"), view().render(data, page));
+  else if (refusal) patch($("main"), empty("It cannot be opened", [refusal, " ", h("a", { href: `#${name}` }, "Show the latest")]));
   $("main").dataset.view = data ? name : "";
   showStatus();
   showReading();
@@ -66,6 +69,7 @@ function showStatus() {
   if (!page.data) return;
   const { file, time, tracing } = page.data;
   $("#untraced").hidden = tracing;
+  for (const download of document.querySelectorAll("footer [download]")) download.hidden = !tracing;
   $("#pause").hidden = file != null;
   patch($("#source"), `${file == null ? "Updated" : `${file}, saved`} ${new Date(time * 1000).toLocaleString()}`);
 }
@@ -90,11 +94,16 @@ async function refresh({ moved = false } = {}) {
   if (mine !== turn) return;
   if (detail) page.detail = detail;
   if (data) {
-    $("#problem").hidden = !data.error;
+    refusal = data.refused ? data.error : null;
+    $("#problem").hidden = !data.error || data.refused;
     patch($("#problem"), data.error);
+    if (refusal) page.data = null;
     // The person may have chosen something while the answer was on its way.
     if (!data.error && !(page.data && held())) page.data = data;
+    if (page.data) setRun(page.data.run);
   }
+  const elsewhere = moved && page.data && view().redirect?.(page);
+  if (elsewhere) return go(elsewhere, { replace: true });
   if (data || detail || moved) draw();
   else showStatus();
   if (moved) reveal();
@@ -123,7 +132,7 @@ function route() {
     $("main").replaceChildren();
     page.detail = null;
   }
-  if (url !== page.address) page.data = null;
+  if (url !== page.address) [page.data, refusal] = [null, null];
   if (!VIEWS[name].detail?.(parameters)) page.detail = null;
   Object.assign(page, { name, parameters, address: url, hash: location.hash });
   for (const tab of document.querySelectorAll("nav a")) {

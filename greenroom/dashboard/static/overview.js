@@ -1,26 +1,48 @@
 import { h } from "./dom.js";
 import { count, hue, percent, plural, rate, sum, time, words } from "./format.js";
-import { card, empty, fact, figure, history, key, link, panel, pill, share, stack } from "./parts.js";
+import { card, covering, empty, fact, figure, history, incidents, key, link, panel, pill, share, stack, table, withCode } from "./parts.js";
 
 const STAGES = { queue: "violet", collect: "teal", compute: "blue", reply: "grey" };
 const SCHEDULERS = { dynamic: "dynamic batching", sequence: "sequences", generation: "generation" };
 const STATES = { busy: "green", idle: "grey", loading: "amber", retiring: "amber" };
+const SINCE_LOAD = "since load";
+const INCIDENTS_SHOWN = 3;
 
-export function render({ models }) {
+export function render({ models, period, time: now }) {
   if (!models.length) return empty("No model is loaded", "A @batched function shows here once engine.load has adopted it.");
+  const lately = `last ${period} s`;
   return models.map((model) =>
     card(
       model.name,
-      [pill(SCHEDULERS[model.scheduler] ?? model.scheduler), !model.ready && pill("not ready", "red"), instances(model), totals(model)],
-      h("div.panels.five", null, throughput(model), latency(model), stages(model), sizes(model), reasons(model)),
+      [pill(SCHEDULERS[model.scheduler] ?? model.scheduler), !model.ready && pill("not ready", "red"), instances(model), present(model)],
+      troubles(model, now),
+      h("div.panels.five", null, throughput(model, lately), latency(model, lately), stages(model, lately), sizes(model), reasons(model)),
+      priorities(model, lately),
+      totals(model),
     ),
   );
 }
 
-function instances({ instances }) {
-  const dots = instances.slice(0, 16).map(({ index, device, state }) =>
-    h(`i.${STATES[state] ?? "grey"}`, { title: `Instance ${index} on ${device}: ${state}` }));
-  return instances.length > 0 && h("span.dots", null, dots, plural(instances.length, "instance"));
+function instances({ instances, findings }) {
+  const dot = ({ index, device, state, last_error }) => {
+    const stuck = findings.some((finding) => finding.instances.includes(index));
+    const down = state === "loading" && last_error != null;
+    return h(`i.${stuck || down ? "red" : (STATES[state] ?? "grey")}`, { title: `Instance ${index} on ${device}: ${stuck ? "stuck" : state}` });
+  };
+  return instances.length > 0 && h("span.dots", null, instances.slice(0, 16).map(dot), plural(instances.length, "instance"));
+}
+
+const present = (model) =>
+  h("dl.facts", null, fact("Queued", count(model.pending)), fact("Running", count(model.running)), fact("Oldest", time(model.oldest)));
+
+function troubles({ findings, not_ready, incidents: restarts }, now) {
+  const line = ({ title, evidence, grave }) =>
+    h(`li.${grave ? "red" : "amber"}`, null, h("a", { href: "#findings" }, title), " ", withCode(evidence));
+  const unexplained = not_ready && !findings.some(({ rule }) => rule === "not_ready");
+  const restarted = findings.some(({ rule }) => ["not_ready", "lost_instance", "crashed_actor"].includes(rule));
+  return h("div.troubles", null,
+    h("ul", null, unexplained && h("li.amber", null, not_ready), findings.map(line)),
+    restarted && restarts.length > 0 && incidents(restarts.slice(0, INCIDENTS_SHOWN), now));
 }
 
 function totals(model) {
@@ -30,37 +52,57 @@ function totals(model) {
     return fact(name, total ? h("a", { href: link("requests", { model: model.key }), title }, count(total)) : "0", total > 0 && "red");
   };
   return h(
-    "dl.facts", null,
-    fact("Queued", count(model.pending)),
-    fact("Running", count(model.running)),
-    model.padding_share != null && fact("Padding", percent(model.padding_share)),
-    model.cache_hit_share != null && fact("Cache hits", percent(model.cache_hit_share)),
-    fact("Succeeded", count(model.succeeded)),
-    errors("Failed", model.failed),
-    errors("Refused", model.refused),
+    "div.totals", null, h("h3", null, "Since load"),
+    h("dl.facts", null,
+      fact("Succeeded", count(model.succeeded)),
+      fact("Cancelled", count(model.cancelled)),
+      errors("Failed", model.failed),
+      errors("Refused", model.refused),
+      fact("Restarts", model.restarts ? h("a", { href: "#actors" }, count(model.restarts)) : "0", model.restarts > 0 && "red"),
+      model.padding_share != null && fact("Padding", percent(model.padding_share)),
+      model.cache_hit_share != null && fact("Cache hits", percent(model.cache_hit_share))),
   );
 }
 
-function throughput(model) {
+function throughput(model, lately) {
   if (!model.history) return panel("Throughput", h("p.quiet", null, "Not measured."));
-  const { ended, failed } = model.history;
-  const series = [{ name: "ended", values: ended, hue: "green", filled: true }];
-  if (failed.some(Boolean)) series.push({ name: "failed or refused", values: failed.map((value) => value || null), hue: "red" });
-  return panel("Throughput", figure(rate(model.rate), "requests/s"), history(series, count, "Requests in each second"));
+  const { succeeded, cancelled, failed } = model.history;
+  const others = [{ name: "cancelled", values: cancelled, hue: "amber" }, { name: "failed or refused", values: failed, hue: "red" }]
+    .filter(({ values }) => values.some(Boolean))
+    .map((each) => ({ ...each, values: each.values.map((value) => value || null) }));
+  return panel(
+    covering("Throughput", lately),
+    h("div.figures", null,
+      figure(rate(model.success_rate), key("green", "succeeded/s")),
+      model.cancel_rate > 0 && figure(rate(model.cancel_rate), key("amber", "cancelled/s")),
+      model.failure_rate > 0 && figure(rate(model.failure_rate), key("red", "failed/s"))),
+    history([{ name: "succeeded", values: succeeded, hue: "green", filled: true }, ...others], count, "Requests in each second"),
+  );
 }
 
-function latency({ latency, history: past }) {
+/** Where too few requests have had an answer, only a lower bound is known. */
+const took = (latency, name) => `${latency?.at_least.includes(name) ? "≥ " : ""}${time(latency?.total[name])}`;
+
+function latency({ latency, history: past }, lately) {
   if (!past) return panel("Latency", h("p.quiet", null, "Not measured."));
   const { p50, p99 } = past;
   return panel(
-    "Latency",
-    h("div.figures", null, figure(time(latency?.total.p50), key("blue", "p50")), figure(time(latency?.total.p99), key("amber", "p99"))),
-    history([{ name: "p99", values: p99, hue: "amber", bridged: true }, { name: "p50", values: p50, hue: "blue", bridged: true }], time, "Latency in each second"),
+    covering("Latency", lately),
+    h("div.figures", null, figure(took(latency, "p50"), key("blue", "p50")), figure(took(latency, "p99"), key("amber", "p99"))),
+    history([{ name: "p99", values: p99, hue: "amber", bridged: true }, { name: "p50", values: p50, hue: "blue", bridged: true }], time, "Latency of the requests that ended in each second"),
   );
 }
 
-function stages({ latency, samples }) {
-  if (!latency?.queue) return panel("Where the time goes", h("p.quiet", null, "No sampled request ran in a batch."));
+function priorities({ priorities }, lately) {
+  const row = (each) => h("tr", null, h("th", { scope: "row" }, each.priority),
+    [rate(each.success_rate), count(each.live), ...["p50", "p90", "p99"].map((name) => took(each.latency, name))].map((text) => h("td.number", null, text)));
+  return h("div.priorities", null, priorities.length > 0 && table([`Priority, ${lately}`, "Succeeded/s#", "Live#", "p50#", "p90#", "p99#"], priorities.map(row)));
+}
+
+function stages({ latency, samples, history: past }, lately) {
+  if (!past) return panel("Where the time goes", h("p.quiet", null, "Not measured."));
+  const title = covering("Where the time goes", lately);
+  if (!latency?.queue) return panel(title, h("p.quiet", null, "No request has had its answer from a batch."));
   const longest = Math.max(...Object.keys(STAGES).map((stage) => latency[stage].p99)) || 1;
   const row = ([stage, hue]) => {
     const { p50, p99 } = latency[stage];
@@ -68,7 +110,7 @@ function stages({ latency, samples }) {
     return [h("span", null, stage), stack(bars, longest), h("b", null, time(p50)), h("span.number", null, time(p99))];
   };
   return panel(
-    "Where the time goes",
+    title,
     h("div.stages", { title: `From a sample of ${plural(samples, "request")}` },
       h("span"), h("span"), h("small.number", null, "p50"), h("small.number", null, "p99"), Object.entries(STAGES).map(row)),
   );
@@ -81,7 +123,7 @@ function sizes({ batch_sizes: bars, mean_batch, scheduler }) {
     h("span", { title: `${from === to ? from : `${from} to ${to}`} ${unit}: ${plural(batches, "batch", "batches")}` },
       h("i.blue", { style: `height:${batches ? share(Math.max(batches / tallest, 0.03)) : 0}` }));
   return panel(
-    scheduler === "generation" ? "Step size" : "Batch size",
+    covering(scheduler === "generation" ? "Step size" : "Batch size", SINCE_LOAD),
     figure(mean_batch?.toFixed(1) ?? rate(null), `${unit} on average`),
     h("div.chart", { role: "img", "aria-label": "Batches of each size" },
       h("div.bars", null, bars.map(bar)),
@@ -94,7 +136,7 @@ function reasons({ reasons, batches }) {
   const line = (each) =>
     h("li", { title: `Left because ${each.words}` }, key(hue(each.reason), words(each.reason)), h("b", null, percent(each.batches / batches)));
   return panel(
-    "Why batches left",
+    covering("Why batches left", SINCE_LOAD),
     stack(reasons.map((each) => ({ value: each.batches, hue: hue(each.reason), title: words(each.reason) }))),
     h("ul.legend", null, reasons.map(line)),
   );

@@ -1,9 +1,19 @@
 // The pieces that several views share.
 
 import { h, svg } from "./dom.js";
-import { roundUp, sum } from "./format.js";
+import { ago, clock, roundUp, sum, words } from "./format.js";
 
-export const link = (view, parameters) => `#${view}?${new URLSearchParams(parameters)}`;
+let run = null;
+
+/** Batches are numbered afresh in each run of an engine, so a link to one names its run. */
+export const setRun = (value) => void (run = value);
+
+export function link(view, parameters) {
+  const numbered = run && ["batch", "before", "around"].some((name) => name in parameters);
+  return `#${view}?${new URLSearchParams(numbered ? { ...parameters, run } : parameters)}`;
+}
+
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", null, part) : part));
 export const pill = (text, hue = "grey") => h(`span.pill.${hue}`, null, text);
 export const key = (hue, ...text) => h("span.key", null, h(`i.${hue}`), h("span", null, text));
 export const empty = (title, text) => h("div.card.empty", null, h("h2", null, title), h("p", null, text));
@@ -19,6 +29,18 @@ export const card = (title, extras, ...body) =>
 export const figure = (value, unit) => h("p.figure", null, h("b", null, value), h("span", null, unit));
 
 export const panel = (title, ...body) => h("div.panel", null, h("h3", null, title), body);
+
+/** A panel's title, with the time that its figures cover. */
+export const covering = (title, period) => [title, h("span.period", null, period)];
+
+/** Restarts and their causes. `now` is the Unix time that `ago` counts back from. */
+export function incidents(rows, now) {
+  const row = (each) => h("li", null,
+    h("time.quiet", { title: ago(each.ago) }, clock(now - each.ago, 0)),
+    h("span", null, pill(words(each.kind), "red")),
+    h("span", null, h("b", { title: each.actor }, [each.model, each.actor.split(/\/load \d+\/?/).slice(1).at(-1)].filter(Boolean).join(", ")), " ", each.cause));
+  return h("ul.incidents", null, rows.map(row));
+}
 
 /** A heading that ends in # is for numbers, and is set to the right. */
 export function table(headings, rows) {

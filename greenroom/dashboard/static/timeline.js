@@ -13,31 +13,50 @@ const TITLE = 28;
 const HEIGHTS = { queue: 14, batch: 24, request: 14 };
 
 // What is in sight: `span` seconds that end `back` before the data do. Null fits the batches.
-const sight = { span: null, back: 0, drawn: 1, pixels: 1, seconds: 1, chosen: null };
+const sight = { span: null, back: 0, drawn: 1, pixels: 1, seconds: 1, chosen: null, entry: null };
 let drag = null;
 
-export const query = ({ before }) => (before ? { before } : {});
-export const detail = ({ batch }) => batch != null && ["batch", { number: batch }];
-export const holds = ({ batch, before }) => batch != null || before != null || sight.back > 0 || drag != null;
+const ofRun = (run) => (run == null ? {} : { run });
+
+export const query = ({ before, around, run }) => (before ? { before, ...ofRun(run) } : around ? { around, ...ofRun(run) } : {});
+export const detail = ({ batch, run }) => batch != null && ["batch", { number: batch, ...ofRun(run) }];
+export const holds = ({ batch, before, around }) => (batch ?? before ?? around) != null || sight.back > 0 || drag != null;
 export const resume = () => void (sight.back = 0);
 
 const batchLanes = (data) => data.models.flatMap((model) => model.lanes).filter((lane) => lane.kind === "batch" && lane.spans.length);
 const spanOf = (data, number) => batchLanes(data).flatMap((lane) => lane.spans).find((span) => String(span.number) === number);
 const middle = (span) => (span.start + span.end) / 2;
 
+/** Where to go instead, if the batch that a link opens is in another part of the trace. */
+export function redirect({ data, detail, parameters: { batch, around } }) {
+  return detail?.number != null && !spanOf(data, batch) && around !== batch && link("timeline", { around: batch, batch });
+}
+
+/** Where each of the buttons that change the part leads, if anywhere. */
+function parts(data, { before, around }) {
+  const latest = (before ?? around) != null && "#timeline";
+  return {
+    earlier: data.earlier != null && link("timeline", { before: data.earlier }),
+    later: data.later != null ? link("timeline", { around: data.later }) : latest,
+    latest,
+  };
+}
+
 export function render(data, { parameters, detail }) {
   if (!data.tracing) return empty("The trace is off", "Make the engine with a trace_capacity above 0.");
-  const button = (action, text, title) => h("button", { type: "button", "data-action": action, title, "aria-label": title }, text);
+  // A button that came and went, or was disabled, would take the focus with it.
+  const leads = parts(data, parameters);
+  const button = (action, text, title) =>
+    h("button", { type: "button", "data-action": action, title, "aria-label": title, "aria-disabled": leads[action] === false && "true" }, text);
   const legend = (title, reasons, lead) => Object.keys(reasons).length > 0 &&
     h("p.keys", { class: reasons === data.waited && "waits" }, h("b", null, title), Object.keys(reasons).sort().map((reason) => h("span", { title: `${lead} ${reasons[reason]}` }, key(hue(reason), words(reason)))));
   return [
     card(
       "Timeline",
-      [h("span.quiet", null, `${time(data.seconds)} of the trace`),
-        detail?.number != null && !spanOf(data, String(detail.number)) && pill(`Batch ${detail.number} is outside this part`, "amber"),
+      [h("span.quiet", null, `${time(data.seconds)} of the trace, until ${clock(data.time - data.ago)}`),
+        h("span", null, data.partial && pill("The trace has moved on, so only some batches are left", "amber")),
         h("div.tools", null,
-          parameters.before && h("a", { href: "#timeline" }, "Latest"),
-          data.earlier != null && h("a", { href: link("timeline", { before: data.earlier }) }, "Earlier"),
+          button("earlier", "Earlier"), button("later", "Later"), button("latest", "Latest"),
           button("s", "−", "Zoom out (s)"), button("w", "+", "Zoom in (w)"), button("all", "All", "Show all"))],
       drawing(data, parameters),
       h("div.legends", null, legend("Batch left", data.left_because, "Left because"), legend("Queue waited", data.waited, "Waited")),
@@ -62,6 +81,7 @@ function drawing(data, parameters) {
   sight.pixels = width - GUTTER - 16;
   sight.seconds = Math.max(data.seconds, 1e-6);
   const span = (sight.drawn = Math.min(sight.span ?? fittingSpan(data), sight.seconds));
+  [sight.back, sight.entry] = [sight.entry ?? sight.back, null];
   const chosen = spanOf(data, parameters.batch);
   if (chosen && chosen !== sight.chosen) {
     const edge = sight.seconds - sight.back;
@@ -163,13 +183,19 @@ function neighbour(data, number, key) {
 
 /** A key or a button. Says whether it meant anything here. */
 export function act(action, { data, parameters, go }) {
-  if (action === "w" || action === "s") {
+  const leads = parts(data, parameters);
+  if (Object.hasOwn(leads, action)) {
+    // A later part is entered at its start, and an earlier one at its end.
+    if (leads[action]) sight.entry = leads[action] !== "#timeline" && action === "later" ? Infinity : 0;
+    if (leads[action]) go(leads[action]);
+    return false;
+  } else if (action === "w" || action === "s") {
     zoom(action === "w" ? 0.5 : 2, sight.back ? 0.5 : 1);
     const chosen = spanOf(data, parameters.batch);
     if (chosen) sight.back = sight.seconds - middle(chosen) - sight.span / 2;
   } else if (action === "a" || action === "d") sight.back += ((action === "a" ? 1 : -1) * sight.drawn) / 4;
   else if (action === "all") sight.span = Infinity;
-  else if (action.startsWith("Arrow") && document.activeElement.matches("body, .timeline, nav a")) {
+  else if (action.startsWith("Arrow") && document.activeElement.matches("body, .timeline, nav a, .tools button")) {
     const next = neighbour(data, parameters.batch, action);
     if (next) go(link("timeline", { ...query(parameters), batch: next.number }), { replace: true });
   } else return false;

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from greenroom.observe.tracefile.format import ModelEntry
 from greenroom.observe.tracefile.snapshot import EngineSnapshot
-from greenroom_actors.core.request import InputSpec, Request
-from greenroom_actors.endpoint.history import SECOND_NS, SECONDS_KEPT
+from greenroom_actors.core.request import InputSpec, Refused, Request
 
 Json = dict[str, Any]
 
@@ -22,15 +22,34 @@ _FEWEST_SAMPLES = 64
 def latest(snapshot: EngineSnapshot, key: str) -> list[Request]:
     """A model's sample, newest first. All models share one budget, which bounds a poll's work."""
     share = max(_SAMPLES_IN_ALL // len(snapshot.memories), _FEWEST_SAMPLES)
-    sample = list(islice(reversed(snapshot.memories[key].sample), share))
-    since_ns = sample[0].ended_ns - SECONDS_KEPT * SECOND_NS if sample else 0
-    return [request for request in sample if request.ended_ns >= since_ns]
+    return list(islice(reversed(snapshot.memories[key].sample), share))
+
+
+def key_of(snapshot: EngineSnapshot, request: Request | Refused) -> str:
+    """What opens a request. An id cannot, since ids are optional and may be used again."""
+    if isinstance(request, Request):
+        return f"{snapshot.run}-{request.number}"
+    about = f"{request.at_ns}-{request.failure}-{request.request_id}-{request.model}"
+    return f"{snapshot.run}-refused-{about}"
 
 
 def label(snapshot: EngineSnapshot, key: str) -> str:
     """A model's name, with its version only where that tells it from another."""
     name = key.rpartition("/")[0]
     return key if snapshot.versions[name] > 1 else name
+
+
+def incident_rows(snapshot: EngineSnapshot, model: ModelEntry) -> list[Json]:
+    """The latest first."""
+    return [
+        {
+            "actor": each.actor,
+            "kind": each.kind,
+            "cause": each.cause,
+            "ago": (snapshot.now_ns - each.at_ns) / 1e9,
+        }
+        for each in reversed(model.incidents)
+    ]
 
 
 def share(part: float, whole: float) -> float | None:

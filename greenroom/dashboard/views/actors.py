@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from heapq import nsmallest
+from operator import itemgetter
 
 from msgspec.structs import replace
 
-from greenroom.dashboard.views import Json
-from greenroom.dashboard.views.overview import RATE_SECONDS, rates
+from greenroom.dashboard.period import period_of
+from greenroom.dashboard.views import Json, incident_rows, label
 from greenroom.dashboard.views.timeline import latest_batches
 from greenroom.observe.explain import stopped_ns
 from greenroom.observe.tracefile.format import ActorEntry, load_name, model_key
@@ -14,6 +16,8 @@ from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom_actors.endpoint.history import SECOND_NS
 
 MAX_ACTORS = 1000
+MAX_INCIDENTS = 64
+RATE_SECONDS = 5
 
 
 def actors(snapshot: EngineSnapshot, before: Mapping[str, ActorEntry]) -> Json:
@@ -28,18 +32,33 @@ def actors(snapshot: EngineSnapshot, before: Mapping[str, ActorEntry]) -> Json:
             if count > 0:
                 senders[receiver][entry.name] = _rate(count, entry)
     # A request is a call to its endpoint, not a message.
+    periods = {m.key: period_of(m, snapshot.now_ns, RATE_SECONDS + 1) for m in snapshot.models}
     endpoints = {
-        model.key: {"request_rate": rates(snapshot, model)[0]} for model in snapshot.models
+        key: {"request_rate": period.rate(period.ended) if snapshot.capacity else None}
+        for key, period in periods.items()
     }
     more, rows = endpoints | _instances(snapshot), []
     stack: list[tuple[ActorEntry, str | None, int]]
     stack = [(entry, None, 0) for entry in reversed(children.pop(None, []))]
     while stack:
         entry, parent, depth = stack.pop()
-        rows.append(_row(entry, parent, depth, senders[entry.name]) | more.get(entry.name, {}))
+        row = _row(entry, parent, depth, senders[entry.name]) | more.get(entry.name, {})
+        # To a reader, an instance that starts another copy of its model has restarted.
+        row["restarts"] += row.pop("copies_lost", 0)
+        row["last_error"] = row.pop("last_cause", None) or row["last_error"]
+        rows.append(row)
         below = reversed(children.pop(entry.name, []))
         stack += [(child, entry.name, depth + 1) for child in below]
-    return {"actors": rows, "left_out": len(snapshot.actors) - len(rows)}
+    incidents = [
+        {"model": label(snapshot, model.key)} | row
+        for model in snapshot.models
+        for row in incident_rows(snapshot, model)
+    ]
+    return {
+        "actors": rows,
+        "left_out": len(snapshot.actors) - len(rows),
+        "incidents": nsmallest(MAX_INCIDENTS, incidents, key=itemgetter("ago")),
+    }
 
 
 def _row(entry: ActorEntry, parent: str | None, depth: int, senders: dict[str, float]) -> Json:
@@ -94,6 +113,8 @@ def _instances(snapshot: EngineSnapshot) -> dict[str, Json]:
         (name := f"{model.settings.load}/instance {instance.index}"): {
             "state": instance.state,
             "device": instance.device,
+            "copies_lost": instance.restarts,
+            "last_cause": instance.last_error,
             "busy_share": min(by_name[name] / max(now_ns - max(start_ns, model.loaded_ns), 1), 1)
             if snapshot.capacity
             else None,

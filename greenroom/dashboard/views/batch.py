@@ -4,14 +4,14 @@ from heapq import nsmallest
 from itertools import chain
 from operator import attrgetter
 
-from greenroom.dashboard.views import Json, label, shapes
+from greenroom.dashboard.views import Json, key_of, label, shapes
+from greenroom.dashboard.views.timeline import remembered_batches
 from greenroom.observe.explain import attempts, outcome_of, own_waits, stopped_ns
 from greenroom.observe.tracefile.format import Settings, load_name, model_key
 from greenroom.observe.tracefile.snapshot import EngineSnapshot, Memory
 from greenroom.observe.words import duration, left, waited
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
-from greenroom_actors.endpoint.history import RequestTimeline
 
 MAX_MEMBERS = 256
 MAX_CONSIDERED = 1024
@@ -27,30 +27,15 @@ _OBSTACLES = {
 
 
 def find_batch(snapshot: EngineSnapshot, number: int) -> BatchRecord | None:
-    remembered = (
-        batch
-        for memory in snapshot.memories.values()
-        for batch in chain(memory.running, [request.batch for request in memory.sample])
-    )
-    kept = (
-        batch
-        for memory in snapshot.memories.values()
-        for story in (*memory.slowest, *memory.failures)
-        if isinstance(story, RequestTimeline)
-        for batch in attempts(story.request)
-    )
-    everywhere = chain(snapshot.batches, remembered, kept)
-    return next((batch for batch in everywhere if batch and batch.number == number), None)
+    everywhere = chain(snapshot.batches, remembered_batches(snapshot))
+    return next((batch for batch in everywhere if batch.number == number), None)
 
 
 def company(snapshot: EngineSnapshot, batch: BatchRecord) -> tuple[list[Request], Request | None]:
     """The batch's members that are still known, and the first request that it left out."""
     load, number, formed_ns = load_name(batch.queue), batch.number, batch.formed_ns
     memory = snapshot.memories.get(model_key(batch.queue), Memory())
-    kept = [
-        s.request for s in (*memory.slowest, *memory.failures) if isinstance(s, RequestTimeline)
-    ]
-    known = [*snapshot.all(Request), *memory.live, *memory.sample, *kept]
+    known = [*snapshot.all(Request), *memory.live, *memory.requests()]
     queues = batch.queue, load
     around = [r for r in known if not 0 <= r.ended_ns < formed_ns and r.queue in queues]
     if len(around) > MAX_CONSIDERED:  # The back of a long queue has no bearing on the batch.
@@ -76,6 +61,8 @@ def batch_view(
     key = model_key(batch.queue)
     settings = next((model.settings for model in snapshot.models if model.key == key), None)
     marks = [batch.started_ns, batch.collected_ns, batch.computed_ns, batch.split_ns]
+    if -1 in marks[1:] and batch.started_ns >= 0:  # The stage that it is in, or that it ended in.
+        marks[marks.index(-1)] = stopped_ns(batch, snapshot.now_ns)
     return {
         "number": batch.number,
         "model": label(snapshot, key),
@@ -89,14 +76,15 @@ def batch_view(
             stage: (until - since) / 1e9 if 0 <= since <= until else None
             for stage, since, until in zip(("collect", "compute", "split"), marks, marks[1:])
         },
+        "running": stopped_ns(batch, snapshot.now_ns + 1) > snapshot.now_ns,
         "padding_share": 1 - batch.cost / batch.padded_cost if batch.padded_cost else None,
         "failure": batch.failure,
         "retry_of": batch.retry_of and batch.retry_of.number,
         "reason": batch.reason,
         "why": f"It left because {left(batch.reason)}.",
         "left_waiting": batch.left_waiting,
-        "members": [_member(request, batch) for request in members],
-        "next": following and _member(following, batch),
+        "members": [_member(snapshot, request, batch) for request in members],
+        "next": following and _member(snapshot, following, batch),
         "why_not_next": _why_not(snapshot, batch, members, following, settings),
     }
 
@@ -124,10 +112,10 @@ def _held(snapshot: EngineSnapshot, request: Request, batch: BatchRecord) -> str
     return next((why for why, a, b in own_waits(snapshot, request) if a <= at_ns < b), None)
 
 
-def _member(request: Request, batch: BatchRecord) -> Json:
+def _member(snapshot: EngineSnapshot, request: Request, batch: BatchRecord) -> Json:
     sequence = request.options and request.options.sequence_id
     return {
-        "key": str(request.number),
+        "key": key_of(snapshot, request),
         "id": str(request.id),
         "sequence": None if sequence is None else str(sequence),
         "rows": request.spec.rows,

@@ -5,13 +5,12 @@ from heapq import nlargest, nsmallest
 from itertools import islice
 from operator import attrgetter
 
-from greenroom.dashboard.views import Json, label, shapes
+from greenroom.dashboard.views import Json, key_of, label, shapes
 from greenroom.observe.explain import (
+    BatchRun,
+    LaterSteps,
     RecordedWait,
-    generation_line,
-    in_order,
     outcome_of,
-    runs_of,
     steps_of,
     tell,
     waits_of,
@@ -20,7 +19,7 @@ from greenroom.observe.tracefile.format import model_key
 from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import waited
 from greenroom_actors.core.errors import NotLoaded
-from greenroom_actors.core.request import Refused
+from greenroom_actors.core.request import Refused, Request
 from greenroom_actors.endpoint.history import RequestTimeline
 
 LISTED = 12
@@ -29,11 +28,8 @@ _LIVE_SEARCHED = 4096  # In each model.
 Notable = dict[str, list[RequestTimeline | Refused]]
 
 
-def key_of(story: RequestTimeline | Refused) -> str:
-    """What opens a request. An id cannot, since ids are optional and may be used again."""
-    if isinstance(story, RequestTimeline):
-        return str(story.request.number)
-    return f"refused-{story.at_ns}-{story.failure}-{story.request_id}-{story.model}"
+def subject(story: RequestTimeline | Refused) -> Request | Refused:
+    return story.request if isinstance(story, RequestTimeline) else story
 
 
 def notable(snapshot: EngineSnapshot, model: str | None = None) -> Notable:
@@ -58,7 +54,9 @@ def notable(snapshot: EngineSnapshot, model: str | None = None) -> Notable:
 
 
 def requests_view(snapshot: EngineSnapshot, lists: Notable) -> Json:
-    rows = {name: [_row(snapshot, story) for story in stories] for name, stories in lists.items()}
+    rows = {
+        name: [request_row(snapshot, story) for story in stories] for name, stories in lists.items()
+    }
     return {"models": {key: label(snapshot, key) for key in snapshot.memories}, **rows}
 
 
@@ -66,37 +64,46 @@ def waterfall(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Jso
     """`engine.explain`, with each line beside the time that it covers."""
     told = tell(snapshot, story)
     view: Json = {
-        "key": key_of(story),
+        "key": key_of(snapshot, subject(story)),
         "id": str(told.id),
         "model": label(snapshot, _model_key(story)),
         "outcome": told.outcome,
         "failure": told.failure,
+        "arrived": told.arrived,
         "seconds": told.seconds,
         "priority": told.priority,
+        "cached": told.cached,
+        "summary": told.summary,
         "text": str(told),
+        "parts": list(map(_part, told.parts)),
     }
     if isinstance(story, Refused):
-        return view | {"shapes": shapes(story.spec) if story.spec else "", "parts": []}
+        return view | {"shapes": shapes(story.spec) if story.spec else "", "steps": []}
     request = story.request
-    numbers = iter([batch.number for batch in runs_of(request)])
-    parts: list[Json] = [
-        {"kind": "wait", "reason": part.reason} | _when(part.start, part.seconds, part)
-        if isinstance(part, RecordedWait)
-        else {"kind": "run", "reason": part.reason, "batch": next(numbers), "failure": part.failure}
-        | _when(part.start, part.seconds, part)
-        for part in in_order(told)
+    steps = [
+        {
+            "key": key_of(snapshot, step),
+            "start": (step.arrived_ns - request.arrived_ns) / 1e9,
+            "seconds": about.seconds,
+            "words": str(about).splitlines()[0],
+        }
+        for step, about in zip(steps_of(snapshot, request), told.steps)
     ]
-    if (made := told.generation) is not None and made.steps:
-        start = told.batches[0].start if told.batches else 0
-        parts.append({"kind": "tokens"} | _when(start, told.seconds - start, generation_line(made)))
-    for step, about in zip(steps_of(snapshot, request), told.steps):
-        start, title = (step.arrived_ns - request.arrived_ns) / 1e9, str(about).splitlines()[0]
-        parts.append({"kind": "step", "key": str(step.number)} | _when(start, about.seconds, title))
-    return view | {"shapes": shapes(request.spec), "parts": parts}
+    return view | {"shapes": shapes(request.spec), "steps": steps}
 
 
-def _when(start: float, seconds: float, words: object) -> Json:
-    return {"start": start, "seconds": seconds, "words": str(words)}
+def _part(part: RecordedWait | BatchRun | LaterSteps) -> Json:
+    view = {"start": part.start, "seconds": part.seconds, "words": str(part)}
+    if isinstance(part, LaterSteps):
+        return view | {"kind": "tokens"}
+    if isinstance(part, RecordedWait):
+        return view | {"kind": "wait", "reason": part.reason}
+    return view | {
+        "kind": "run",
+        "reason": part.reason,
+        "batch": part.number,
+        "failure": part.failure,
+    }
 
 
 def _model_key(story: RequestTimeline | Refused) -> str:
@@ -113,10 +120,10 @@ def _ended_ns(story: RequestTimeline | Refused) -> int:
     return story.request.ended_ns if isinstance(story, RequestTimeline) else story.at_ns
 
 
-def _row(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Json:
+def request_row(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Json:
     if isinstance(story, Refused):
         return {
-            "key": key_of(story),
+            "key": key_of(snapshot, story),
             "id": None if story.request_id is None else str(story.request_id),
             "model": label(snapshot, _model_key(story)),
             "outcome": "refused",
@@ -129,7 +136,7 @@ def _row(snapshot: EngineSnapshot, story: RequestTimeline | Refused) -> Json:
     for reason, since_ns, until_ns in waits_of(snapshot, story):
         waits_ns[reason] += until_ns - since_ns
     return {
-        "key": key_of(story),
+        "key": key_of(snapshot, request),
         "id": str(request.id),
         "model": label(snapshot, _model_key(story)),
         "outcome": outcome_of(request),

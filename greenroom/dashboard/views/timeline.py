@@ -1,15 +1,15 @@
 """A lane for each queue, each instance and each stream of tokens."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 from operator import attrgetter
 from typing import TypeVar
 
-from greenroom.dashboard.views import Json, label
-from greenroom.observe.explain import outcome_of, stopped_ns
+from greenroom.dashboard.views import Json, key_of, label
+from greenroom.observe.explain import attempts, outcome_of, stopped_ns
 from greenroom.observe.tracefile.format import ModelEntry, load_name, model_key
 from greenroom.observe.tracefile.snapshot import EngineSnapshot
 from greenroom.observe.words import left, waited
@@ -22,6 +22,18 @@ MAX_BATCHES = 1000
 MAX_STREAMS = 16  # For each model.
 
 _LOOK_BACK = 256
+_REMEMBERED_EACH_SIDE = 16
+_number = attrgetter("number")
+
+
+def remembered_batches(snapshot: EngineSnapshot) -> Iterator[BatchRecord]:
+    """Those that the models hold, apart from the ring. Most come several times."""
+    for memory in snapshot.memories.values():
+        yield from memory.running
+        for request in chain(memory.requests(), islice(memory.live, _LOOK_BACK)):
+            yield from attempts(request)
+            if request.batch is not None:
+                yield request.batch
 
 
 def latest_batches(
@@ -29,7 +41,7 @@ def latest_batches(
 ) -> tuple[list[BatchRecord], int]:
     """Those that have begun, up to a limit and a number, and from when none is missing."""
     batches = snapshot.batches
-    end = len(batches) if before is None else bisect_left(batches, before, key=attrgetter("number"))
+    end = len(batches) if before is None else bisect_left(batches, before, key=_number)
     page = batches[max(end - MAX_BATCHES, 0) : end]
     start_ns = page[0].formed_ns if end > MAX_BATCHES else snapshot.start_ns
     # A slow model's batch may have been formed before a busy one filled the ring.
@@ -40,20 +52,31 @@ def latest_batches(
     first = page[0].number if page else before or float("inf")
     page[:0] = [
         batch
-        for batch in sorted(older, key=attrgetter("number"))
+        for batch in sorted(older, key=_number)
         if 0 < batch.number < first and stopped_ns(batch, snapshot.now_ns) > start_ns
     ]
     # An instance's thread may start another while this is read.
     return [batch for batch in page if 0 <= batch.started_ns <= snapshot.now_ns], start_ns
 
 
-def timeline(snapshot: EngineSnapshot, before: int | None = None) -> Json:
+def timeline(
+    snapshot: EngineSnapshot, before: int | None = None, around: int | None = None
+) -> Json:
     """Times count from the start of the window, which ended `ago` seconds before the snapshot."""
+    ring, known_waits, end_ns = snapshot.batches, snapshot.waits, snapshot.now_ns
+    if around is not None:
+        at = bisect_left(ring, around, key=_number)
+        after = ring[at + MAX_BATCHES // 2 : at + MAX_BATCHES // 2 + 1]
+        before = after[0].number if after else None
     batches, start_ns = latest_batches(snapshot, before)
-    end_ns = snapshot.now_ns
-    if before is not None:
+    if partial := around is not None and not (ring and ring[0].number <= around):
+        batches = _remembered_around(snapshot, around or 0)
+        start_ns = min([batch.formed_ns for batch in batches], default=end_ns)
+        known_waits = [wait for memory in snapshot.memories.values() for wait in memory.waits]
+    if before is not None or partial:
         end_ns = max([stopped_ns(batch, end_ns) for batch in batches], default=end_ns)
-    inside = [w for w in snapshot.waits if w.until_ns > start_ns and w.since_ns < end_ns]
+    later = ring[bisect_right(ring, batches[-1].number, key=_number) :] if batches else []
+    inside = [w for w in known_waits if w.until_ns > start_ns and w.since_ns < end_ns]
     inside = inside[-2 * MAX_BATCHES :]
     ran, waits = _by_model_and_queue(batches), _by_model_and_queue(inside)
     window = _Window(snapshot, start_ns, end_ns)
@@ -62,6 +85,11 @@ def timeline(snapshot: EngineSnapshot, before: int | None = None) -> Json:
         "seconds": (end_ns - start_ns) / 1e9,
         "ago": (snapshot.now_ns - end_ns) / 1e9,
         "earlier": first if start_ns > snapshot.start_ns else None,
+        # The page that is `around` this one begins where this page ends.
+        "later": later[: MAX_BATCHES // 2 + 1][-1].number
+        if later and (before or partial)
+        else None,
+        "partial": partial,
         "models": [
             {
                 "name": label(snapshot, model.key),
@@ -72,6 +100,14 @@ def timeline(snapshot: EngineSnapshot, before: int | None = None) -> Json:
         "left_because": {reason: left(reason) for reason in {batch.reason for batch in batches}},
         "waited": {reason: waited(reason) for reason in {wait.reason for wait in inside}},
     }
+
+
+def _remembered_around(snapshot: EngineSnapshot, number: int) -> list[BatchRecord]:
+    """The ring has moved on, so only the batches of sampled, slow and failed requests are left."""
+    begun = {batch for batch in remembered_batches(snapshot) if batch.started_ns >= 0}
+    ordered = sorted((batch for batch in begun if batch.number), key=_number)
+    at = bisect_left(ordered, number, key=_number)
+    return ordered[max(at - _REMEMBERED_EACH_SIDE, 0) : at + _REMEMBERED_EACH_SIDE + 1]
 
 
 def _by_model_and_queue(records: list[Record]) -> defaultdict[str, dict[str, list[Record]]]:
@@ -112,7 +148,7 @@ class _Window:
             requests = chain(
                 islice(reversed(memory.sample), _LOOK_BACK), islice(memory.live, _LOOK_BACK)
             )
-            ordered = sorted(set(requests), key=attrgetter("number"))
+            ordered = sorted(set(requests), key=_number)
             for row, spans in enumerate(_rows(list(filter(None, map(self._stream, ordered))))):
                 yield {"kind": "request", "name": f"stream {row + 1}", "spans": spans}
 
@@ -143,7 +179,7 @@ class _Window:
         if end_ns < self._start_ns or first.started_ns > self._end_ns:
             return None
         return {
-            "key": str(request.number),
+            "key": key_of(self._moment, request),
             "id": str(request.id),
             "outcome": outcome_of(request),
             "tokens": made.new_tokens,

@@ -124,6 +124,7 @@ def _missing(trace: SavedTrace) -> str | None:
     ran.update(number for memory in memories for number in memory.running)
     kept = {story.request for memory in memories for story in (*memory.slowest, *memory.failed)}
     kept.update(number for memory in memories for number in (*memory.sample, *memory.live))
+    kept.update(number for memory in memories for own in memory.levels.values() for number in own)
     checks: list[tuple[str, Iterable[object]]] = [
         ("form", forms - {None, *range(len(trace.forms))}),
         ("batch", (ran | {b.retry_of for b in batches}) - {None, *(b.number for b in batches)}),

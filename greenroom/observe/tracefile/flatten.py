@@ -61,6 +61,7 @@ def flatten(moment: EngineSnapshot) -> SavedTrace:
         start_ns=moment.start_ns,
         now_ns=moment.now_ns,
         capacity=moment.capacity,
+        run=moment.run,
         models=tuple(moment.models),
         actors=tuple(moment.actors),
         forms=tuple(tables.forms),
@@ -102,6 +103,7 @@ class _Tables:
             batch=self.batch_number(request.batch),
             first_batch=self.batch_number(made.first_step if made else request.first_batch),
             id=options.request_id,
+            caller_id=options.caller_id,
             sequence_id=options.sequence_id,
             priority=options.priority,
             level=request.level,
@@ -134,6 +136,7 @@ class _Tables:
             waits=_waits(memory.waits),
             known_from_ns=memory.known_from_ns,
             running=tuple(filter(None, map(self.batch_number, memory.running))),
+            levels={level: tuple(map(self._remember, own)) for level, own in memory.levels.items()},
         )
 
     def batch_number(self, batch: BatchRecord | None) -> int | None:

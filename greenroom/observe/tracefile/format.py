@@ -1,4 +1,5 @@
-"""Version 1 of the trace file, as plain data. It holds no inputs, outputs or models' messages.
+"""Version 1 of the trace file, as plain data. It holds no inputs or outputs, and no message
+that could quote them.
 
 Times are nanoseconds on the engine's clock, and -1 is "not yet". A value that is left out is its
 field's default, so defaults are part of the format. A field may be added with a default; any other
@@ -74,12 +75,15 @@ class Settings(Entry, frozen=True, kw_only=True):
     max_pending_requests: int = 131_072
     max_pending_bytes: int = 4 * 2**30
     max_sequence_idle: float | None = None
+    execution_timeout: float | None = None
 
 
 class InstanceEntry(Entry, frozen=True, kw_only=True):
     index: int
     device: str
     state: str
+    restarts: int = 0
+    last_error: str | None = None
 
 
 class Pool(Entry, frozen=True, kw_only=True):
@@ -114,6 +118,8 @@ class Totals(Entry, frozen=True, kw_only=True):
     """The fields of `engine.stats().models[name]` that have these names."""
 
     ready: bool = False
+    not_ready: str | None = None
+    restarts: int = 0
     instances: tuple[InstanceEntry, ...] = ()
     pending: int = 0
     running: int = 0
@@ -153,6 +159,18 @@ class SecondEntry(Entry, frozen=True, array_like=True, omit_defaults=False):
     failed: int
     p50_ns: int
     p99_ns: int
+    succeeded: int | None = None  # Not in every file.
+    cancelled: int = 0
+    live: int = 0
+    limits: dict[str, int] = field(default_factory=dict)
+    levels: dict[int, int] = field(default_factory=dict)
+
+
+class IncidentEntry(Entry, frozen=True, kw_only=True):
+    actor: str
+    at_ns: int
+    kind: str  # "replaced", "load_failed", "out_of_service" or "crashed"
+    cause: str
 
 
 class ModelEntry(Entry, frozen=True, kw_only=True):
@@ -164,6 +182,7 @@ class ModelEntry(Entry, frozen=True, kw_only=True):
     totals: Totals
     seconds: tuple[SecondEntry, ...] = ()
     seating: Seating | None = None
+    incidents: tuple[IncidentEntry, ...] = ()  # Oldest first.
 
 
 class ActorEntry(Entry, frozen=True, kw_only=True):
@@ -209,6 +228,7 @@ class RequestEntry(Entry, frozen=True, kw_only=True):
     batch: int | None = None  # The number of the last that it was in.
     first_batch: int | None = None  # Only for one that runs step after step.
     id: str | int | None = None
+    caller_id: str | int | None = None  # A protocol's id, which live requests may share.
     sequence_id: str | int | None = None
     priority: int = 0  # As asked for.
     level: int = 0  # As queued.
@@ -257,6 +277,7 @@ class WaitEntry(Entry, frozen=True, array_like=True, omit_defaults=False):
     reason: str
     since_ns: int
     until_ns: int
+    level: int = 0
 
 
 class CrashEntry(Entry, frozen=True, kw_only=True):
@@ -283,6 +304,7 @@ class MemoryEntry(Entry, frozen=True, kw_only=True):
     waits: tuple[WaitEntry, ...] = ()
     known_from_ns: int = 0
     running: tuple[int, ...] = ()  # Batches.
+    levels: dict[int, tuple[int, ...]] = field(default_factory=dict)  # The latest of each.
 
 
 class SavedTrace(Entry, frozen=True, kw_only=True):
@@ -294,6 +316,7 @@ class SavedTrace(Entry, frozen=True, kw_only=True):
     start_ns: int
     now_ns: int
     capacity: int
+    run: str = ""  # Tells this start of this engine from every other.
     models: tuple[ModelEntry, ...] = ()
     actors: tuple[ActorEntry, ...] = ()
     forms: tuple[FormEntry, ...] = ()

@@ -1,12 +1,15 @@
 """Reads a live model's settings and totals, and an actor's, as the trace file's entries."""
 
+from operator import attrgetter
+
 from msgspec import convert
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from greenroom.observe.stats import loads_of, model_stats
 from greenroom.observe.tracefile.format import (
     ActorEntry,
     Batching,
+    IncidentEntry,
     ModelEntry,
     QueueLimits,
     Seat,
@@ -14,6 +17,7 @@ from greenroom.observe.tracefile.format import (
     SecondEntry,
     Settings,
     Totals,
+    model_key,
 )
 from greenroom_actors.config import DynamicBatching, Oldest, QueuePolicy
 from greenroom_actors.core.snapshots import SchedulerSnapshot, SequencesSnapshot
@@ -33,6 +37,7 @@ def model_entry(endpoint: Endpoint) -> ModelEntry:
         totals=convert(model_stats(endpoint, loads), Totals, from_attributes=True),
         seconds=tuple(SecondEntry(*astuple(second)) for second in history.seconds()),
         seating=_seating(newest.sequences) if newest.sequences else None,
+        incidents=_incidents(endpoint),
     )
 
 
@@ -51,6 +56,15 @@ def actor_entries(supervisor: Supervisor, now_ns: int) -> list[ActorEntry]:
         )
         for crash in supervisor.given_up
     ]
+
+
+def _incidents(endpoint: Endpoint) -> tuple[IncidentEntry, ...]:
+    entries = [IncidentEntry(**asdict(each)) for each in endpoint.recorder.history.incidents] + [
+        IncidentEntry(actor=crash.actor, at_ns=crash.at_ns, kind="crashed", cause=crash.error)
+        for crash in endpoint.supervisor.crashes
+        if model_key(crash.actor) == endpoint.name and crash.at_ns >= endpoint.born_ns
+    ]
+    return tuple(sorted(entries, key=attrgetter("at_ns")))
 
 
 def _actor(actor: ActorSnapshot, now_ns: int) -> ActorEntry:
@@ -87,6 +101,7 @@ def _settings(load: SchedulerSnapshot) -> Settings:
         max_pending_requests=config.max_pending_requests,
         max_pending_bytes=config.max_pending_bytes,
         max_sequence_idle=sequences.max_sequence_idle if sequences else None,
+        execution_timeout=config.execution_timeout,
     )
 
 

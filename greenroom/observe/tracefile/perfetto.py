@@ -31,9 +31,7 @@ def to_perfetto(trace: SavedTrace) -> dict[str, Any]:
 
 
 def _stories(moment: EngineSnapshot) -> Iterator[RequestTimeline]:
-    memories = moment.memories.values()
-    kept = [each for memory in memories for each in (*memory.slowest, *memory.failures)]
-    stories = {each.request: each for each in kept if isinstance(each, RequestTimeline)}
+    stories = {each.request: each for kept in moment.memories.values() for each in kept.stories()}
     yield from stories.values()
     yield from map(moment.story, dict.fromkeys(r for r in moment.requests() if r not in stories))
 

@@ -41,6 +41,7 @@ def revive(trace: SavedTrace) -> EngineSnapshot:
         now_ns=trace.now_ns,
         unix_time=trace.unix_time,
         capacity=trace.capacity,
+        run=trace.run,
         records=lambda: records,
         models=lambda: trace.models,
         actors=lambda: trace.actors,
@@ -84,6 +85,7 @@ class _Revived:
             _waits(entry.waits),
             entry.known_from_ns,
             [self.batches[number] for number in entry.running],
+            {level: [self.requests[n] for n in own] for level, own in entry.levels.items()},
         )
 
     def _story(self, entry: StoryEntry) -> RequestTimeline:

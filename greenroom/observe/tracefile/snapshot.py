@@ -39,6 +39,16 @@ class Memory(Struct, frozen=True):
     waits: Sequence[Waited] = ()  # Oldest first, and with those that have not ended.
     known_from_ns: int = 0  # Earlier waits have been forgotten.
     running: Sequence[BatchRecord] = ()
+    levels: Mapping[int, Sequence[Request]] = {}  # The latest that ended at each priority level.
+
+    def stories(self) -> list[RequestTimeline]:
+        """The slowest and the failed, which are kept with their waits."""
+        return [s for s in (*self.slowest, *self.failures) if isinstance(s, RequestTimeline)]
+
+    def requests(self) -> Iterator[Request]:
+        """All the ended ones that it holds. Some come twice."""
+        kept = [story.request for story in self.stories()]
+        return chain(self.sample, kept, *self.levels.values())
 
 
 class EngineSnapshot:
@@ -53,6 +63,7 @@ class EngineSnapshot:
         now_ns: int,
         unix_time: float,
         capacity: int,
+        run: str,
         records: Callable[[], Sequence[Struct]],
         models: Callable[[], Sequence[ModelEntry]],
         actors: Callable[[], Sequence[ActorEntry]],
@@ -61,6 +72,7 @@ class EngineSnapshot:
         self.now_ns = now_ns
         self.unix_time = unix_time
         self.capacity = capacity
+        self.run = run
         self._records, self._models = records, models
         self._actors, self._memories = actors, memories
 
@@ -125,6 +137,7 @@ class EngineSnapshot:
                 sample=[*each.sample],
                 live=[still.setdefault(id(request), _copy(request)) for request in each.live],
                 failures=[*each.failures],
+                levels={level: [*own] for level, own in each.levels.items()},
             )
             for key, each in self.memories.items()
         }
@@ -137,6 +150,9 @@ class EngineSnapshot:
     def requests(self) -> Iterator[Request]:
         """Those in the ring, then the live ones. Most of the live come twice."""
         return chain(self.all(Request), *(memory.live for memory in self.memories.values()))
+
+    def unix_time_at(self, at_ns: int) -> float:
+        return self.unix_time - (self.now_ns - at_ns) / 1e9
 
     def end_ns(self, request: Request) -> int:
         return request.ended_ns if request.ended_ns >= 0 else max(self.now_ns, request.arrived_ns)
@@ -183,6 +199,7 @@ def look(registry: Registry, max_records: int | None = None) -> EngineSnapshot:
         now_ns=now_ns,
         unix_time=time.time(),
         capacity=capacity,
+        run=registry.id,
         records=lambda: supervisor.trace.records(capacity),
         models=lambda: [model_entry(endpoint) for endpoint in endpoints.values()],
         actors=lambda: actor_entries(supervisor, now_ns),
@@ -208,4 +225,5 @@ def _memory(endpoint: Endpoint, now_ns: int) -> Memory:
         [*recent.waits, *recent.open_waits(now_ns)],
         recent.waits[0].until_ns if len(recent.waits) == WAITS_KEPT else 0,
         [batch for load in loads_of(endpoint) for each in load.instances for batch in each.batches],
+        recent.levels,
     )

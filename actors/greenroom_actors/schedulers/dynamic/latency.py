@@ -12,7 +12,7 @@ from greenroom_actors.batcher.policy import DynamicPolicy
 from greenroom_actors.batcher.selection import Candidate
 from greenroom_actors.config import DynamicBatching
 from greenroom_actors.config.checks import to_ns
-from greenroom_actors.core.errors import QueueTimeout
+from greenroom_actors.core.errors import QueueTimeout, past_limit
 from greenroom_actors.core.policy import Decision, Dispatch, Reject, Wait
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import Request
@@ -286,4 +286,4 @@ class LatencyPolicy(DynamicPolicy):
             f"{waited_ns / 1e9:.3g} s in a queue of {len(self.queue)}, and {cause}. Send less, add "
             "instances, or raise latency_target."
         )
-        return Reject(requests, QueueTimeout(problem))
+        return Reject(requests, past_limit("latency_target", QueueTimeout(problem)))

@@ -99,7 +99,7 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
         self._policy = GenerationPolicy(self.limits, self._aging_ns)
         self._tokenizing = TokenizerStage(name, self._tokenize, self.send)
         self._link: InstanceLink | None = None
-        self._wait_reason: WaitReason | None = None
+        self._recorded_wait: tuple[WaitReason | None, int] = None, 0
         self._now = endpoint.supervisor.clock.now
         super().__init__(name, endpoint, definition, limiter)
 
@@ -245,9 +245,7 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
         reason = self._start_step(now) if policy else None
         if not policy and self._link is not None and not self._link.jobs:
             self._link.rest()
-        if (reason := reason if policy else None) != self._wait_reason:
-            self._wait_reason = reason
-            self._recorder.waiting(self.name, reason, now)
+        self._record_wait(reason if policy else None, now)
         while policy.holds:
             self._recorder.hold(*policy.holds.pop(0))
         if policy.preemptions:
@@ -286,6 +284,13 @@ class GenerationScheduler(PooledScheduler[GenerationMessage]):
             link.run(make_job(decision, self, self.endpoint, len(policy), now))
         # The instance is nearly always busy, so the policy has the better reason.
         return policy.blocked or "instance_busy"
+
+    def _record_wait(self, reason: WaitReason | None, now: int) -> None:
+        jobs = self._link.jobs if reason and self._link else None
+        level = jobs[0].record.level if jobs else 0
+        if (reason, level) != self._recorded_wait:
+            self._recorded_wait = reason, level
+            self._recorder.waiting(self.name, reason, now, level)
 
     def _on_outcome(self, outcome: Done | Failed) -> None:
         job = outcome.job

@@ -12,7 +12,14 @@ from greenroom_actors.batcher.policy import DynamicPolicy
 from greenroom_actors.batcher.retry import MAX_LOSSES
 from greenroom_actors.collector.validate import check_output_names
 from greenroom_actors.config import DynamicBatching, Oldest
-from greenroom_actors.core.errors import Error, InvalidRequest, QueueFull, QueueTimeout, Unavailable
+from greenroom_actors.core.errors import (
+    Error,
+    InvalidRequest,
+    QueueFull,
+    QueueTimeout,
+    Unavailable,
+    past_limit,
+)
 from greenroom_actors.core.model import overrides
 from greenroom_actors.core.policy import Policy
 from greenroom_actors.core.request import InputSpec, Options, Request, SequenceId, SequenceStep
@@ -248,10 +255,11 @@ class SequenceScheduler(PooledScheduler[SequenceMessage]):
     def _new_sequence(self, sequence_id: SequenceId, held: HeldStep | None) -> Sequence:
         slots = self._table.slots
         if len(slots.backlog) >= self.settings.max_backlog and slots.best_place() is None:
-            raise QueueFull(
+            problem = (
                 f"Every slot is taken, {len(slots.backlog)} sequences are waiting, and max_backlog "
                 f"is {self.settings.max_backlog}. Try again later, or add slots."
             )
+            raise past_limit("max_backlog", QueueFull(problem))
         sequence = Sequence(sequence_id, self, bool(held), self._inputs.id_tensor(sequence_id))
         if held is not None and (resume := held.resume) is not None:
             resume.check(self.settings.state)

@@ -181,6 +181,7 @@ class SequenceTable:
             return
         if (request := self._unqueue(sequence)) is not None:
             sequence.waiting.appendleft(request)
+            self._recorder.hold(request, "sequence_moved", request.queued_ns)
         for request in sequence.waiting:
             request.queue = target.name
         self._vacate(sequence)

@@ -1,49 +1,15 @@
-"""What is wrong with a model's scheduling, and what to do about it. Each rule is a pure function.
+"""Rules for settings and habits that waste a model's time."""
 
-A rule speaks only on enough evidence: a finding that is often wrong is soon ignored.
-"""
-
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
-from msgspec import Struct
-
-from greenroom.dashboard.views import label, latest
-from greenroom.observe.tracefile.format import ActorEntry, ModelEntry, model_key
-from greenroom.observe.tracefile.snapshot import EngineSnapshot
+from greenroom.dashboard.findings.evidence import ENOUGH_REQUESTS, Evidence, Verdict
 from greenroom.observe.words import duration
-from greenroom_actors.core.records import BatchRecord, Waited
-from greenroom_actors.core.request import Refused, Request
 from greenroom_actors.endpoint.history import SECOND_NS
 
-ENOUGH_REQUESTS = 20
 BLOCKING_NS = 10_000_000
 LATE_NS = 2_000_000
 FORGOTTEN_NS = 60 * SECOND_NS  # A sequence that is idle for so long, or with a backlog:
 IN_THE_WAY_NS = 10 * SECOND_NS
-RECENT_NS = 10 * SECOND_NS
-
-
-class Evidence(Struct, frozen=True):
-    model: ModelEntry
-    now_ns: int
-    ran: Sequence[tuple[Request, BatchRecord]]  # A sample of the latest requests.
-    waits: Sequence[Waited]
-    waits_from_ns: int
-    actors: Sequence[ActorEntry]
-    failures: Sequence[tuple[int, str | None]]  # The time and class of those that are kept.
-
-
-class Verdict(Struct, frozen=True):
-    evidence: str
-    remedy: str
-
-
-class Finding(Verdict, frozen=True):
-    rule: str
-    title: str
-    model: str
 
 
 def unequal_shapes(seen: Evidence) -> Verdict | None:
@@ -78,8 +44,8 @@ def useless_delay(seen: Evidence) -> Verdict | None:
     batching = seen.model.settings.batching
     if batching is None or not batching.max_queue_delay:
         return None
-    fills = {(w.queue, w.until_ns): w.since_ns for w in seen.waits if w.reason == "filling"}
-    known = [(r, batch) for r, batch in seen.ran if batch.formed_ns >= seen.waits_from_ns]
+    fills = {(w.queue, w.until_ns): w.since_ns for w in seen.memory.waits if w.reason == "filling"}
+    known = [(r, batch) for r, batch in seen.ran if batch.formed_ns >= seen.memory.known_from_ns]
     delayed = [
         (request.queued_ns - since_ns, batch.formed_ns - since_ns)
         for request, batch in known
@@ -113,9 +79,9 @@ def starved_instances(seen: Evidence) -> Verdict | None:
     if len(seen.ran) < ENOUGH_REQUESTS:
         return None
     batching = seen.model.settings.batching
-    since_ns = max(seen.waits_from_ns, min(request.arrived_ns for request, _ in seen.ran))
+    since_ns = max(seen.memory.known_from_ns, min(request.arrived_ns for request, _ in seen.ran))
     span_ns = max(request.ended_ns for request, _ in seen.ran) - since_ns
-    limited = [w for w in seen.waits if w.reason == "rate_limited" and w.until_ns > since_ns]
+    limited = [w for w in seen.memory.waits if w.reason == "rate_limited" and w.until_ns > since_ns]
     limited_ns = sum(wait.until_ns - max(wait.since_ns, since_ns) for wait in limited)
     if limited_ns > 0.3 * span_ns > 0:
         return Verdict(
@@ -183,23 +149,6 @@ def wasted_padding(seen: Evidence) -> Verdict | None:
     )
 
 
-def overload(seen: Evidence) -> Verdict | None:
-    since_ns = seen.now_ns - RECENT_NS
-    recent = [second for second in seen.model.seconds if second.start_ns >= since_ns]
-    failed, ended = sum(s.failed for s in recent), sum(s.ended for s in recent)
-    # Only so many of each class are kept, so a flood can do no more than tie with another class.
-    kept = Counter(failure for at_ns, failure in seen.failures if at_ns >= since_ns)
-    shed = kept.pop("QueueFull", 0) + kept.pop("QueueTimeout", 0)
-    if failed < max(5, ended / 20) or shed < max(kept.values(), default=1):
-        return None
-    return Verdict(
-        f"{failed} requests were refused or failed in the last {RECENT_NS // SECOND_NS} s, mostly "
-        "for a full queue or a timeout.",
-        "Add instances or raise `max_batch_size`. If the load only comes in bursts, raise "
-        "`max_queue_size` and the timeout.",
-    )
-
-
 def small_kv_cache(seen: Evidence) -> Verdict | None:
     made = [request.progress for request, _ in seen.ran if request.progress]
     preempted = sum(progress.preemptions > 0 for progress in made)
@@ -210,63 +159,3 @@ def small_kv_cache(seen: Evidence) -> Verdict | None:
         "Raise `gr.KVCache(max_tokens=...)`. If they gave way to higher priorities, raise "
         "`max_batch_size` too.",
     )
-
-
-def crashed_actor(seen: Evidence) -> Verdict | None:
-    actor = max(seen.actors, key=lambda actor: actor.restarts, default=None)
-    if actor is None or not actor.restarts:
-        return None
-    return Verdict(
-        f"{actor.name!r} (restarts: {actor.restarts}) last raised {actor.last_error}",
-        "This is a bug in greenroom. The `greenroom` logger has the traceback to report.",
-    )
-
-
-RULES: dict[Callable[[Evidence], Verdict | None], str] = {
-    crashed_actor: "An actor has crashed",
-    blocked_loop: "The model blocks the event loop",
-    overload: "More arrives than the model can serve",
-    starved_instances: "Instances starve while requests wait",
-    endless_sequences: "Sequences never end",
-    unequal_shapes: "Unequal shapes split the batches",
-    useless_delay: "The delay buys nothing",
-    small_kv_cache: "Generations are pre-empted and computed again",
-    wasted_padding: "Much of the work is padding",
-}
-TITLES = {rule.__name__: title for rule, title in RULES.items()}
-
-
-def findings(snapshot: EngineSnapshot) -> list[Finding]:
-    """The gravest kind first."""
-    evidence = list(_evidence(snapshot))
-    return [
-        Finding(v.evidence, v.remedy, rule.__name__, title, label(snapshot, seen.model.key))
-        for rule, title in RULES.items()
-        for seen in evidence
-        if (v := rule(seen)) is not None
-    ]
-
-
-def _evidence(snapshot: EngineSnapshot) -> Iterator[Evidence]:
-    actors: dict[str, list[ActorEntry]] = {}
-    for actor in snapshot.actors:
-        actors.setdefault(model_key(actor.name), []).append(actor)
-    for model in snapshot.models:
-        memory = snapshot.memories[model.key]
-        # What an earlier load did says nothing about the settings of this one.
-        load = f"{model.settings.load}/"
-        ran = [
-            (request, request.batch)
-            for request in latest(snapshot, model.key)
-            if request.batch and f"{request.queue}/".startswith(load)
-        ]
-        own = actors.get(model.key, [])
-        failures = [
-            (each.at_ns, each.failure)
-            if isinstance(each, Refused)
-            else (each.request.ended_ns, each.request.failure)
-            for each in memory.failures
-        ]
-        yield Evidence(
-            model, snapshot.now_ns, ran, memory.waits, memory.known_from_ns, own, failures
-        )
