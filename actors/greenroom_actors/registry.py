@@ -41,6 +41,7 @@ class Registry:
         self.endpoints: dict[tuple[str, int], Endpoint] = {}
         self.closing = False
         self.id = os.urandom(4).hex()  # For links, since numbers start afresh in each registry.
+        self.on_load: list[Callable[[Endpoint], None]] = []
         self.supervisor = Supervisor(trace_capacity=trace_capacity, on_stop=self._forget_all)
         self._process = os.getpid()
         self._limiter = Limiter(self.supervisor, resources)
@@ -225,6 +226,8 @@ class Registry:
     def _add(self, endpoint: Endpoint) -> None:
         self.endpoints[endpoint.model_name, endpoint.version] = endpoint
         self._found.clear()
+        for call in self.on_load:
+            call(endpoint)
 
     def _forget(self, endpoint: Endpoint) -> None:
         if self.endpoints.get(key := (endpoint.model_name, endpoint.version)) is endpoint:

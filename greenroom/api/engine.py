@@ -16,6 +16,7 @@ from greenroom.api.loops import LoopThread, call_blocking, keep_inherited
 from greenroom.api.sync import Sync, blocking, blocking_plain
 from greenroom.api.tensor import ModelHandle, SyncModelHandle, TensorModel
 from greenroom.observe.explain import Explanation, explain
+from greenroom.observe.multiprocess import publish_metrics
 from greenroom.observe.prometheus import EngineCollector
 from greenroom.observe.stats import EngineStats, engine_stats
 from greenroom.triton.repository.repository import Repository, open_repository
@@ -257,7 +258,8 @@ class Engine:
         self._process = os.getpid()
 
     def _new_models(self) -> LoadedModels:
-        return LoadedModels(Registry(self._resources, self._trace_capacity), self)
+        publish_metrics(registry := Registry(self._resources, self._trace_capacity))
+        return LoadedModels(registry, self)
 
     def _started(self) -> LoadedModels:
         if self._models is None:
@@ -271,7 +273,8 @@ class Engine:
 def prometheus_collector(engine: Engine) -> EngineCollector:
     """For `prometheus_client.REGISTRY.register`. Needs the `metrics` extra.
 
-    It may be made before the engine starts, and scraped from any thread.
+    It may be made before the engine starts, and scraped from any thread. In prometheus-client's
+    multiprocess mode it gives nothing, since `MultiProcessCollector` has the metrics.
     """
     if not isinstance(engine, Engine):
         raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")

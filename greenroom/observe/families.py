@@ -11,13 +11,14 @@ from greenroom.observe.statistics import statistics
 from greenroom.observe.stats import ModelStats, model_stats
 from greenroom_actors.core.request import Request
 from greenroom_actors.endpoint.actor import Endpoint
-from greenroom_actors.endpoint.counters import BOUNDS_NS, Histogram
+from greenroom_actors.endpoint.counters import BOUNDS_NS, Counters, Histogram
 from greenroom_runtime.supervisor import Supervisor
 
 Sample = tuple[str, str, dict[str, str], float]  # Family, suffix, labels and value.
 
 # prometheus-client adds `_total` to the name of a counter, and Triton's names have none.
 _TOTAL = "untyped"
+_LATENCY = "greenroom_request_duration_seconds"
 _STAGES = "queue", "compute_input", "compute_infer", "compute_output"
 _QUANTILES = 0.5, 0.9, 0.95, 0.99, 0.999
 _ROW_BOUNDS = tuple(2**power for power in range(13))
@@ -53,7 +54,7 @@ FAMILIES = {
     "greenroom_instances": ("gauge", "Instances, by state"),
     "greenroom_running_requests": ("gauge", "Requests in a dispatched batch"),
     "greenroom_pending_bytes": ("gauge", "Input bytes of the live requests"),
-    "greenroom_request_duration_seconds": ("histogram", "Time of a request that succeeded"),
+    _LATENCY: ("histogram", "Time of a request that succeeded"),
     "greenroom_refusals": ("counter", "Requests that were not admitted, by error"),
     "greenroom_batches": ("counter", "Batches, by why they left"),
     "greenroom_batch_rows": ("histogram", "Rows in a batch"),
@@ -61,6 +62,7 @@ FAMILIES = {
     "greenroom_useful_cost": ("counter", "Cost of padded batches, less their padding"),
     "greenroom_padded_cost": ("counter", "Cost of padded batches"),
     "greenroom_abandoned_calls": ("counter", "Calls that passed execution_timeout"),
+    "greenroom_instance_restarts": ("counter", "Copies of the model that were lost"),
     "greenroom_sequences": ("gauge", "Sequences that have not ended"),
     "greenroom_sequence_backlog": ("gauge", "Sequences that wait for a slot"),
     "greenroom_sequence_slots": ("gauge", "Sequence slots, by state"),
@@ -80,10 +82,9 @@ def describe_actors(supervisor: Supervisor) -> Iterator[Sample]:
 
 
 def describe_model(endpoint: Endpoint, recent: list[Request]) -> Iterator[Sample]:
-    stats, model = (
-        model_stats(endpoint),
-        {"model": endpoint.model_name, "version": str(endpoint.version)},
-    )
+    # A name that came from a file system may not be valid Unicode.
+    name = endpoint.model_name.encode(errors="replace").decode()
+    stats, model = model_stats(endpoint), {"model": name, "version": str(endpoint.version)}
     for samples in (
         _as_in_triton(endpoint, stats, recent),
         _batching(endpoint, stats),
@@ -140,7 +141,9 @@ def _batching(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:
     yield from _by("greenroom_instances", "", "state", states)
     yield "greenroom_running_requests", "", {}, stats.running
     yield "greenroom_pending_bytes", "", {}, stats.pending_bytes
-    yield from _durations("greenroom_request_duration_seconds", counters.latency, 10**9)
+    for labels, histogram in _by_priority(counters):
+        for family, suffix, own, value in _durations(_LATENCY, histogram, 10**9):
+            yield family, suffix, labels | own, value
     # Prometheus sees no increase in a series that begins above zero.
     yield from _by("greenroom_refusals", "_total", "error", {"QueueFull": 0} | stats.refused)
     yield from _by("greenroom_batches", "_total", "reason", stats.reasons)
@@ -154,6 +157,13 @@ def _batching(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:
         yield "greenroom_useful_cost", "_total", {}, counters.cost
         yield "greenroom_padded_cost", "_total", {}, counters.padded_cost
     yield "greenroom_abandoned_calls", "_total", {}, stats.abandoned
+    yield "greenroom_instance_restarts", "_total", {}, stats.restarts
+
+
+def _by_priority(counters: Counters) -> Iterator[tuple[dict[str, str], Histogram]]:
+    """Requests with no level have no label. A model may gain levels while it serves."""
+    for level, histogram in sorted(counters.latency.items()) or [(0, Histogram())]:
+        yield {"priority": str(level)} if level else {}, histogram
 
 
 def _state(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:

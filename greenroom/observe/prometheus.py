@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from greenroom.observe.families import FAMILIES, describe_actors, describe_model
+from greenroom.observe.families import FAMILIES, Sample, describe_actors, describe_model
+from greenroom.observe.multiprocess import is_multiprocess, summed_samples
 from greenroom.observe.recent import recent_requests
 from greenroom_actors.registry import Registry
 from greenroom_runtime.extras import require
@@ -25,6 +27,22 @@ class EngineCollector:
         return [self._client.Metric(name, text, kind) for name, (kind, text) in FAMILIES.items()]
 
     def collect(self) -> list[Metric]:
+        # A `MultiProcessCollector` gives these too, and may well be in the same registry.
+        return [] if is_multiprocess() else self._metrics(self._samples())
+
+    def exposition(self) -> tuple[bytes, str]:
+        """The body of a `/metrics` reply, and its content type."""
+        metrics = self._metrics(summed_samples() if is_multiprocess() else self._samples())
+        body = self._client.generate_latest(SimpleNamespace(collect=lambda: metrics))
+        return body, "text/plain; version=0.0.4; charset=utf-8"
+
+    def _metrics(self, samples: Iterable[Sample]) -> list[Metric]:
+        metrics = {metric.name: metric for metric in self.describe()}
+        for family, suffix, labels, value in samples:
+            metrics[family].add_sample(family + suffix, labels, value)
+        return [metric for metric in metrics.values() if metric.samples]
+
+    def _samples(self) -> list[Sample]:
         # A scraper's thread must not wait for the loop, which may be the thing that is stuck.
         for _ in range(_ATTEMPTS):
             try:
@@ -33,10 +51,9 @@ class EngineCollector:
                 continue
         return self._read()
 
-    def _read(self) -> list[Metric]:
+    def _read(self) -> list[Sample]:
         if (registry := self._find_registry()) is None:
             return []
-        metrics = {metric.name: metric for metric in self.describe()}
         # One that is draining comes first, and gives way to a newer one of the same name.
         endpoints = {endpoint.name: endpoint for endpoint in registry.all_endpoints()}
         recent = recent_requests(registry.supervisor)
@@ -45,12 +62,4 @@ class EngineCollector:
             # Earlier ones went to a model of the same name, since unloaded.
             own = [each for each in recent.get(name, ()) if each.arrived_ns >= endpoint.born_ns]
             samples += describe_model(endpoint, own)
-        for family, suffix, labels, value in samples:
-            # A name that came from a file system may not be valid Unicode.
-            labels = {key: text.encode(errors="replace").decode() for key, text in labels.items()}
-            metrics[family].add_sample(family + suffix, labels, value)
-        return [metric for metric in metrics.values() if metric.samples]
-
-    def exposition(self) -> tuple[bytes, str]:
-        """The body of a `/metrics` reply, and its content type."""
-        return self._client.generate_latest(self), "text/plain; version=0.0.4; charset=utf-8"
+        return samples

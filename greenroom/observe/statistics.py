@@ -62,7 +62,7 @@ def statistics(endpoint: Endpoint) -> Statistics:
         if endpoint.scheduler.config.ensemble_scheduling
         else runs,
         inference_stats=InferenceStats(
-            success=Duration(counters.succeeded, counters.latency.total_ns),
+            success=Duration(counters.succeeded, counters.latency_ns),
             fail=Duration(counters.failed.total() + counters.cancelled, counters.failed_ns),
             queue=Duration(counters.succeeded, counters.queue_ns),
             **_computes(counters.ran),

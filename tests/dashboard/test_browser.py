@@ -25,7 +25,7 @@ from support import Recorder, at, batching, rows, serving
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = int(os.environ.get("PAT", 120_000))
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -122,7 +122,9 @@ async def test_the_pointer_reads_a_chart_moves_the_map_and_picks_a_hairline(page
     await page.set_viewport_size({"width": 1280, "height": 600})
     await page.goto(saved)
     await page.locator("[data-readings]").first.hover(position={"x": 2, "y": 40})
-    await expect(page.locator("#reading")).to_have_text("2 s ago · ended 10 · failed or refused 2")
+    await expect(page.locator("#reading")).to_have_text(
+        "2 s ago · succeeded 10 · failed or refused 2"
+    )
     await page.keyboard.press("3")
     await page.get_by_role("button", name="Show all").click()
     await page.keyboard.press("w")

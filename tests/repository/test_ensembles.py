@@ -96,7 +96,7 @@ async def test_priority_reaches_every_step(engine):
     explained = engine.explain("urgent")
     assert [(s.model, s.priority) for s in explained.steps] == [("a", 1), ("b", 1)]
     assert waits(engine, "urgent") == [("ensemble_steps", 199)]
-    assert [(w.reason, w.seconds) for w in explained.steps[1].waits] == [("instance_busy", 0.089)]
+    assert [(w.reason, w.seconds) for w in explained.steps[1].waits] == [("lower_priority", 0.089)]
     assert "to 'b': succeeded" in str(explained)
 
 

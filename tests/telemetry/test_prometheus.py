@@ -156,6 +156,19 @@ async def test_a_language_model_has_tokens_blocks_and_the_time_to_its_first_toke
         holds(scrape(engine), expected)
 
 
+@pytest.mark.looptime
+async def test_only_the_latency_histogram_has_a_priority_and_only_where_there_are_levels():
+    async with serving(Recorder(100), batching(priority_levels=2)) as (engine, model):
+        await asyncio.gather(*(model.infer(rows(1), priority=level) for level in (1, 2, 0)))
+        await at(150, model.infer, rows(1), priority=1)
+        body = gr.prometheus_collector(engine).exposition()[0]
+    name = "greenroom_request_duration_seconds"
+    expected = {f"{name}_count 1": 2, f"{name}_count 2": 2, f"{name}_sum 1": 0.2}
+    holds(parse(body), expected | {f"{name}_count": None, "nv_inference_request_success": 4})
+    labelled = [line for line in body.decode().splitlines() if "priority=" in line]
+    assert all(line.startswith(name) for line in labelled)
+
+
 async def test_a_name_stays_a_label():
     name = 'a"} 1\nevil{x="\\/load 1'
     async with gr.Engine(trace_capacity=0) as engine:

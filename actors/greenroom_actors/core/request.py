@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from hashlib import sha256
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from greenroom_actors.core.records import BatchRecord, Held, Progress
 from greenroom_runtime.tensors.host import Home
 
 MAX_ID_LENGTH = 256
+MAX_LEVELS = 32  # With figures of their own. An ensemble's level is whatever its caller says.
 
 RequestId = str | int
 SequenceId = str | int
@@ -149,6 +151,13 @@ class Refused(Struct, frozen=True, gc=False):
     spec: InputSpec | None = None  # None if its inputs were never read.
     priority: int = 0
     timeout_ns: int = 0
+
+
+def by_level(requests: Iterable[Request]) -> dict[int, list[Request]]:
+    levels: defaultdict[int, list[Request]] = defaultdict(list)
+    for request in requests:
+        levels[request.level].append(request)
+    return levels
 
 
 def make_options(

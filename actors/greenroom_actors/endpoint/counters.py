@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from greenroom_actors.core.records import BatchRecord
-from greenroom_actors.core.request import Request
+from greenroom_actors.core.request import MAX_LEVELS, Request, by_level
 
 # From 100 µs to 50 s. A bucket holds the times up to its bound, and a last one holds the rest.
 BOUNDS_NS = tuple(step * 10**power for power in range(4, 10) for step in (10, 25, 50))
@@ -41,11 +41,9 @@ class Stages(Struct, gc=False):
 
 class Counters(Struct):
     # Requests that succeeded. One that the cache answered has queued, but has not run.
+    # `latency` is by priority level, and 0 stands for none.
     succeeded: int = 0
-    latency: Histogram = field(default_factory=Histogram)
-    latency_by_level: defaultdict[int, Histogram] = field(
-        default_factory=lambda: defaultdict(Histogram)
-    )  # A second count of those that had a priority level.
+    latency: defaultdict[int, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
     queue_ns: int = 0
     ran: Stages = field(default_factory=Stages)  # Each is charged all of its batch's time.
     rows: int = 0
@@ -71,6 +69,10 @@ class Counters(Struct):
     last_ended_ns: int | None = None
     generation: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def latency_ns(self) -> int:
+        return sum([histogram.total_ns for histogram in self.latency.values()])
+
     def count_batch(self, batch: BatchRecord) -> None:
         """`by_size` has only the batches that ran to their end."""
         self.batches[batch.rows, batch.reason] += 1
@@ -90,7 +92,10 @@ class Counters(Struct):
         """With `one_run`, none ran twice, and those that ran are in front and shared a batch."""
         self.succeeded += (count := len(requests))
         self.last_ended_ns = now_ns
-        arrived_ns = self.latency.add(arrivals_ns, now_ns)
+        if requests[0].level:
+            arrived_ns = self._count_by_level(requests, now_ns)
+        else:
+            arrived_ns = self.latency[0].add(arrivals_ns, now_ns)
         batch = requests[-1].batch
         if not one_run or batch is None or batch.split_ns < 0:
             for request in requests:
@@ -112,6 +117,14 @@ class Counters(Struct):
             self.cancelled += 1
         else:
             self.failed[type(error).__name__] += 1
+
+    def _count_by_level(self, requests: Sequence[Request], now_ns: int) -> int:
+        """Gives the sum of their arrivals."""
+        latency, arrived_ns = self.latency, 0
+        for level, own in by_level(requests).items():
+            histogram = latency[level if level in latency or len(latency) < MAX_LEVELS else 0]
+            arrived_ns += histogram.add(sorted([request.arrived_ns for request in own]), now_ns)
+        return arrived_ns
 
     def _count_stages(self, request: Request, now_ns: int) -> None:
         if not request.ran:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from msgspec import Struct
 
 from greenroom_actors.core.records import Incident, Waited, WaitReason
-from greenroom_actors.core.request import Refused, Request
+from greenroom_actors.core.request import MAX_LEVELS, Refused, Request, by_level
 
 SECOND_NS = 10**9
 SECONDS_KEPT = 60
@@ -78,6 +78,8 @@ class History:
         if skip < count:
             self.sample.extend(requests[skip :: self._stride])
         self._skip = (skip - count) % self._stride
+        if requests[0].level:
+            self._keep_by_level(requests)
         oldest, before_ns = None, now_ns - self._slow_ns
         if all_ok and oldest_ns >= before_ns:
             return
@@ -92,13 +94,6 @@ class History:
                     self._cancelled += 1
                 elif request.failure is not None and self._has_room(request.failure):
                     self.failures.append(self.story(request, now_ns))
-
-    def ended_at_level(self, level: int, requests: Sequence[Request]) -> None:
-        """After `ended`."""
-        if level not in self.levels:
-            self.levels[level] = deque(maxlen=SAMPLES_EACH_LEVEL)
-        self.levels[level].extend(requests)
-        self._ended_at[level] += len(requests)
 
     def limited(self, limit: str, now_ns: int) -> None:
         if now_ns >= self._until_ns:
@@ -148,6 +143,14 @@ class History:
     def seconds(self) -> list[Second]:
         """Oldest first. The last may not be over."""
         return [second for second, _ in self._past] + ([self._second()] if self._until_ns else [])
+
+    def _keep_by_level(self, requests: Sequence[Request]) -> None:
+        for level, own in by_level(requests).items():
+            if level and level not in self.levels and len(self.levels) < MAX_LEVELS:
+                self.levels[level] = deque(maxlen=SAMPLES_EACH_LEVEL)
+            if level in self.levels:
+                self.levels[level].extend(own)
+                self._ended_at[level] += len(own)
 
     def _keep_slow(self, request: Request) -> None:
         slowest = self._slowest

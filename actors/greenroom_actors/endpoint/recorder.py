@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +14,6 @@ from greenroom_actors.endpoint.history import HOLDS_KEPT, History
 from greenroom_runtime.actor import Actor, direct_call
 from greenroom_runtime.supervisor import Supervisor
 
-MAX_LEVELS = 32  # That have figures of their own. An ensemble's level is whatever its caller says.
 MAX_CAUSE_LENGTH = 1000
 
 _NO_OPTIONS = Options()
@@ -57,7 +55,6 @@ class Recorder:
         self.supervisor = supervisor
         self.counters = Counters()
         self.history = History(count_live)
-        self._levels: set[int] = set()
         self.formed = self._trace = supervisor.trace.record
         self._traces = supervisor.trace.capacity > 0
         self._now = supervisor.clock.now
@@ -85,8 +82,6 @@ class Recorder:
             observer.ended(self, requests)
         if self._traces:
             self.history.ended(requests, now_ns, all_ok, arrivals_ns[0] if served else now_ns)
-        if requests[0].level:
-            self._ended_by_level(requests, now_ns)
 
     def failed(self, request: Request, error: Error | None, now_ns: int) -> None:
         """With no error, it was cancelled. `ended` follows."""
@@ -148,16 +143,3 @@ class Recorder:
 
     def first_response(self, request: Request) -> None:
         self.counters.first_response.add([request.arrived_ns], self._now())
-
-    def _ended_by_level(self, requests: Sequence[Request], now_ns: int) -> None:
-        by_level: defaultdict[int, list[Request]] = defaultdict(list)
-        for request in requests:
-            by_level[request.level].append(request)
-        for level, own in by_level.items():
-            if not level or (level not in self._levels and len(self._levels) >= MAX_LEVELS):
-                continue
-            self._levels.add(level)
-            if arrivals_ns := sorted([each.arrived_ns for each in own if each.failure is None]):
-                self.counters.latency_by_level[level].add(arrivals_ns, now_ns)
-            if self._traces:
-                self.history.ended_at_level(level, own)

@@ -1,6 +1,6 @@
 import { batchCard } from "./batch.js";
 import { h, svg } from "./dom.js";
-import { count, hue, plural, roundUp, time, words } from "./format.js";
+import { clock, count, hue, plural, roundUp, time, words } from "./format.js";
 import { card, empty, key, link, pill } from "./parts.js";
 
 const GUTTER = 168;

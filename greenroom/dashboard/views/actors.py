@@ -33,7 +33,7 @@ def actors(snapshot: EngineSnapshot, before: Mapping[str, ActorEntry]) -> Json:
                 senders[receiver][entry.name] = _rate(count, entry)
     # A request is a call to its endpoint, not a message.
     periods = {m.key: period_of(m, snapshot.now_ns, RATE_SECONDS + 1) for m in snapshot.models}
-    endpoints = {
+    endpoints: dict[str, Json] = {
         key: {"request_rate": period.rate(period.ended) if snapshot.capacity else None}
         for key, period in periods.items()
     }
