@@ -25,7 +25,7 @@ from support import Recorder, at, batching, rows, serving
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
-PATIENCE_MS = int(os.environ.get("PAT", 120_000))
+PATIENCE_MS = 120_000
 expect.set_options(timeout=PATIENCE_MS)
 
 

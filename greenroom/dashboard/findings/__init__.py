@@ -1,6 +1,7 @@
 """What is wrong with a model, and what to do about it. Each rule is a pure function.
 
-A rule speaks only on enough evidence: a finding that is often wrong is soon ignored.
+`evidence` gathers what is known of a model, and each rule in `failures`, `load` and `scheduling`
+reads that. A rule speaks only on enough evidence: a finding that is often wrong is soon ignored.
 """
 
 from collections.abc import Callable
