@@ -14,13 +14,17 @@ from fastapi import FastAPI
 from playwright.async_api import Error, async_playwright, expect
 from starlette.responses import PlainTextResponse
 
+import greenroom as gr
 import probes
 from dashboard.browser import launch
+from dashboard.incidents import InWorker, bad_day
 from dashboard.scene import FIXTURE, MARKUP, VIEWS, saved_app
 from greenroom.dashboard import dashboard_app
+from greenroom.dashboard.views import timeline
 from greenroom.tools.demo import workload
 from serving.live import listening
-from support import Recorder, at, batching, rows, serving
+from simulation.faults import on_virtual_time
+from support import Recorder, at, batching, rows, serving, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -190,6 +194,8 @@ async def test_themes_follow_the_system_then_the_choice_and_a_phone_fits(page, s
         await expect(page.locator("main")).to_have_attribute("data-view", view)
         assert await page.evaluate("document.documentElement.scrollWidth") <= 390, view
         await page.keyboard.press(str(number + 1))
+    for tab in await page.locator("nav a").all():
+        await expect(tab).to_be_in_viewport(ratio=1)
     assert not await dark()
 
 
@@ -228,6 +234,125 @@ async def test_with_the_trace_off_the_page_says_what_it_cannot_know(page):
             await page.goto(f"http://{address}/")
             await shows(page, "Succeeded1", "ThroughputNot measured")
             await expect(page.get_by_text("The trace is off")).to_be_visible()
+            await expect(page.get_by_text("Save the trace")).to_be_hidden()
+            await page.keyboard.press("4")
+            await shows(page, "requests that have ended are not kept")
+
+
+def card_of(page, name):
+    return page.locator(".card", has=page.get_by_role("heading", name=name, exact=True))
+
+
+async def test_a_bad_day_is_shown_as_it_is_now(page, tmp_path):
+    async def day():
+        async with bad_day() as engine:
+            engine.save_trace(tmp_path / "day.json")
+            return engine.stats().models
+
+    stats = await asyncio.to_thread(on_virtual_time, day())
+    async with listening(saved_app(tmp_path / "day.json")) as address:
+        await page.goto(f"http://{address}/")
+        names = ["hung", "slowed", "impatient", "mixed", "healthy"]
+        await expect(page.locator("main h2")).to_have_text(names)
+        for name, texts in {
+            "hung": ["≥ 45 sp50", "Oldest45 s", "0succeeded/s", "far longer than usual"],
+            "slowed": ["Latencylast 10 s", "has become much slower"],
+            "impatient": ["0succeeded/s", "cancelled/s", "More arrives than the model can serve"],
+            "mixed": ["Priority, last 10 s", "Urgent work waits behind bulk work"],
+            "healthy": ["100 msp50", "100 msp99"],
+        }.items():
+            own = stats[name]
+            texts.append(f"Queued{own.pending:,}Running{own.running}")
+            for text in *texts, f"Succeeded{own.succeeded:,}Cancelled{own.cancelled}":
+                await expect(card_of(page, name)).to_contain_text(text)
+        await expect(card_of(page, "hung").locator(".dots i")).to_have_class("red")
+        await page.keyboard.press("4")
+        await card_of(page, "Live the longest").get_by_role("link").first.click()
+        await expect(page.locator(".detail")).to_contain_text(
+            re.compile(r"Arrived .*\d\d:\d\d:\d\d")
+        )
+        await page.get_by_text("Open the batch").click()
+        await shows(page, "Running for45 s", "collect 0compute 45 s")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
+async def test_each_restart_of_a_worker_is_shown_with_its_cause(page, tmp_path):
+    config = gr.ModelConfig(instance_group=[gr.InstanceGroup(placement=gr.WorkerProcess())])
+    async with serving(InWorker(tmp_path / "full"), config) as (engine, model):
+        for kills in range(1, 4):
+            pid = (await model.infer(rows(1)))["y"].item()
+            if kills == 3:
+                (tmp_path / "full").touch()
+            os.kill(pid, signal.SIGKILL)
+            await until(lambda: engine.stats().models["m"].restarts == kills)  # noqa: B023
+        async with listening(dashboard_app(engine)) as address:
+            await page.goto(f"http://{address}/")
+            await shows(page, "The model is not ready", "CUDA out of memory", "Restarts3")
+            await page.keyboard.press("2")
+            killed = page.locator(".incidents li", has_text="SIGKILL")
+            await expect(killed).to_have_count(3)
+            await expect(page.locator("tr", has_text="instance 0").locator(".red")).to_have_text(
+                "3"
+            )
+            await expect(page.locator("td.error")).to_contain_text("CUDA out of memory")
+            (tmp_path / "full").unlink()
+            await page.keyboard.press("1")
+            await expect(page.locator(".troubles a")).to_have_text(["An instance has been lost"])
+            assert engine.stats().models["m"].ready
+
+
+async def test_an_id_lists_its_calls_and_a_link_leads_to_an_older_batch_in_its_own_run(
+    page, monkeypatch
+):
+    monkeypatch.setattr(timeline, "MAX_BATCHES", 4)
+    engine, bars = gr.Engine(), page.locator("[data-batch]")
+
+    async def traffic():
+        model = await engine.load("m", Recorder(1), batching())
+        for n in range(12):
+            await model.infer(rows(1), request_id="twice" if n in (0, 11) else None)
+
+    async def press(button, numbers):
+        await page.get_by_role("button", name=button).focus()
+        await page.keyboard.press("Enter")
+        await expect(bars.first).to_have_attribute("data-batch", numbers)
+        await expect(page.get_by_role("button", name=button)).to_be_focused()
+
+    async with listening(dashboard_app(engine)) as address:
+        async with engine:
+            await traffic()
+            await page.goto(f"http://{address}/#requests?id=twice")
+            calls = card_of(page, "The latest 2 requests with this id").get_by_role("link")
+            await calls.last.click()
+            await expect(page.locator("tr.chosen a").last).to_have_text(
+                await calls.last.inner_text()
+            )
+            await expect(page.get_by_text("Open the batch")).to_have_attribute(
+                "href", re.compile("batch=2&")
+            )
+            links = [page.url]
+            await page.get_by_text("Open the batch").click()
+            await expect(page.locator("rect.chosen")).to_have_attribute("data-batch", "2")
+            links.append(page.url)
+            await page.get_by_role("button", name="Show all").click()
+            await press("Later", "6")
+            await press("Later", "14")
+            await press("Earlier", "6")
+            await press("Earlier", "2")
+            await page.get_by_role("button", name="Zoom in").click()
+            await page.keyboard.press("ArrowLeft")
+            await expect(page.locator("rect.chosen")).to_have_attribute("data-batch", "4")
+        async with engine:
+            await traffic()
+            for link in links:
+                await page.goto(link)
+                await shows(page, "That link is to another run")
+                await expect(page.locator("#pause")).not_to_have_text("Offline")
+            await page.goto(f"http://{address}/#requests?model=gone")
+            await shows(page, "There is no model 'gone'")
+            await expect(page.locator("#pause")).to_have_text("Live")
+            await page.get_by_text("Show the latest").click()
+            await shows(page, "Slowest")
 
 
 @pytest.mark.crashes

@@ -4,19 +4,22 @@ import asyncio
 import gc
 import weakref
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 import greenroom as gr
 import probes
+from dashboard.incidents import bad_day
 from dashboard.scene import VIEWS, ask, batch_of, named, saved_app, scene, wide
 from generation.scripted import Script, greedy, scripted
 from greenroom.dashboard import dashboard_app
+from greenroom.dashboard.period import latency_percentiles
 from greenroom.dashboard.views import timeline
 from greenroom.observe.tracefile.snapshot import look
 from greenroom_actors.endpoint import history as recent
-from support import Recorder, at, batching, rows, serving
+from support import Recorder, at, batching, rows, serving, waits
 
 pytestmark = pytest.mark.looptime
 
@@ -44,6 +47,76 @@ async def test_the_overview_splits_latency_and_counts_batches():
         "isolation": 2,
     }
     assert embed["cache_hit_share"] == approx(1 / 11) and embed["padding_share"] is None
+
+
+async def test_the_overview_is_of_the_present_and_begins_with_the_worst():
+    async with bad_day() as engine:
+        view, stats = await ask(engine, "overview"), engine.stats().models
+    hung, slowed, impatient, mixed, healthy = models = view["models"]
+    assert [(m["name"], [found["rule"] for found in m["findings"]]) for m in models] == [
+        ("hung", ["stuck_batch"]),
+        ("slowed", ["slowed_model"]),
+        ("impatient", ["overload"]),
+        ("mixed", ["urgent_behind_bulk"]),
+        ("healthy", []),
+    ]
+    assert (hung["success_rate"], hung["pending"]) == (0, stats["hung"].pending)
+    assert hung["latency"]["total"]["p50"] == hung["oldest"] == approx(45.05)
+    assert hung["latency"]["at_least"] == ["p50", "p90", "p99"]
+    assert slowed["latency"]["total"]["p50"] > 5 and healthy["latency"]["total"]["p99"] == 0.1
+    assert impatient["success_rate"] == 0 and impatient["cancel_rate"] == approx(30, abs=0.5)
+    urgent, bulk = mixed["priorities"]
+    assert (urgent["priority"], bulk["priority"]) == (1, 16) and not healthy["priorities"]
+    assert urgent["latency"]["total"]["p99"] < 1.3 < 9 < bulk["latency"]["total"]["p50"]
+    assert urgent["live"] + bulk["live"] == stats["mixed"].pending + stats["mixed"].running
+
+
+@pytest.mark.parametrize(
+    ("ended", "ages", "expected", "at_least"),
+    [
+        (100, [], [51, 91, 100], []),
+        (100, [0] * 500, [51, 91, 100], []),  # Those that have only just come say nothing.
+        (100, [1000] * 25, [63, 1000, 1000], ["p90", "p99"]),
+        (10_000, [1000] * 25, [51, 91, 100], []),  # The sample stands for a hundred times as many.
+    ],
+)
+def test_live_requests_count_as_needing_longer_than_they_have_had(ended, ages, expected, at_least):
+    sample = [SimpleNamespace(arrived_ns=0, ended_ns=n * 1e9, failure=None) for n in range(1, 101)]
+    live = [SimpleNamespace(arrived_ns=-age * 1e9) for age in ages]
+    found = latency_percentiles(sample, ended, live, 0)
+    assert ([*found.seconds.values()], found.at_least) == (expected, at_least)
+
+
+async def test_a_waterfall_ends_with_its_request_and_says_what_was_in_the_way():
+    config = batching(1, priority_levels=2, config={"response_cache": gr.ResponseCache()})
+    async with serving(Recorder(1000), config) as (engine, model):
+        calls = [
+            at(0, model.infer, rows(1), priority=2, request_id="left"),
+            at(100, model.infer, rows(2), priority=2, request_id="starved"),
+            at(200, model.infer, rows(3), priority=1, request_id="urgent"),
+            at(2500, model.infer, rows(3), request_id="hit"),
+        ]
+        await asyncio.sleep(0.205)
+        calls.pop(0).cancel()
+        await asyncio.gather(*calls)
+        assert [part.seconds for part in engine.explain("left").parts] == [0.205]
+        assert waits(engine, "urgent") == [("lower_priority", 800)]
+        assert waits(engine, "starved") == [("instance_busy", 900), ("higher_priority", 1000)]
+        assert "The response cache answered it" in str(engine.explain("hit"))
+        assert not engine.explain("urgent").cached
+        told = await ask(engine, "request", id="starved")
+        assert told["time"] - told["arrived"] == approx(2.9, abs=1e-3)
+
+
+async def test_a_generations_parts_include_its_later_steps():
+    async with gr.Engine() as engine:
+        chat = await engine.load("chat", scripted(Script(), blocks=5))
+        await asyncio.gather(*(chat.generate([n] * 4, greedy(12), request_id=n) for n in (1, 2)))
+        told = await ask(engine, "request", id=2)
+    kinds = [part.get("reason", part["kind"]) for part in told["parts"]]
+    assert kinds == ["next_step", "tokens", "preempted", "tokens"]
+    ran = sum(part["seconds"] for part in told["parts"] if part["kind"] != "wait")
+    assert ran == approx(12 * 0.01) and told["summary"].startswith("Made 12 tokens in 12 steps")
 
 
 async def test_a_batch_says_who_was_in_it_and_why_the_next_was_not():
@@ -123,7 +196,38 @@ async def test_a_long_timeline_comes_in_pages_with_no_batch_lost(monkeypatch):
             page = await ask(app, "timeline", **parameters)
             pages.append([span["number"] for span in page["models"][0]["lanes"][-1]["spans"]])
             parameters = {"before": page["earlier"]}
-    assert pages == [[14, 16, 18, 20], [6, 8, 10, 12], [2, 4]]
+        assert pages == [[14, 16, 18, 20], [6, 8, 10, 12], [2, 4]]
+        while page["later"] is not None:
+            page = await ask(app, "timeline", around=page["later"])
+            pages.append([span["number"] for span in page["models"][0]["lanes"][-1]["spans"]])
+    assert pages[3:] == [[6, 8, 10, 12], [14, 16, 18, 20]]
+
+
+async def test_the_timeline_goes_to_a_batch_that_has_left_the_ring():
+    async with serving(Recorder(1), batching(), trace_capacity=10) as (engine, model):
+        for _ in range(50):
+            await model.infer(rows(1))
+        page = await ask(engine, "timeline", around=4)
+    second = page["models"][0]["lanes"][-1]["spans"][1]
+    assert page["partial"] and page["later"] and (second["number"], second["start"]) == (4, 0.001)
+
+
+async def test_a_key_or_a_batch_of_another_run_is_not_opened():
+    engine, seen = gr.Engine(), []
+    app = dashboard_app(engine)
+    for _ in range(2):
+        async with engine:
+            await (await engine.load("m", Recorder(), batching())).infer(rows(1), request_id="r")
+            seen.append(told := await ask(app, "request", id="r"))
+            status, run, batch = (
+                200 if told is seen[0] else 404,
+                seen[0]["run"],
+                told["parts"][0]["batch"],
+            )
+            await ask(app, "request", status, key=seen[0]["key"])
+            await ask(app, "batch", status, number=batch, run=run)
+            answer = await ask(app, "timeline", status, around=batch, run=run)
+    assert "another run" in answer["error"]
 
 
 async def test_the_timeline_leaves_out_a_batch_that_starts_while_it_is_read():
@@ -167,7 +271,11 @@ async def test_an_ensemble_opens_into_its_steps():
         outer = await ask(engine, "request", id="outer")
         (part,), (step,) = outer["parts"], outer["steps"]
         inner = await ask(engine, "request", key=step["key"])
-    assert (part["reason"], inner["model"], inner["seconds"]) == ("ensemble_steps", "m", approx(0.1))
+    assert (part["reason"], inner["model"], inner["seconds"]) == (
+        "ensemble_steps",
+        "m",
+        approx(0.1),
+    )
 
 
 async def test_slots_and_caches():

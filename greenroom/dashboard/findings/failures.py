@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from operator import attrgetter
 from statistics import median
 
 from greenroom.dashboard.findings.evidence import Evidence, Verdict
@@ -72,6 +73,7 @@ def stuck_batch(seen: Evidence) -> Verdict | None:
         batch: seen.now_ns - max(batch.started_ns, batch.computed_ns)
         for batch in seen.memory.running
         if batch.started_ns >= 0 > batch.split_ns
+        and load_name(batch.queue) == seen.model.settings.load
     }
     running = {batch: ran_ns for batch, ran_ns in running.items() if ran_ns > LEAST_STUCK_NS}
     if not running:
@@ -103,7 +105,8 @@ def slowed_model(seen: Evidence) -> Verdict | None:
     recent = [batch for batch in past if batch.split_ns >= since_ns]
     if len(earlier) < ENOUGH_BATCHES or not recent or seen.model.settings.streams:
         return None
-    usual = _UsualBatch(earlier)
+    earlier.sort(key=attrgetter("number"))  # The later of them may be slow already.
+    usual = _UsualBatch(earlier[: max(len(earlier) // 2, ENOUGH_BATCHES)])
     slow = [
         took_ns
         for batch in recent
