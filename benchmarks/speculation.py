@@ -1,4 +1,4 @@
-"""Speculative decoding against plain decoding, and against transformers' own, in float32.
+"""Speculative decoding against plain decoding, and against transformers' own.
 
 Output is greedy, the time includes reading the prompt, and no prefix is reused. Contenders take
 turns on each prompt, with every core, and must give the same tokens. The external draft is the
@@ -39,11 +39,12 @@ SETTLE_SECONDS = 0.05  # Idle threads spin for a moment after a run.
 _run = None  # In a contender's process: from (prompts, options, new tokens) to outputs and counts.
 
 
-def start_greenroom(model, speculative=None):
+def start_greenroom(model, quantize, speculative=None):
     global _run
     loop, engine = asyncio.new_event_loop(), gr.Engine()
     loop.run_until_complete(engine.start())
-    source = gr.LLM(model, speculative=speculative, kv_cache=gr.KVCache(reuse_prefixes=False))
+    cache = gr.KVCache(reuse_prefixes=False)
+    source = gr.LLM(model, quantize=quantize, speculative=speculative, kv_cache=cache)
     llm = loop.run_until_complete(engine.load("m", source))
 
     async def run(prompts, options, count):
@@ -103,7 +104,7 @@ def timed(*work):
 
 def choose_contenders(arguments):
     """By name: what starts its process, which several may share, and each request's option."""
-    plain = partial(start_greenroom, arguments.model)
+    plain = partial(start_greenroom, arguments.model, arguments.quantize)
     chosen = {"plain": (plain, None)}
     if "lookahead" in arguments.modes:
         chosen["lookahead"] = plain, gr.Lookahead()
@@ -191,6 +192,7 @@ def parse_arguments():
     parser.add_argument(
         "--modes", nargs="*", choices=MODES, default=MODES, help="of those with no weights"
     )
+    parser.add_argument("--quantize", choices=["int8", "int4"], help="the peers stay in float32")
     parser.add_argument("--draft-model")
     for name in HEADS:
         parser.add_argument(

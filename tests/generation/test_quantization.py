@@ -73,6 +73,23 @@ async def test_prefixes_beams_and_speculation_run_on_them(tmp_path):
     assert [beam.token_ids for beam in beams.beams] == generate(model, prompt, 8, beams=3)
 
 
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int8"}, {"quantize": "int4", "dtype": "bfloat16"}]
+)
+async def test_no_bit_of_a_result_depends_on_neighbours_chunks_or_drafts(options, tmp_path):
+    build(CONFIGS["llama"](), tmp_path)
+    prompt, *others = prompts(70, 3, 41, 18)
+    sampling, cache = greedy(12, logprobs=True), {"reuse_prefixes": False}
+    async with loaded(tmp_path, cache=cache, **options) as (_, llm):
+        alone = await llm.generate(prompt, sampling)
+        draft = gr.Draft(alone.token_ids, adaptive=False)
+        drafted = await llm.generate(prompt, sampling, speculative=draft)
+    async with loaded(tmp_path, cache=cache, max_num_tokens=7, **options) as (_, llm):
+        *_, among = await asyncio.gather(*(llm.generate(p, sampling) for p in (*others, prompt)))
+    assert len(alone.logprobs) == 12
+    assert alone.logprobs == drafted.logprobs == among.logprobs
+
+
 async def test_an_adapter_is_merged_before_its_weights_are_rounded(tmp_path):
     import peft
 

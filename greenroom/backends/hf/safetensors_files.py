@@ -1,8 +1,10 @@
 """Finds a checkpoint's tensors in its safetensors files, to read one at a time."""
 
+import json
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -22,12 +24,7 @@ def safetensors_weights(source: str, config: Any) -> dict[str, StoredWeight] | N
     weights = {}
     for file in files:
         try:
-            with safe_open(file, "pt") as opened:
-                for name in opened.keys():  # noqa: SIM118
-                    read = partial(_read, file, name)
-                    weights[name] = StoredWeight(
-                        tuple(opened.get_slice(name).get_shape()), read, read
-                    )
+            weights |= _stored_in(file)
         except (OSError, SafetensorError) as error:
             raise ConfigError(
                 f"{file!r} is damaged or cut off ({error}). Download it again."
@@ -55,9 +52,22 @@ def _find(source: str, name: str) -> str | None:
         return None
 
 
-def _read(file: str, name: str) -> Tensor:
-    """With a mapping of its own, which ends with it."""
-    with safe_open(file, "pt") as opened:
-        tensor: Tensor = opened.get_tensor(name)
-    # A model keeps hundreds of vectors, and each mapping counts as the whole file against a limit.
-    return tensor if tensor.ndim > 1 else tensor.clone()
+def _stored_in(file: str) -> dict[str, StoredWeight]:
+    """The library checks the file. It would parse the header again for each new mapping."""
+    with safe_open(file, "pt") as opened, open(file, "rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        weights, start = {}, raw.tell()
+        for name in opened.keys():  # noqa: SIM118
+            tensor, offset = opened.get_tensor(name), start + header[name]["data_offsets"][0]
+            read = partial(_map, file, offset, tensor.shape, tensor.dtype)
+            weights[name] = StoredWeight(tuple(tensor.shape), read, read)
+    return weights
+
+
+def _map(file: str, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """A matrix has a mapping of its own, which ends with it. The rest are copied."""
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype)
+    data = torch.from_numpy(np.memmap(file, np.uint8, "c", offset, shape.numel() * dtype.itemsize))
+    mapped = len(shape) >= 2 and not offset % dtype.itemsize
+    return (data if mapped else data.clone()).view(dtype).view(shape)

@@ -63,6 +63,7 @@ class LanguageModel(Model):
 
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
+        _return_freed_memory()  # What reading the tokenizer left would add to the peak.
         self._runner = runner = self._make_runner(instance)
         self.identity.update(runner.identity)
         target = describe_target(

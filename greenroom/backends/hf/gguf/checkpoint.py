@@ -13,7 +13,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from torch import Tensor
-from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
+from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+    convert_gguf_tokenizer,
+    get_gguf_tokenizer,
+)
 
 from greenroom.backends.hf.gguf.file import GgufTensor, read_gguf, refuse_file
 from greenroom.backends.hf.layers.quantization import Weight, combine_rows

@@ -138,7 +138,9 @@ class _Header:
                 raise ValueError(f"{name} has the sizes {sizes}")
             table.append((name, offset, tuple(reversed(sizes)), TensorType(kind)))
         start = self._at + -self._at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-        return metadata, {name: GgufTensor(path, start + at, *rest) for name, at, *rest in table}
+        return metadata, {
+            name: GgufTensor(path, start + at, shape, kind) for name, at, shape, kind in table
+        }
 
     def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:

@@ -135,7 +135,7 @@ class FusedLlamaLayer(nn.Module):
             ([mlp.gate_proj, mlp.up_proj], width, [inner] * 2, self._kernels.vector_lanes()),
             ([mlp.down_proj], inner, [width], None),
         )
-        self._linears = [_joined(*part, bits, arena) for part in parts]
+        self._linears = [_joined(*part, bits=bits, arena=arena) for part in parts]
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         self._norms = [None if norm is None else norm.weight.float().clone() for norm in norms]
@@ -199,7 +199,8 @@ class FusedLlamaDecoder:
 
     def __init__(self, model: Any, caches: Mapping[int, tuple[int, LayerCache]]) -> None:
         decoder, self._kernels = model.get_decoder(), DECODER_KERNELS.load()
-        self._layers = layers = list(decoder_layers(model)[1])
+        layers: list[Any] = list(decoder_layers(model)[1])
+        self._layers = layers
         self._embedding: PanelLinear = model.get_input_embeddings().weight.linear
         self._head: PanelLinear = model.get_output_embeddings()
         self._width, _, kv_heads, size, _ = layers[0].sizes
@@ -213,7 +214,9 @@ class FusedLlamaDecoder:
                 address(part, like.dtype, kv_heads, like.shape[1], size)
                 for part in (cache.keys, cache.values)
             )
-            self._cached[index] = layer.address, keys, values, pool, layer.scoring.scale, None
+            self._cached[index] = _CCachedLayer(
+                layer.address, keys, values, pool, layer.scoring.scale
+            )
         self._frequencies = decoder.rotary_emb.inv_freq.float().clone()
         self._norm = decoder.norm.weight.float().clone()
         self._decoder = _CDecoder(
@@ -229,8 +232,8 @@ class FusedLlamaDecoder:
 
     @staticmethod
     def suits(model: Any) -> bool:
-        layers, table = decoder_layers(model)[1], model.get_input_embeddings().weight
-        head = model.get_output_embeddings()
+        layers: list[Any] = list(decoder_layers(model)[1])
+        table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
         return (
             all(isinstance(layer, FusedLlamaLayer) for layer in layers)
             and all(layer.sizes == layers[0].sizes for layer in layers)
@@ -316,6 +319,7 @@ def _joined(
     inputs: int,
     outputs: Sequence[int],
     run: int | None,
+    *,
     bits: int | None,
     arena: Arena | None,
 ) -> PanelLinear:

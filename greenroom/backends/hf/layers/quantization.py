@@ -35,7 +35,7 @@ class QuantizedWeight:
         return type(self)(self.values[rows], self.scales[rows], self.bits, self.inputs)
 
     def float(self) -> Tensor:
-        groups = self.values.unflatten(-1, (-1, GROUP)) * self.scales.float()[..., None]
+        groups = torch.unflatten(self.values, -1, (-1, GROUP)) * self.scales.float()[..., None]
         return groups.flatten(-2)[..., : self.inputs]
 
 
@@ -46,7 +46,8 @@ def quantize(weight: Weight, bits: int) -> QuantizedWeight:
     """A weight that has no more bits than that keeps its values."""
     if isinstance(weight, QuantizedWeight) and weight.bits <= bits:
         return weight
-    return quantize_rows(lambda rows: weight[rows].float(), *weight.shape, bits=bits)
+    outputs, inputs = weight.shape
+    return quantize_rows(lambda rows: weight[rows].float(), outputs, inputs, bits)
 
 
 def quantize_rows(

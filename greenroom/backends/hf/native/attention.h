@@ -1,4 +1,7 @@
 // Attention over the paged cache. One layer's keys, and its values, are [kv head][slot][channel].
+//
+// Each sum runs in one order, however many queries a step has. Quantised layers would enlarge a
+// difference in the last bit, and then the way a prompt was cut could change a token.
 
 #pragma once
 
@@ -33,7 +36,7 @@ typedef struct {
   i64 token;  // Of its first query.
 } Head;
 
-enum { QUERIES_IN_PLACE = 3, QUERIES_PER_TASK = 64, KEYS_AHEAD = 8, VALUE_SPAN = 4 };
+enum { QUERIES_IN_PLACE = 3, QUERIES_PER_TASK = 64, VALUE_SPAN = 4 };
 
 INLINE float element(const char* row, i64 at, const int half) {
   return half ? widen(((const bf16*)row)[at]) : ((const float*)row)[at];
@@ -57,7 +60,8 @@ INLINE floats hyperbolic_tangent(floats x) {
 
 // Turns the scores of the first `seen` keys into weights, and the rest of `padded` into zeros.
 // Returns the factor that makes them add up to one.
-static float soften(const Head* h, i64 token, i64 member, float* scores, i64 seen, i64 padded) {
+static __attribute__((noinline)) float soften(const Head* h, i64 token, i64 member, float* scores,
+                                              i64 seen, i64 padded) {
   const AttentionMetadata* metadata = h->metadata;
   if (h->soft_cap)
     for (i64 key = 0; key < seen; key += LANES)
@@ -104,84 +108,103 @@ INLINE void weigh_values(const Head* h, const int half, const int span, i64 firs
   for (i64 at = 0; at < span * PANEL; at++) out[first * PANEL + channel_at(at, half)] = flat[at];
 }
 
-// One query, which reads the cache where it lies.
-INLINE void attend_in_place(const Head* h, const int half, const i64 size, i64 seen,
-                            float* scratch) {
-  const i64 pairs = size / PANEL, row_bytes = size * (half ? 2 : 4);
-  const i64 padded = DIVIDE_UP(seen, LANES) * LANES;
-  float *queries = scratch, *scores = scratch + h->group * size;
-  for (i64 at = 0; at < h->group * size; at++)
-    queries[at] = h->queries[channel_at(at, half)] * h->scale;
-  for (i64 key = 0; key < seen; key++) {
-    const i64 offset = h->slots[key] * row_bytes;
-    const i64 later = h->slots[MIN(key + KEYS_AHEAD, seen - 1)] * row_bytes;
-    for (i64 line = 0; line < row_bytes; line += 64) {
-      __builtin_prefetch(h->keys + later + line);
-      __builtin_prefetch(h->values + offset + line, 0, 2);
-    }
-    for (i64 member = 0; member < h->group; member++) {
-      floats first = {0}, second = {0};
-#pragma GCC unroll 8
-      for (i64 nth = 0; nth < pairs; nth++) {
-        floats left, right;
-        load_pair(h->keys + offset, nth, half, &left, &right);
-        first += left * load(queries + member * size + nth * PANEL);
-        second += right * load(queries + member * size + nth * PANEL + LANES);
-      }
-      scores[member * padded + key] = sum_lanes(first + second);
-    }
-  }
-  for (i64 member = 0; member < h->group; member++) {
-    float *weights = scores + member * padded, *out = h->out + member * size;
-    const float factor = soften(h, h->token, member, weights, seen, padded);
-    i64 nth = 0;
-    for (; nth + VALUE_SPAN <= pairs; nth += VALUE_SPAN)
-      weigh_values(h, half, VALUE_SPAN, nth, weights, seen, factor, out);
-    for (; nth < pairs; nth++) weigh_values(h, half, 1, nth, weights, seen, factor, out);
-  }
+INLINE floats load_channels(const char* row, i64 at, const int half) {
+  typedef bf16 halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+  if (!half) return load((const float*)row + at);
+  return (floats)(__builtin_convertvector(*(const halves*)((const bf16*)row + at), words) << 16);
 }
 
-static void attend_one(const Head* h, i64 seen, float* scratch) {
-#define FOR_SIZE(size) \
-  (h->metadata->half ? attend_in_place(h, 1, size, seen, scratch) \
-                    : attend_in_place(h, 0, size, seen, scratch))
-  if (h->size == 64) FOR_SIZE(64);
-  else if (h->size == 128) FOR_SIZE(128);
-  else FOR_SIZE(h->size);
-}
-
-// Too few queries to repay packing, as when a small tree is checked. The last sees `seen` keys.
-static void attend_few(Head h, i64 count, i64 seen, float* scratch) {
-  for (i64 later = count - 1; later >= 0; later--) {
-    attend_one(&h, seen - h.metadata->causal * later, scratch);
-    h.queries += h.query_stride, h.out += h.out_stride, h.token++;
-  }
-}
-
-INLINE void pack_panels(const Head* h, const int half, i64 seen, i64 padded, float* keys,
-                        float* values) {
+// The keys from `first` on, scaled, as a panel of [channel][key]. The last that is `seen` repeats.
+static __attribute__((noinline)) void pack_keys(const Head* h, i64 first, i64 seen, float* panel) {
+  const int half = h->metadata->half;
   const i64 size = h->size, row_bytes = size * (half ? 2 : 4);
-  for (i64 key = 0; key < padded; key++) {
-    const i64 offset = h->slots[MIN(key, seen - 1)] * row_bytes;
-    float* column = keys + key / PANEL * size * PANEL + key % PANEL;
-    for (i64 at = 0; at < size; at++) column[at * PANEL] = element(h->keys + offset, at, half) * h->scale;
-    for (i64 first = 0; first < size; first += PANEL) {
-      float* row = values + first * padded + key * PANEL;
-      if (first + PANEL <= size)
-        for (i64 at = 0; at < PANEL; at++) row[at] = element(h->values + offset, first + at, half);
-      else
-        for (i64 at = 0; at < PANEL; at++)
-          row[at] = first + at < size ? element(h->values + offset, first + at, half) : 0;
+  const float scale = h->scale;
+  for (const i64 end = first + PANEL; first < end; first += LANES, panel += LANES) {
+    const char* rows[LANES];
+    for (int lane = 0; lane < LANES; lane++) {
+      const i64 own = h->slots[MIN(first + lane, seen - 1)] * row_bytes;
+      const i64 later = h->slots[MIN(first + lane + PANEL, seen - 1)] * row_bytes;
+      rows[lane] = h->keys + own;
+      for (i64 line = 0; line < row_bytes; line += 64) {
+        __builtin_prefetch(h->keys + later + line, 0, 2);
+        __builtin_prefetch(h->values + own + line, 0, 2);
+      }
+    }
+    i64 at = 0;
+    for (; at + LANES <= size; at += LANES) {
+      floats block[LANES];
+#pragma GCC unroll 16
+      for (int lane = 0; lane < LANES; lane++) block[lane] = load_channels(rows[lane], at, half);
+      transpose(block);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < LANES; lane++) store(panel + (at + lane) * PANEL, block[lane] * scale);
+    }
+    for (; at < size; at++)
+      for (int lane = 0; lane < LANES; lane++)
+        panel[at * PANEL + lane] = element(rows[lane], at, half) * scale;
+  }
+}
+
+static void pack_values(const Head* h, i64 seen, i64 padded, float* panels) {
+  const int half = h->metadata->half;
+  const i64 size = h->size;
+  for (i64 key = 0; key < seen; key++) {
+    const char* row = h->values + h->slots[key] * size * (half ? 2 : 4);
+    for (i64 at = 0; at < DIVIDE_UP(size, PANEL) * PANEL; at += LANES) {
+      floats part = {0};
+      if (at + LANES <= size) part = load_channels(row, at, half);
+      else for (i64 lane = 0; at + lane < size; lane++) part[lane] = element(row, at + lane, half);
+      store(panels + (at / PANEL * padded + key) * PANEL + at % PANEL, part);
     }
   }
+}
+
+// Of a few queries, `stride` apart, with one panel of keys. A query's scores are `padded` apart.
+INLINE void score_panel(const Head* h, const float* queries, i64 stride, i64 rows,
+                        const float* keys, float* scores, i64 padded) {
+  Tile sums;
+  multiply_tile(sums, rows, FLOAT32, queries, stride, keys, h->size, (Prefetch){(const char*)keys});
+  for (i64 row = 0; row < rows; row++) memcpy(scores + row * padded, sums[row], sizeof sums[row]);
+}
+
+INLINE void weigh_all_values(const Head* h, const int half, const float* weights, i64 seen,
+                             float factor, float* out) {
+  i64 nth = 0;
+  for (; nth + VALUE_SPAN <= h->size / PANEL; nth += VALUE_SPAN)
+    weigh_values(h, half, VALUE_SPAN, nth, weights, seen, factor, out);
+  for (; nth + 2 <= h->size / PANEL; nth += 2) weigh_values(h, half, 2, nth, weights, seen, factor, out);
+  if (nth < h->size / PANEL) weigh_values(h, half, 1, nth, weights, seen, factor, out);
+}
+
+// Too few queries to repay packing the values, which are read where they lie. The last query sees
+// `seen` keys.
+static void attend_few(const Head* h, i64 count, i64 seen, float* scratch) {
+  const i64 size = h->size, group = h->group, padded = DIVIDE_UP(seen, PANEL) * PANEL;
+  float *keys = scratch, *scores = scratch + PANEL * size;
+  for (i64 key = 0; key < seen; key += PANEL) {
+    pack_keys(h, key, seen, keys);
+    for (i64 query = 0; query < count; query++)
+      for (i64 member = 0; member < group; member += TILE_ROWS)
+        score_panel(h, h->queries + query * h->query_stride + member * size, size,
+                    MIN(TILE_ROWS, group - member), keys,
+                    scores + (query * group + member) * padded + key, padded);
+  }
+  for (i64 query = 0; query < count; query++)
+    for (i64 member = 0; member < group; member++, scores += padded) {
+      const i64 reach = seen - h->metadata->causal * (count - 1 - query);
+      const float factor = soften(h, h->token + query, member, scores, reach, reach);
+      float* out = h->out + query * h->out_stride + member * size;
+      if (h->metadata->half) weigh_all_values(h, 1, scores, reach, factor, out);
+      else weigh_all_values(h, 0, scores, reach, factor, out);
+    }
 }
 
 // Several queries, of which the last sees `seen` keys. They repay packing those into panels.
 static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
   const i64 size = h->size, padded = DIVIDE_UP(seen, PANEL) * PANEL, causal = h->metadata->causal;
   float *keys = scratch, *values = keys + padded * size, *scores = values + padded * (size + PANEL);
-  if (h->metadata->half) pack_panels(h, 1, seen, padded, keys, values);
-  else pack_panels(h, 0, seen, padded, keys, values);
+  for (i64 key = 0; key < seen; key += PANEL) pack_keys(h, key, seen, keys + key * size);
+  pack_values(h, seen, padded, values);
   const Prefetch nothing = {(const char*)scores, 0};
   for (i64 first = 0; first < count; first += TILE_ROWS)
     for (i64 member = 0; member < h->group; member++) {
@@ -190,11 +213,8 @@ static void attend_many(const Head* h, i64 count, i64 seen, float* scratch) {
       const float* queries = h->queries + first * h->query_stride + member * size;
       float factors[TILE_ROWS];
       Tile sums;
-      for (i64 key = 0; key < reach; key += PANEL) {
-        multiply_tile(sums, rows, 0, queries, h->query_stride, keys + key * size, size, nothing);
-        for (i64 row = 0; row < rows; row++)
-          memcpy(scores + row * padded + key, sums[row], sizeof sums[row]);
-      }
+      for (i64 key = 0; key < reach; key += PANEL)
+        score_panel(h, queries, h->query_stride, rows, keys + key * size, scores + key, padded);
       for (i64 row = 0; row < rows; row++)
         factors[row] = soften(h, h->token + first + row, member, scores + row * padded,
                               reach - causal * (rows - 1 - row), reach);
@@ -230,7 +250,7 @@ typedef struct {
 } Attention;
 
 INLINE i64 attention_scratch_bytes(const AttentionMetadata* m, i64 group, i64 size) {
-  const i64 count = (m->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + group) + group * size;
+  const i64 count = (m->widest + PANEL) * (2 * size + PANEL + TILE_ROWS + QUERIES_IN_PLACE * group);
   return DIVIDE_UP(count, 16) * 64;
 }
 
@@ -273,7 +293,7 @@ static void attend_all(Member* me, const Attention* a) {
       for (i64 row = 0; row < count; row++)
         memset(h.out + row * h.out_stride, 0, group * size * sizeof(float));
     else if (count <= QUERIES_IN_PLACE && size % PANEL == 0)
-      attend_few(h, count, seen, scratch);
+      attend_few(&h, count, seen, scratch);
     else
       attend_many(&h, count, seen, scratch);
   }

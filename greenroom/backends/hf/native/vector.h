@@ -64,6 +64,29 @@ INLINE float sum_lanes(floats value) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// Swaps ever smaller blocks across the diagonal.
+INLINE void transpose(floats rows[LANES]) {
+#pragma GCC unroll 4
+  for (int block = LANES / 2; block; block /= 2)
+#pragma GCC unroll 16
+    for (int row = 0; row < LANES; row++) {
+      if (row & block) continue;
+      const floats upper = rows[row], lower = rows[row + block];
+#ifdef __clang__
+      for (int lane = 0; lane < LANES; lane++) {
+        rows[row][lane] = lane & block ? lower[lane - block] : upper[lane];
+        rows[row + block][lane] = lane & block ? lower[lane] : upper[lane + block];
+      }
+#else
+      static const int32_t LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      const ints lanes = *(const ints*)LANE_NUMBERS;
+      const ints picks = lanes + (((lanes & block) != 0) & (LANES - block));
+      rows[row] = __builtin_shuffle(upper, lower, picks);
+      rows[row + block] = __builtin_shuffle(upper, lower, picks + block);
+#endif
+    }
+}
+
 // To about one part in ten million. It gives 0 below -87, stops growing at 88, and keeps a NaN.
 INLINE floats exponential(floats x) {
   const ints vanishes = x < -87.0f;
