@@ -9,7 +9,7 @@ from typing import Any
 from greenroom_kernels.bindings import nvrtc
 from greenroom_kernels.device import Device
 from greenroom_kernels.errors import CompileError
-from greenroom_kernels.streams import CudaStream
+from greenroom_kernels.streams import LaunchStream
 
 # The markers in cuLaunchKernel's `extra` list.
 _END, _BUFFER_POINTER, _BUFFER_SIZE = 0, 1, 2
@@ -75,7 +75,7 @@ class Kernel:
         self._function = device.call("cuModuleGetFunction", module, name.encode())
         self._parameters = struct.Struct(f"@{parameters}")  # Aligned as the device aligns them.
 
-    def launch(self, stream: CudaStream, blocks: int, threads: int, *arguments: int) -> None:
+    def launch(self, stream: LaunchStream, blocks: int, threads: int, *arguments: float) -> None:
         """Queues the kernel on a one-dimensional grid."""
         size = ctypes.c_size_t(self._parameters.size)
         packed = ctypes.create_string_buffer(self._parameters.pack(*arguments), size.value)

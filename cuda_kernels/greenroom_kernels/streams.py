@@ -1,7 +1,7 @@
 """Streams, the copies that are queued on them, and the events that order them."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from greenroom_kernels.bindings import driver
 from greenroom_kernels.device import Device
@@ -10,6 +10,23 @@ DEFAULT_STREAM = 1
 """The handle of the legacy default stream, both to the driver and in DLPack."""
 
 _FILLS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
+
+
+class LaunchStream(Protocol):
+    """Where a kernel can be queued."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def handle(self) -> int: ...
+
+
+class BorrowedStream(NamedTuple):
+    """One that another library owns."""
+
+    device: Device
+    handle: int
 
 
 class Event:

@@ -543,7 +543,8 @@ CUresult cuLaunchKernel(CUfunction function_handle, unsigned blocks, unsigned gr
   const std::vector<u8> parameters((u8*)extra[1], (u8*)extra[1] + size);
   machine.enqueue(stream, [=](const Operation& op) {
     RunningKernel running{function.device};
-    function.code->run({parameters.data(), blocks, threads, &running, RunningKernel::access});
+    function.code->run({parameters.data(), blocks, threads, &running, RunningKernel::access,
+                        [](const char* problem) { machine.report(problem); }});
     running.finish(op);
   });
   return CUDA_SUCCESS;
