@@ -41,3 +41,11 @@ def pytest_runtest_makereport():
         (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
     ]
     return report
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A GPU's fast paths run on the CPU. Counts each kernel's launches, captures and replays."""
+    from emulated_gpu import emulate
+
+    yield from emulate(monkeypatch)

@@ -81,7 +81,9 @@ class AttentionKernels:
         shape = self.shape
         blocks = _blocks(tokens * shape.kv_heads * shape.channels // _WIDTH)
         addresses = cache.keys, cache.values, keys, values, slot_mapping
-        self._store.launch(stream, blocks, _THREADS, *addresses, cache.slots, tokens, shape.kv_heads)
+        self._store.launch(
+            stream, blocks, _THREADS, *addresses, cache.slots, tokens, shape.kv_heads
+        )
 
     def attend(
         self,

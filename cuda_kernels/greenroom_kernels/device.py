@@ -33,7 +33,7 @@ class Device:
         self.fault: str | None = None
         """The first sticky error seen on this device."""
         self.loading = threading.RLock()
-        """Held to load a model or capture a graph, which a wait for the whole device would spoil."""
+        """Held to load a model or capture a graph, which waiting for the device would spoil."""
 
     def __repr__(self) -> str:
         return f"cuda:{self.index}"

@@ -88,6 +88,7 @@ class ModelStats(Struct, frozen=True, kw_only=True):
     abandoned: int  # Calls that passed execution_timeout.
     restarts: int  # Copies of the model that were lost, to that or with their worker.
     truncated: int  # Texts that an encoder cut to its length.
+    fast_paths: dict[str, str]  # On a GPU: for each, "used" or why not.
     sequences: SequenceStats | None
     generation: GenerationStats | None
     steps: tuple[str, ...]  # The models that an ensemble runs.
@@ -176,6 +177,7 @@ def model_stats(endpoint: Endpoint, loads: list[SchedulerSnapshot] | None = None
         abandoned=counters.abandoned,
         restarts=counters.restarts,
         truncated=counters.truncated,
+        fast_paths=loads[-1].fast_paths,
         sequences=_sequences([load.sequences for load in loads if load.sequences]),
         generation=_generation(
             [load.kv_cache for load in loads if load.kv_cache], counters.generation

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -58,6 +58,12 @@ class Model:
 
     def unload(self) -> Any:
         """Free what `load` made."""
+
+
+class FastModel(Model):
+    """One that tries quicker ways to its answer as it loads."""
+
+    fast_paths: Mapping[str, str]  # For each way, "used" or why not.
 
 
 class FunctionModel(Model):

@@ -69,5 +69,6 @@ class SchedulerSnapshot(Struct, frozen=True, kw_only=True):
     function: bool  # It takes plain objects, not tensors.
     on_loop: bool
     instances: tuple[InstanceSnapshot, ...] = ()
+    fast_paths: dict[str, str] = {}
     sequences: SequencesSnapshot | None = None
     kv_cache: KVCacheSnapshot | None = None

@@ -20,11 +20,13 @@ from greenroom_actors.instance.executors.loop import LoopExecutor
 from greenroom_actors.instance.executors.thread import ThreadExecutor
 from greenroom_actors.instance.runner import Runner
 from greenroom_actors.messages import InstanceMessage, Outcome, WorkerExited
+from greenroom_kernels import get_device
 from greenroom_runtime.actor import Actor
 from greenroom_runtime.logs import log, log_exception
 from greenroom_runtime.supervisor import Supervisor
 from greenroom_runtime.threads import post
 
+_LOAD_TURN_SECONDS = 600.0
 _INTERRUPTED_SECONDS = 1.0  # For a call that was cancelled or killed to end.
 
 
@@ -111,7 +113,10 @@ class ModelCopy:
         calls = [] if self._worker is None else [self._worker.launch()]
         if overrides(self.model, "load"):
             culprit = f"{self._culprit}, while loading,"
-            calls.append(self.executor.call("load", culprit, self.model.load, self._info))
+            load: Callable[..., Any] = self.model.load
+            if self._info.device != "cpu" and self._worker is None and not is_async(load):
+                load = partial(_load_in_turn, load)
+            calls.append(self.executor.call("load", culprit, load, self._info))
         self._unloads = True
         return asyncio.gather(*calls, return_exceptions=True) if calls else None
 
@@ -159,6 +164,18 @@ class ModelCopy:
         finally:
             if self._worker is not None:
                 self._worker.interrupt()
+
+
+def _load_in_turn(load: Callable[[InstanceInfo], Any], info: InstanceInfo) -> Any:
+    """A load may capture a CUDA graph, which another load on the same GPU would spoil."""
+    loading = get_device(int(info.device.partition(":")[2])).loading
+    if not loading.acquire(timeout=_LOAD_TURN_SECONDS):
+        log.warning("A load on %s has not ended, so another no longer waits for it.", info.device)
+        return load(info)
+    try:
+        return load(info)
+    finally:
+        loading.release()
 
 
 def _log_failure(future: asyncio.Future[Any]) -> None:

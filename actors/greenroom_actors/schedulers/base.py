@@ -20,7 +20,7 @@ from greenroom_actors.core.errors import (
     crash_error,
 )
 from greenroom_actors.core.job import Job
-from greenroom_actors.core.model import is_async, is_generator
+from greenroom_actors.core.model import FastModel, is_async, is_generator
 from greenroom_actors.core.records import BatchRecord
 from greenroom_actors.core.request import (
     InputSpec,
@@ -90,6 +90,9 @@ class Scheduler(Actor[SchedulerMessage | Own]):
         # Where a request with no options goes, if nothing but the table's limits could refuse it.
         self._enqueue_plain: Callable[[Request], None] | None = None
         self._on_loop = is_async(definition.model.execute)
+        self._fast_paths = (
+            definition.model.fast_paths if isinstance(definition.model, FastModel) else {}
+        )
         self._draining = self._replaced = False
         self._warned: set[str] = set()
         self._ticks = cycle(range(1 - _SUBMITS_PER_TIMING, 1))
@@ -171,6 +174,7 @@ class Scheduler(Actor[SchedulerMessage | Own]):
             pads=self.validator.pads,
             function=isinstance(self.validator, ItemValidator),
             on_loop=self._on_loop,
+            fast_paths=dict(self._fast_paths),
         )
 
     def after_messages(self) -> None:

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
+from msgspec.structs import replace
+
 from greenroom.api.handle import Loadable
 from greenroom.api.llm.handle import LLMHandle
 from greenroom_actors.config import DynamicBatching, InstanceGroup, ModelConfig
@@ -141,6 +143,7 @@ class LLM(Loadable[LLMHandle]):
     def _open(self, device: str) -> tuple[Model, ModelSpec, Limits, Tokenizer]:
         for module in "torch", "transformers", "llguidance", "psutil":
             require(module, extra="llm", needed_for="gr.LLM")
+        from greenroom.backends.hf import fast_paths
         from greenroom.backends.hf.checkpoint import read_checkpoint
         from greenroom.backends.hf.layers.replace import choose_backend
         from greenroom.backends.llm.memory import cache_budget
@@ -157,6 +160,8 @@ class LLM(Loadable[LLMHandle]):
 
             layout = plan_layout(checkpoint, self.tensor_parallel, self.pipeline_parallel, device)
         limits = self._limits(checkpoint.spec, cache_budget(checkpoint, device, ranks))
+        if layout is None and self.backend == "auto" and fast_paths.is_gpu(device):
+            limits = replace(limits, runs_ahead=True)
         options = checkpoint, limits, backend, self.threads, self.speculative
         model = (
             LanguageModel(*options) if layout is None else ParallelLanguageModel(*options, layout)

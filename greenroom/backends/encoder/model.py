@@ -14,7 +14,7 @@ from greenroom.backends.encoder.validator import EncoderInfo
 from greenroom.backends.hf.native.library import NoKernels
 from greenroom_actors.core.batch import Batch
 from greenroom_actors.core.errors import ConfigError
-from greenroom_actors.core.model import InstanceInfo, Model
+from greenroom_actors.core.model import FastModel, InstanceInfo
 from greenroom_runtime.extras import require
 from greenroom_runtime.tensors.host import Array
 
@@ -60,10 +60,11 @@ class _SharedNetworks:
         return _SharedNetworks, ()  # A worker process loads its own.
 
 
-class EncoderModel(Model):
+class EncoderModel(FastModel):
     input_memory = ("host",)
 
     def __init__(self, checkpoint: EncoderCheckpoint, info: EncoderInfo, threads: int) -> None:
+        self.fast_paths: dict[str, str] = {}
         self._checkpoint = checkpoint
         self._info = info
         self._threads = threads
@@ -104,5 +105,11 @@ class EncoderModel(Model):
         if self._info.backend == "native":
             return NativeNetwork(self._checkpoint, self._info.dtype, threads)
         from greenroom.backends.encoder.padded import PaddedNetwork
+        from greenroom.backends.hf import fast_paths
 
-        return PaddedNetwork(self._checkpoint, device, self._info.dtype, self._info.max_num_tokens)
+        info = self._info
+        network = PaddedNetwork(self._checkpoint, device, info.dtype, info.max_num_tokens)
+        if fast_paths.is_gpu(device):
+            network.try_packing(paths := fast_paths.FastPaths(info.source))
+            self.fast_paths.update(paths)
+        return network

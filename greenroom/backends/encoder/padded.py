@@ -9,7 +9,10 @@ from torch import Tensor
 
 from greenroom.backends.encoder.checkpoint import EncoderCheckpoint
 from greenroom.backends.encoder.head import pooling_weights
+from greenroom.backends.encoder.packed import PackedModel, cannot_pack
+from greenroom.backends.hf.attention.cuda import VARLEN
 from greenroom.backends.hf.checkpoint import load_model
+from greenroom.backends.hf.fast_paths import FastPaths, assert_agrees, needs_half
 from greenroom_runtime.tensors.host import Array
 
 _MAX_PADDING = 0.1
@@ -46,6 +49,7 @@ class PaddedNetwork:
     def __init__(
         self, checkpoint: EncoderCheckpoint, device: str, dtype: str, max_num_tokens: int
     ) -> None:
+        self._packed: PackedModel | None = None
         self._checkpoint = checkpoint
         self._device = device
         self._model = load_transformer(checkpoint, dtype).to(device)
@@ -59,9 +63,28 @@ class PaddedNetwork:
 
     def run(self, ids: Array, types: Array, lengths: Array, unpooled: Array) -> Array:
         """One float32 row for each text of a packed batch."""
-        starts, groups = np.cumsum(lengths) - lengths, list(self._groups(lengths))
+        starts = np.cumsum(lengths) - lengths
+        if self._packed is not None:
+            return self._run(ids, types, starts, lengths, unpooled).cpu().numpy()
+        groups = list(self._groups(lengths))
         results = [self._run(ids, types, starts[g], lengths[g], unpooled[g]) for g in groups]
         return torch.cat(results).cpu().numpy()[np.argsort(np.concatenate(groups))]
+
+    def try_packing(self, paths: FastPaths) -> None:
+        """From now on run texts end to end, if that gives the same answer."""
+        dtype, example = self._model.dtype, np.array(self._checkpoint.example, np.int32)
+        ids, lengths = np.concatenate([example, example[:3]]), np.array([len(example), 3])
+
+        def compare() -> None:
+            plain = self.run(ids, 0 * ids, lengths, 0 * lengths)
+            self._packed = PackedModel(self._model)
+            packed = self.run(ids, 0 * ids, lengths, 0 * lengths)
+            assert_agrees(torch.from_numpy(packed), torch.from_numpy(plain), dtype)
+
+        unsuited = cannot_pack(self._model.config) or needs_half(dtype)
+        if not paths.check(VARLEN, compare, unsuited) and self._packed is not None:
+            self._packed.undo()
+            self._packed = None
 
     def _groups(self, lengths: Array) -> Iterator[list[int]]:
         group: list[int] = []
@@ -102,18 +125,20 @@ class PaddedNetwork:
         checkpoint, positions = self._checkpoint, np.arange(lengths.max())
         real = positions < lengths[:, None]
         index = (starts[:, None] + positions) * real
-        arrays = {"input_ids": np.where(real, ids[index], self._pad_id), "attention_mask": real}
-        if types.any():
-            arrays["token_type_ids"] = types[index] * real
-        inputs = {name: self._place(array).long() for name, array in arrays.items()}
-        if checkpoint.task == "sequence-classification":
-            return self._model(**inputs).logits.float()  # type: ignore[no-any-return]
-        if checkpoint.task == "text-generation":
-            kept, which = np.unique(lengths - 1, return_inverse=True)
-            logits = self._model(**inputs, logits_to_keep=self._place(kept)).logits
-            scores = logits[range(len(which)), which.tolist()][:, checkpoint.score_tokens].float()
-            return scores[:, :1] - scores[:, 1:].sum(dim=1, keepdim=True)  # type: ignore[no-any-return]
-        states, rows = self._model(**inputs).last_hidden_state.float(), []
+        classifies = checkpoint.task == "sequence-classification"
+        if self._packed is not None:
+            output = self._packed(ids, types, lengths, index[:, :1] if classifies else index)
+        else:
+            arrays = {"input_ids": np.where(real, ids[index], self._pad_id), "attention_mask": real}
+            if types.any():
+                arrays["token_type_ids"] = types[index] * real
+            inputs = {name: self._place(array).long() for name, array in arrays.items()}
+            if checkpoint.task == "text-generation":
+                return self._score_last_tokens(inputs, lengths)
+            output = self._model(**inputs)
+        if classifies:
+            return output.logits.float()  # type: ignore[no-any-return]
+        states, rows = output.last_hidden_state.float(), []
         for mode in checkpoint.pooling:
             weights = self._place(pooling_weights(mode, lengths, unpooled))[..., None]
             if mode == "max":
@@ -121,6 +146,13 @@ class PaddedNetwork:
             else:
                 rows.append((states.masked_fill(weights == 0, 0) * weights).sum(dim=1))
         return torch.cat(rows, dim=1)
+
+    def _score_last_tokens(self, inputs: dict[str, Tensor], lengths: Array) -> Tensor:
+        kept, which = np.unique(lengths - 1, return_inverse=True)
+        logits: Tensor = self._model(**inputs, logits_to_keep=self._place(kept)).logits
+        last = logits[range(len(which)), which.tolist()]
+        scores = last[:, self._checkpoint.score_tokens].float()
+        return scores[:, :1] - scores[:, 1:].sum(dim=1, keepdim=True)
 
     def _place(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)

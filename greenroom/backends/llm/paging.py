@@ -176,7 +176,10 @@ class PagedContext:
             gaps = (step.past_lengths - (window - 1 + sinks)).clamp(min=0)
             host_counts -= np.maximum(step.host.past_lengths - (window - 1 + sinks), 0)
             counts, own_keys = counts - gaps, own_keys - gaps[owners]
-        places = _up_to(counts, int(host_counts.max()))
+        most = step.host.key_width or int(host_counts.max())
+        if window and step.host.key_width:
+            most = min(most, window + sinks)
+        places = _up_to(counts, most)
         if window:
             places = places + (places >= sinks) * gaps[:, None]
         columns = places // size

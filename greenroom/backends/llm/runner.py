@@ -46,7 +46,7 @@ class ModelRunner:
         self._targets, self._hooked = list(targets), False
         self._native = backend == "native"
         self._fused_taps: list[int] | None = None  # The layers that are watched, if any states are.
-        self._attention = ATTENTION[backend]
+        self.attention = ATTENTION[backend]
         self._family = family = checkpoint.family
         decoder, length = model.get_decoder(), kv_cache.limits.max_seq_len
         decoder.set_attn_implementation(IMPLEMENTATION)
@@ -72,14 +72,18 @@ class ModelRunner:
                 with_kwargs=True,
             )
 
+    @property
+    def watched(self) -> bool:
+        return self._fused_taps is not None
+
     def prepare(self, buffers: StepBuffers, upload: Upload | None = None) -> StepTensors:
         """Put a step's buffers on the device, by default with plain copies."""
         upload = upload or copy_to(self.kv_cache.device)
-        return step_tensors(buffers, upload, packed_mask=self._attention.reads_packed_mask)
+        return step_tensors(buffers, upload, packed_mask=self.attention.reads_packed_mask)
 
     def forward(self, step: StepTensors) -> Tensor:
         """The logits of the step's `logit_rows`. Its keys and values go into the cache."""
-        context = PagedContext(self.kv_cache, self._attention, step, self._bias)
+        context = PagedContext(self.kv_cache, self.attention, step, self._bias)
         if self._every_token:
             context.logit_rows = torch.arange(len(step.token_ids), device=step.token_ids.device)
         self._states.clear()

@@ -1,7 +1,7 @@
 """Translates the PTX inside a cubin to C++ whose every load and store is checked.
 
-So what runs under the stand-in is what NVRTC made of the real kernel. It covers integers, float32,
-shared memory and shuffles, on a one-dimensional grid; anything else raises, and is never passed over.
+So what runs under the stand-in is what NVRTC made of the real kernel. It covers integers,
+float32, shared memory and shuffles, on a one-dimensional grid. Anything else raises.
 """
 
 import ctypes

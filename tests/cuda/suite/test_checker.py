@@ -158,7 +158,32 @@ def test_an_injected_fault_hits_only_the_chosen_call(standin, device):
     assert standin.count("cuMemAlloc") == 3
 
 
-@pytest.mark.parametrize("line", ["add.f32 %f1, %f2, %f3;", "atom.global.add.u32 %r1, [%rd1], 1;"])
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("cells[id] = id; out[id] = cells[63 - id];", "race in shared memory"),
+        ("if (id) cells[id] = id; __syncthreads(); out[id] = cells[63 - id];", "unset shared"),
+        ("cells[id + 4] = id; __syncthreads(); out[id] = cells[id + 4];", "overrun"),
+        ("if (id != 3) out[id] = __shfl_xor_sync(~0u, id, 1);", "a warp parted"),
+    ],
+)
+def test_a_fault_among_a_blocks_threads(standin, device, stream, body, problem):
+    head = (
+        'extern "C" __global__ void k(int* out) { __shared__ int cells[64]; int id = threadIdx.x;'
+    )
+    out = gk.allocate_device(device, 256)
+    build_kernel(device, "k", "Q", head + body + "}").launch(stream, 1, 64, out.address)
+    assert found(standin, problem)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "add.f64 %fd1, %fd2, %fd3;",
+        "sin.approx.f32 %f1, %f2;",
+        "atom.global.add.u32 %r1, [%rd1], 1;",
+    ],
+)
 def test_ptx_that_is_not_modelled_is_refused(line):
     with pytest.raises(NotImplementedError):
         ptx.translate(f".target sm_90\n.entry k()\n{{\n{line}\n}}")

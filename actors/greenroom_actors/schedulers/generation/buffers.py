@@ -80,6 +80,7 @@ class StepBuffers(Struct, frozen=True, kw_only=True):
     tree_mask: SparseRows | None = None
     long_rope: NDArray[np.bool_] | None = None  # If any token takes LongRoPE's long factors, which.
     adapters: AdapterBuffers | None = None
+    key_width: int | None = None  # For a graph: room for so many keys, whatever the lengths say.
 
     def named(self, *, packed_mask: bool) -> dict[str, Buffer]:
         """All that must be on the model's device."""

@@ -62,6 +62,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     reuse_prefixes: bool
     pools: tuple[PoolSpec, ...]
     cross_pool: PoolSpec | None
+    runs_ahead: bool = False  # The model starts a step early if the next token has a slot.
 
     @property
     def sink_columns(self) -> int:

@@ -64,6 +64,8 @@ class GenerationPolicy:
             return Wait("slow_reader")
         for request in step:
             self._add_drafts(self.running[request])
+        for request in step if self._limits.runs_ahead else ():
+            self._add_next_slot(self.running[request])
         tokens = sum(request.payload.scheduled.tokens for request in step)
         return Dispatch(step, tokens, "token_budget" if self._budget <= 0 else "next_step")
 
@@ -228,6 +230,14 @@ class GenerationPolicy:
                 scheduled, checked=ScheduledDrafts(tree, nodes[:granted])
             )
             self._budget -= granted
+
+    def _add_next_slot(self, generation: GenerationEntry) -> None:
+        """Only if a block is left over, and the request may go on to need it."""
+        scheduled, state = generation.scheduled, generation.state
+        assert scheduled is not None
+        plain = state.drafting is None and scheduled.allocation.indirection is None
+        if plain and scheduled.decodes and depth_limit(state, self._limits) > 0:
+            self.cache.grow(scheduled.allocation, scheduled.stop - scheduled.start + 1, 1)
 
     def _preempt(self, request: Request) -> None:
         generation = self.running[request]

@@ -36,8 +36,14 @@ class TorchAttention:
     def attend(
         self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Tensor:
+        self.store(cache, keys, values)
+        return self.read(cache, queries, scoring)
+
+    def store(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
         for pool, new in (cache.keys, keys), (cache.values, values):
             pool.index_copy_(1, self.metadata.slot_mapping, new.transpose(0, 1).to(pool.dtype))
+
+    def read(self, cache: LayerCache, queries: Tensor, scoring: Scoring) -> Tensor:
         out = queries.new_zeros(queries.shape)
         for group in self._groups:
             seen_keys, seen_values = (
