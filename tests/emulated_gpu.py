@@ -64,6 +64,13 @@ class Kernel:
             graph.calls.append(call)
 
 
+class Stream:
+    cuda_stream = 0
+
+    def wait_stream(self, other):
+        pass
+
+
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -118,14 +125,13 @@ def emulate(monkeypatch):
     if os.environ.get("CI") != "true":
         pytest.importorskip("cuda.bindings.nvrtc")
     device = SimpleNamespace(architecture="sm_90", loading=threading.RLock())
-    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None)
     for name, value in {
         "CUDAGraph": Graph,
         "graph": _capture,
         "graph_pool_handle": object,
-        "Stream": lambda: stream,
+        "Stream": Stream,
         "stream": lambda stream: nullcontext(),
-        "current_stream": lambda gpu=None: stream,
+        "current_stream": lambda gpu=None: Stream(),
         "current_device": lambda: 0,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)

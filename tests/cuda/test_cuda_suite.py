@@ -1,6 +1,8 @@
 """Runs suite/ against the stand-in driver, and checks the errors of a machine with no GPU."""
 
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +57,25 @@ def test_a_missing_extra_is_named() -> None:
         "import greenroom_kernels as gk; gk.get_device(0)"
     )
     assert "needs the `cuda` extra" in python("-c", script).stdout
+
+
+def test_gpu_check_goes_on_after_a_failure_or_a_hang_and_keeps_the_output(tmp_path: Path) -> None:
+    check = runpy.run_path(str(HERE / "gpu_check.py"))
+    stages = {
+        "first": (60, ["-c", "raise OSError('no kernel')"]),
+        "second": (0.5, ["-c", "import time; time.sleep(60)"]),
+        "third": (60, ["-c", "import greenroom; print('imported')"]),
+    }
+    assert check["run_stages"](stages, check["SOURCES"], results := tmp_path / "results") == 2
+    expected = "no kernel.*first: failed.*second: ran out of time.*imported.*third: passed"
+    assert re.search(expected, results.read_text(), re.DOTALL)
+    named = [part for _, command in check["STAGES"].values() for part in command if "s/" in part]
+    assert len(named) == 5 and all((check["ROOT"] / part).exists() for part in named)
+
+
+@pytest.mark.parametrize(
+    ("part", "peer"), [("decoding", "continuous batching"), ("embedding", "sentence-transformers")]
+)
+def test_the_benchmarks_of_models_run_on_a_cpu(part: str, peer: str) -> None:
+    ran = python("../../benchmarks/gpu_models.py", part, "--device", "cpu", ROUNDS="1")
+    assert ran.returncode == 0 and f"x {peer}" in ran.stdout, ran.stdout

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import ml_dtypes
 import numpy as np
@@ -327,3 +328,20 @@ async def test_an_input_read_in_place_waits_for_its_producer():
             equal(
                 (await model.infer({"x": on_gpu(np.uint8([[number]]))}))["y"], np.uint8([[number]])
             )
+
+
+async def test_loads_on_one_gpu_take_turns(foreign_models):
+    loading, most = [], []
+
+    class Capturing(gr.Model):
+        def load(self, instance):
+            loading.append(instance.index)
+            time.sleep(0.02)
+            most.append(len(loading))
+            loading.remove(instance.index)
+
+        def execute(self, batch):
+            return batch
+
+    async with serve(Capturing(), instance_group=[gr.InstanceGroup(3, device="cuda:0")]):
+        assert most == [1, 1, 1]

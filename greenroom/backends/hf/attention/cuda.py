@@ -177,14 +177,14 @@ def _compare(shape: AttentionShape, device: str, fast: type[Attention]) -> None:
     )
     memory = normal(2, shape.kv_heads, slots.numel(), shape.channels)
     heads = shape.heads, shape.kv_heads, shape.kv_heads
-    inputs = [normal(sum(lengths), count, shape.channels) for count in heads]
+    queries, keys, values = (normal(sum(lengths), count, shape.channels) for count in heads)
     scale = shape.channels**-0.5
     # A window hides none of a lone query's listed keys, so only prompts can show it.
     windowed = replace(metadata, window=150 if getattr(fast, "pages", False) else 7)
     cases = (metadata, Scoring(scale)), (windowed, Scoring(scale))
     for case, scoring in *cases, (metadata, Scoring(scale, 2.0, normal(shape.heads))):
         answer, plain = (
-            backend(case).attend(LayerCache(*memory.clone()), *inputs, scoring)  # type: ignore[call-arg]
+            backend(case).attend(LayerCache(*memory.clone()), queries, keys, values, scoring)
             for backend in (fast, TorchAttention)
         )
         for start, stop in pairwise(metadata.query_starts):
