@@ -18,9 +18,9 @@ demo: .venv/.demo-installed
 test: .venv/.dev-installed browser
 	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
-# LangChain and LlamaIndex bring fifty packages and pins of their own, so they stay out of .venv.
+# The frameworks bring two hundred packages and pins of their own, so they stay out of .venv.
 test-frameworks: .venv/.dev-installed .venv-frameworks/.installed
-	.venv-frameworks/bin/python -m pytest -c /dev/null -p no:cacheprovider tests/frameworks/clients.py
+	.venv-frameworks/bin/python -m pytest -c /dev/null -p no:cacheprovider tests/frameworks/*.py
 
 # For the dashboard's tests: the machine's Chromium, else Debian's, else Playwright's own.
 browser: .venv/.dev-installed

@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import subprocess
+import textwrap
 from pathlib import Path
 
 os.environ.update(
@@ -130,6 +131,16 @@ def test_litellm(url, get_weather):
     history = [*MESSAGES, message, {"role": "tool", "tool_call_id": asked.id, "content": weather}]
     chunks = litellm.completion(messages=history, stream=True, **call)
     assert "17" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def test_the_guides_example():
+    guide = (VENV.parents[1] / "docs/guide/tools.md").read_text()
+    example = textwrap.indent(guide.split("```python\n")[1].split("```")[0], " " * 8)
+    program = (
+        "import asyncio, greenroom as gr\nasync def main():\n    async with gr.Engine() as engine:"
+    )
+    program += f"\n{example}\nasyncio.run(main())"
+    assert "17" in subprocess.check_output([VENV / "python", "-c", program], text=True)
 
 
 SCORES_BY_TRANSFORMERS = """

@@ -26,8 +26,10 @@ CALLS = {
     "mistral-args": _MISTRAL_ID + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
     "granite-3": "{{ '' }}",
     "harmony": "{# <|channel|>final<|message|> #}to={{ f.name }} {{ f.arguments | tojson }}",
-    "unknown": "{{ f.name }}({{ f.arguments | tojson }})",
+    "qwen-xml": "<tool_call><function={{ f.name }}><parameter=>{{ f.arguments | tojson }}",
+    "unknown": "<tool_call>{name}{{ f.name }}({{ f.arguments | tojson }})",
 }
+_TURNS = {"harmony": "<|start|>assistant", "qwen-xml": "<|im_start|>assistant\n "}
 PLAIN = "{% for m in messages if m.role != 'tool' %}{{ m.role }}: {{ m.content }}\n{% endfor %}>"
 
 
@@ -40,7 +42,7 @@ def template(family, *, opening=""):
         "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
         "{{ m.content }}{% for c in m.tool_calls or [] %}{% set f = c.function %}"
         f"{CALLS[family]}{{% endfor %}};{{% endfor %}}"
-        f"{'<|start|>assistant' if family == 'harmony' else 'assistant: '}"
+        f"{_TURNS.get(family, 'assistant: ')}"
         f"{{% if enable_thinking is false %}}<think></think>{{% else %}}{opening}{{% endif %}}"
     )
 

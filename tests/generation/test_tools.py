@@ -197,6 +197,20 @@ async def test_transformers_parser_reads_a_format_that_has_a_response_template(e
     assert text.endswith(OSLO[:-3]) and not calls
 
 
+@MARKERS
+async def test_arguments_in_xml_take_the_types_of_their_schema(engine, special):
+    llm, model = await load_parrot(engine, template("qwen-xml"), special=special)
+    call = "<tool_call>\n<function={}>\n<parameter={}>\n{}\n</parameter>\n</function>\n</tool_call>"
+    tools = [tool("weather", city={"type": "string"}), TOOLS[1]]
+    model.says = call.format("weather", "city", " 12") + "\n" + call.format("clock", "utc", "true")
+    _, text, calls, reason = await answer(llm, tools=tools)
+    assert (text, reason) == ("", "tool_calls")
+    assert calls == [("weather", '{"city": " 12"}'), BOTH[1]]
+    for broken in model.says[:50], model.says.replace("</parameter>", ""):
+        model.says = broken
+        assert await answer(llm, tools=tools) == ("", model.says, [], "stop")
+
+
 @pytest.mark.parametrize(
     ("source", "cause"), [(PLAIN, "takes no tools"), (template("unknown"), "does not know")]
 )

@@ -32,7 +32,7 @@ from greenroom_actors.schedulers.generation.sampling import Sampling
 _TOOL_FORMATS = {
     r"\[TOOL_CALLS\].*\[ARGS\]": ToolFormat(start="[TOOL_CALLS]", name_end="[ARGS]"),
     r"\[TOOL_CALLS\]": ToolFormat(start="[TOOL_CALLS]", listed=True),  # Mistral, before the above.
-    r"<tool_call>\s*\{": ToolFormat(start="<tool_call>", end="</tool_call>"),  # Hermes, Qwen.
+    r'<tool_call>\s*\{\s*"': ToolFormat(start="<tool_call>", end="</tool_call>"),  # Hermes, Qwen.
     r"<\|tool_call\|> followed by": ToolFormat(start="<|tool_call|>", listed=True),  # Granite 3.
     r'\{"name": "probe_tool", "parameters": \{"probe_key"': ToolFormat(  # Llama 3.
         start="<|python_tag|>", bare=True, arguments_key="parameters"
@@ -41,7 +41,8 @@ _TOOL_FORMATS = {
 _PLAIN_JSON = ToolFormat(bare=True)  # For a call that is forced on a model with no format here.
 _REASONING_FORMATS = ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]")
 _REASONING_FIELDS = "reasoning", "reasoning_content", "thinking"
-_HARMONY = {  # The response template for gpt-oss.
+_CALL_SHAPE = {"function": {"name": "{name}", "arguments": "{content}"}}
+_HARMONY = {
     "start_anchor": "<|start|>assistant",
     "fields": {
         "reasoning": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
@@ -54,10 +55,29 @@ _HARMONY = {  # The response template for gpt-oss.
             "close": "<|call|>",
             "content": "json",
             "repeats": True,
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+            "transform": _CALL_SHAPE,
         },
     },
 }
+_QWEN_XML = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "reasoning": {"open": "<think>", "close": "</think>"},
+        "content": {},
+        "tool_calls": {
+            "open_pattern": r"<tool_call>\s*+<function=(?P<name>[^\s>]++)>",
+            "close": "</tool_call>",
+            "content": "xml-inline",
+            "content_args": {
+                "tag_pattern": r"<parameter=(?P<key>[^\n>]++)>\n?(?P<value>.*?)\n?</parameter>"
+            },
+            "repeats": True,
+            "transform": _CALL_SHAPE,
+        },
+    },
+}
+# For tokenizers that bring no response template, by what shows in the chat template's source.
+_RESPONSE_TEMPLATES = {"<|channel|>final<|message|>": _HARMONY, "<parameter=": _QWEN_XML}
 # The arguments of `apply_chat_template` that a request may set. The others are not the template's.
 _OPEN_ARGUMENTS = {"documents", "add_generation_prompt", "continue_final_message"}
 _PROMPT_END_TOKENS = 16
@@ -98,8 +118,8 @@ class ChatTemplate:
         self._reasoning = next(
             (f for f in _REASONING_FORMATS if f.start in source or f.end in source), None
         )
-        self._response_template = getattr(tokenizer, "response_template", None) or (
-            _HARMONY if "<|channel|>final<|message|>" in source else None
+        self._response_template = getattr(tokenizer, "response_template", None) or next(
+            (known for sign, known in _RESPONSE_TEMPLATES.items() if sign in source), None
         )
         self._takes_effort = "reasoning_effort" in source
         self._can_reason = self._takes_effort or self._reasoning or "enable_thinking" in source
@@ -140,16 +160,18 @@ class ChatTemplate:
         special_tokens: Collection[int],
     ) -> OutputParser | None:
         free = not (sampling.constrained or (choice and choice.constrained))
-        if self._response_template and not self._tools and free:
+        template = None if self._tools or not free else self._response_template
+        if template and (choice or template is not _QWEN_XML):
             if choice is not None and not self._takes_tools:
                 raise self._refusal()
             functions = choice.functions if choice else ()
             parser = self._tokenizer.get_response_parser(
-                self._response_template,
+                template,
                 prefix=self._tokenizer.backend_tokenizer.decode(prompt, False),
                 tools=[{"name": f.name, "parameters": f.parameters} for f in functions],
             )
-            return TemplateParser(parser, choice, special_tokens)
+            in_json = template["fields"].get("tool_calls", {}).get("content") == "json"
+            return TemplateParser(parser, choice, special_tokens, in_json)
         reply = self.reply_format(prompt, choice)
         markers = [reply.reasoning.start, reply.reasoning.end] if reply.reasoning else []
         if (tools := reply.tools) is not None:
@@ -199,6 +221,8 @@ class ChatTemplate:
             message["role"] = "user"
         if reasoning := message.get("reasoning"):
             message.setdefault("reasoning_content", reasoning)
+            if not message["content"]:  # gpt-oss's template refuses both beside a call.
+                message.setdefault("thinking", reasoning)
         if "tool_call_id" in message:
             message["tool_call_id"] = self._call_id(message["tool_call_id"])
         if calls := list(map(self._call, message.pop("tool_calls", None) or ())):
@@ -239,10 +263,17 @@ def _written(calls: list[dict[str, Any]], tools: ToolFormat) -> str:
 
 
 class TemplateParser:
-    """Reads a reply with transformers' `ResponseParser`. It gives each call whole."""
+    """Reads a reply with transformers' `ResponseParser`. It gives each call whole.
 
-    def __init__(self, parser: Any, choice: ToolChoice | None, markers: Collection[int]) -> None:
+    A call `in_json` shows by itself whether it is whole, and its closing marker may be an end id.
+    """
+
+    def __init__(
+        self, parser: Any, choice: ToolChoice | None, markers: Collection[int], in_json: bool
+    ) -> None:
         self.markers = markers
+        self._in_json = in_json
+        self._space: str | None = None  # Held until text follows it. None before any text.
         self._parser = parser  # None once it has failed. The rest is then text.
         self._choice = choice
         self._unshown = ""  # What has been read since anything came of it.
@@ -257,7 +288,7 @@ class TemplateParser:
         for piece in re.split(r"(?=[<\[])", delta.text):
             self._unshown += piece
             self._read(piece)
-        if delta.finish_reason == "length" and self._in_call:
+        if delta.finish_reason and self._in_call and not self._in_json:
             self._parser = None
         if delta.finish_reason:
             self._read(None)
@@ -286,7 +317,9 @@ class TemplateParser:
         elif kind == "region_chunk" and field in _REASONING_FIELDS:
             self._reasoning += event["text"]
         elif kind == "region_chunk":
-            self._text += event["text"]
+            text = event["text"].lstrip() if self._space is None else self._space + event["text"]
+            self._text += (kept := text.rstrip())
+            self._space = text[len(kept) :] if text else self._space
         else:
             return
         self._unshown, self._shown = "", True
@@ -295,6 +328,8 @@ class TemplateParser:
         allowed = self._choice is not None and self._choice.allows(name, self._num_calls)
         if not (allowed and isinstance(arguments, dict)):
             raise ValueError(f"The request does not allow this call of {name}.")
+        if not self._in_json and self._unshown.count("<parameter=") > len(arguments):
+            raise ValueError(f"An argument of {name} is not closed.")
         written = json.dumps(arguments, ensure_ascii=False)
         call = ToolCall(index=self._num_calls, id=new_call_id(), name=name, arguments=written)
         self._calls.append(call)

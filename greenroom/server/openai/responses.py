@@ -249,9 +249,8 @@ class ResponseWriter(ReplyWriter):
         if call is not None:
             item |= {"call_id": call.id, "name": call.name, "arguments": ""}
         else:
-            item |= {"content": []} | (
-                {"role": "assistant"} if kind == "message" else {"summary": []}
-            )
+            item["content"] = []
+            item |= {"role": "assistant"} if kind == "message" else {"summary": []}
         self._item, self._text, self._logprobs = item | {"status": "in_progress"}, "", []
         place = len(self._response["output"])
         yield self._event("output_item.added", output_index=place, item=self._item)

@@ -180,7 +180,7 @@ class OpenAIRoutes:
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}
         if isinstance(model := self._frontend.engine.handle(name), LLMHandle):
-            card["max_model_len"] = model.max_seq_len
+            card |= {"max_model_len": model.max_seq_len, "root": name}  # As vLLM's tools read them.
         return card
 
 
