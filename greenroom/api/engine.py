@@ -15,6 +15,7 @@ from greenroom.api.loaded import Load, LoadedModels
 from greenroom.api.loops import LoopThread, call_blocking, keep_inherited
 from greenroom.api.sync import Sync, blocking, blocking_plain
 from greenroom.api.tensor import ModelHandle, SyncModelHandle, TensorModel
+from greenroom.observe.custom_metrics import CustomMetrics
 from greenroom.observe.explain import Explanation, explain
 from greenroom.observe.multiprocess import publish_metrics
 from greenroom.observe.prometheus import EngineCollector
@@ -57,6 +58,7 @@ class Engine:
         self._process = os.getpid()  # The one in which it started.
         self._sync = SyncEngine(self)
         self.repositories: list[Repository] = []
+        self.custom_metrics = CustomMetrics()
 
     @property
     def sync(self) -> SyncEngine:
@@ -234,6 +236,10 @@ class Engine:
         self.running()
         return await self._started().install(name, version, Load(definition, source))
 
+    def model_of(self, endpoint: Endpoint) -> Model | None:
+        """None once it has been unloaded."""
+        return self._started().model_of(endpoint)
+
     def find_loop(self) -> asyncio.AbstractEventLoop:
         """The loop for a blocking call."""
         if self.inherited:
@@ -278,7 +284,9 @@ def prometheus_collector(engine: Engine) -> EngineCollector:
     """
     if not isinstance(engine, Engine):
         raise ConfigError(f"prometheus_collector takes a gr.Engine, not a {type(engine).__name__}.")
-    return EngineCollector(lambda: engine.registry if engine.started else None)
+    return EngineCollector(
+        lambda: engine.registry if engine.started else None, engine.custom_metrics
+    )
 
 
 class _HasSync(Protocol[S_co]):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from greenroom.api.handle import Handle, HandleOwner, Loadable
 from greenroom.api.tensor import ModelHandle
 from greenroom_actors.core.errors import ConfigError
+from greenroom_actors.core.model import Model
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import Registry
 from greenroom_actors.schedulers.definition import ModelDefinition
@@ -42,6 +43,10 @@ class LoadedModels:
         if (handle := self._handles.get(endpoint)) is None:
             handle = self._handles[endpoint] = self._handle_types[name](endpoint, self._engine)
         return handle
+
+    def model_of(self, endpoint: Endpoint) -> Model | None:
+        load = self.loads.get(endpoint)
+        return None if load is None else load.definition.model
 
     def check_kind(self, name: str, handle_type: type[Handle]) -> None:
         serving = self._handle_types.get(name, handle_type)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+from greenroom.observe.custom_metrics import CustomMetrics
 from greenroom.observe.families import FAMILIES, Sample, describe_actors, describe_model
 from greenroom.observe.multiprocess import is_multiprocess, summed_samples
 from greenroom.observe.recent import recent_requests
@@ -19,7 +20,8 @@ _ATTEMPTS = 20
 
 
 class EngineCollector:
-    def __init__(self, find_registry: Callable[[], Registry | None]) -> None:
+    def __init__(self, find_registry: Callable[[], Registry | None], custom: CustomMetrics) -> None:
+        self._custom = custom
         self._find_registry = find_registry
         self._client = require("prometheus_client", extra="metrics", needed_for="Serving metrics")
 
@@ -34,12 +36,22 @@ class EngineCollector:
         """The body of a `/metrics` reply, and its content type."""
         metrics = self._metrics(summed_samples() if is_multiprocess() else self._samples())
         body = self._client.generate_latest(SimpleNamespace(collect=lambda: metrics))
+        for name, custom in list(self._custom.families.items()):
+            if custom.kind == "counter":
+                line = b"\n# TYPE %b " % name.encode()
+                body = body.replace(line + b"untyped", line + b"counter")
         return body, "text/plain; version=0.0.4; charset=utf-8"
 
     def _metrics(self, samples: Iterable[Sample]) -> list[Metric]:
         metrics = {metric.name: metric for metric in self.describe()}
         for family, suffix, labels, value in samples:
             metrics[family].add_sample(family + suffix, labels, value)
+        for name, custom in list(self._custom.families.items()):
+            # prometheus-client would add `_total` to a counter's name.
+            kind = "untyped" if custom.kind == "counter" else custom.kind
+            metrics[name] = self._client.Metric(name, custom.description, kind)
+            for suffix, labels, value in custom.samples():
+                metrics[name].add_sample(name + suffix, labels, value)
         return [metric for metric in metrics.values() if metric.samples]
 
     def _samples(self) -> list[Sample]:

@@ -41,17 +41,19 @@ def inference_app(
     api_key: str | None = None,
     model_control: bool = False,
     limits: ServerLimits | None = None,
+    shared_memory: bool = False,
 ) -> "ASGIApp":
     """An ASGI app with the KServe v2, OpenAI, TEI and /metrics routes, to run or to mount.
 
     Start and close the engine yourself, on the loop that serves the app. With `api_key`, every
     route but the health checks needs `Authorization: Bearer <key>`. With `model_control`,
-    clients may load and unload a repository's models. Needs the `http` extra.
+    clients may load and unload a repository's models. With `shared_memory`, they may have
+    any of this user's shared memory read and written. Needs the `http` extra.
     """
     require("starlette", extra="http", needed_for="inference_app")
     from greenroom.server.app import InferenceApp
 
-    return InferenceApp(Frontend(engine, api_key, model_control, limits))
+    return InferenceApp(Frontend(engine, api_key, model_control, limits, shared_memory))
 
 
 @asynccontextmanager
@@ -65,6 +67,7 @@ async def grpc_server(
     limits: ServerLimits | None = None,
     grace: float = 30,
     ssl: SSLContext | None = None,
+    shared_memory: bool = False,
 ) -> AsyncIterator[GrpcServer]:
     """Serve KServe v2 over gRPC for the length of an `async with` block, on the engine's loop.
 
@@ -84,7 +87,7 @@ async def grpc_server(
     from greenroom.server.transport.connections import Listener
     from greenroom.server.transport.grpc import GrpcDispatcher, GrpcSession
 
-    frontend = Frontend(engine, api_key, model_control, limits)
+    frontend = Frontend(engine, api_key, model_control, limits, shared_memory)
     routes = GrpcRoutes(frontend)
     dispatcher = GrpcDispatcher(routes.methods(), frontend.capacity)
     listener = Listener(partial(GrpcSession, dispatcher), frontend.limits)

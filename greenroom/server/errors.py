@@ -40,10 +40,6 @@ class UnknownEncoding(InvalidRequest):
     status_code = 415
 
 
-class NotSupported(InvalidRequest):
-    status_code = 501
-
-
 class ClientGone(Exception):
     """There is no one left to tell."""
 

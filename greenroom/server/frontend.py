@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -10,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 
 from greenroom.api.engine import Engine
 from greenroom.api.handle import Handle
-from greenroom.server.errors import Unauthorized
+from greenroom.server.errors import Forbidden, Unauthorized
 from greenroom.server.limits import Capacity, RequestPermit, ServerLimits
 from greenroom_actors.core.errors import ConfigError, Unavailable
 from greenroom_actors.endpoint.actor import Endpoint
@@ -26,15 +27,26 @@ LARGE_VALUES = 2**14
 class Frontend:
     """The engine, with the key and the limits that stand before it. Raises ConfigError."""
 
-    def __init__(self, engine: Engine, api_key: object, model_control: object, limits: object):
+    def __init__(
+        self,
+        engine: Engine,
+        api_key: object,
+        model_control: object,
+        limits: object,
+        shared_memory: object = False,
+    ):
         if not isinstance(engine, Engine):
             raise ConfigError(f"Serve a gr.Engine, not a {type(engine).__name__}.")
-        if not isinstance(model_control, bool):
-            raise ConfigError(f"model_control must be True or False, not {model_control!r}.")
+        for option, value in ("model_control", model_control), ("shared_memory", shared_memory):
+            if not isinstance(value, bool):
+                raise ConfigError(f"{option} must be True or False, not {value!r}.")
+        if shared_memory and sys.platform != "linux":
+            raise ConfigError("shared_memory needs Linux.")
         if not isinstance(limits, ServerLimits | None):
             raise ConfigError(f"limits must be a gr.ServerLimits, not a {type(limits).__name__}.")
         self.engine = engine
-        self.model_control = model_control
+        self.model_control = bool(model_control)
+        self.shared_memory = bool(shared_memory)
         self.limits = limits or ServerLimits()
         self.capacity = Capacity(self.limits)
         self.has_key = api_key is not None
@@ -48,6 +60,13 @@ class Frontend:
             raise Unauthorized(
                 f"The API key is {'wrong' if key else 'missing'}. Send it in the header "
                 "'authorization: Bearer <key>'."
+            )
+
+    def check_shared_memory(self) -> None:
+        if not self.shared_memory:
+            raise Forbidden(
+                "Clients may not use shared memory, since it lets them name the server's. To allow "
+                "it, start the server with shared_memory=True (--allow-client-shm)."
             )
 
     def find(

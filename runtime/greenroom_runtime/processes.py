@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 _BOOT = (
     "import json, os, sys; sys.path[:] = json.loads(os.environ.pop('GREENROOM_CHILD_PATH')); "
@@ -22,9 +22,9 @@ _lifelines: set[int] = set()  # Only this process may hold them, since their clo
 class Child:
     """Runs `target`, written "module:function", on the far ends of `sockets`, in a new interpreter.
 
-    It has this process's `sys.path`, and does not import `__main__`. It leads a process group, so
-    Ctrl-C does not reach it, and what it starts ends with it. Once it has ended, reads of `sockets`
-    find their end, and `on_exit` is called on a thread. The caller closes the sockets.
+    It has `path` or this process's `sys.path`, and does not import `__main__`. It leads a process
+    group, so Ctrl-C does not reach it, and what it starts ends with it. Once it has ended, reads of
+    `sockets` find their end, and `on_exit` is called on a thread. The caller closes the sockets.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class Child:
         *,
         sockets: int = 1,
         env: Mapping[str, str] | None = None,
+        path: Sequence[str] | None = None,
         on_exit: Callable[[], object] | None = None,
     ) -> None:
         pairs = [socket.socketpair() for _ in range(sockets)]
@@ -42,12 +43,12 @@ class Child:
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
         passed = [watched, *(far.fileno() for _, far in pairs)]
-        path = json.dumps([str(entry) for entry in sys.path])
+        search_path = json.dumps([str(entry) for entry in path or sys.path])
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, target, *map(str, passed)],
                 stdin=subprocess.DEVNULL,
-                env={**os.environ, **(env or {}), "GREENROOM_CHILD_PATH": path},
+                env={**os.environ, **(env or {}), "GREENROOM_CHILD_PATH": search_path},
                 pass_fds=passed,
                 process_group=0,
             )

@@ -319,7 +319,7 @@ MISTAKES = [
     (initial_state('name: "i" |data_type: TYPE_FP32'), "the state's, INT32"),
     (initial_state('name: "i" data_type: TYPE_INT32 |dims: 3'), "fit the state's [2], not [3]"),
     ("|" + initial_state('name: "i" data_type: TYPE_INT32 dims: 2'), "zero_data"),
-    ("|" + state_file("absent"), "must be a file inside initial_state/"),
+    ("|" + state_file("absent"), "'absent' is missing; put it in"),
     ("instance_group { kind: KIND_CPU |gpus: 0 }", "KIND_CPU cannot have gpus"),
     ("instance_group { kind: KIND_GPU |gpus: -1 }", "numbered from 0"),
     ("|instance_group { count: 5000 }", "the limit is"),
@@ -386,7 +386,7 @@ def test_an_initial_state_file_lies_in_its_folder(read, tmp_path):
     assert state.initial_state == InitialState([2], (folder / "whole").resolve())
     with pytest.raises(ConfigError, match="holds 7 bytes, but its type and dims need 8"):
         read(state_file("short"))
-    for name in "../outside", outside.as_posix(), "link", "", r"a\0b":
+    for name in "../outside", outside.as_posix(), "link", r"a\0b":
         with pytest.raises(ConfigError, match="inside initial_state/"):
             read(state_file(name))
 

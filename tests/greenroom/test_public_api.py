@@ -32,6 +32,8 @@ INTERNAL = {
         "handle",
         "inherited",
         "install",
+        "load_override",
+        "model_of",
         "on_load",
         "registry",
     ),

@@ -13,11 +13,23 @@ BATCHED = X_TO_Y + "max_batch_size: 8 dynamic_batching { }\n"
 DECOUPLED = "\nmodel_transaction_policy { decoupled: true }\n"
 
 PRELUDE = """\
-import asyncio, json, threading
+import asyncio, json, os, threading, time
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+class seen:  # This and `gate` are files, in the folder of the test's `shared`.
+    def append(value):
+        with open(os.environ["SHARED"] + "/seen", "a") as file:
+            file.write(json.dumps(value) + "\\n")
+
+class gate:
+    def wait(seconds):
+        until, file = time.monotonic() + seconds, os.environ["SHARED"] + "/gate"
+        while not os.path.exists(file) and time.monotonic() < until:
+            time.sleep(0.002)
+        return os.path.exists(file)
 
 def x_of(request, name="x"):
     return pb_utils.get_input_tensor_by_name(request, name).as_numpy()

@@ -1,17 +1,18 @@
 """A model.py written for Triton's Python backend."""
 
 import asyncio
-import builtins
 import json
 import logging
-import sys
-import threading
+import os
+import signal
 
 import numpy as np
+import psutil
 import pytest
 
 import faulty
 import greenroom as gr
+from greenroom.triton.stub import triton_python_backend_utils as utils
 from repository.building import (
     BATCHED,
     DECOUPLED,
@@ -24,7 +25,8 @@ from repository.building import (
     x,
     y_of,
 )
-from support import engine_threads, until
+from serving.live import direct
+from support import until
 
 SLOW_BATCHES = (
     X_TO_Y + "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
@@ -43,12 +45,28 @@ def serve(engine, load):
     return serve
 
 
+class Gate:
+    """The test's side of `gate` in a model's code."""
+
+    def __init__(self, file):
+        self.set, self.clear = file.touch, file.unlink
+
+
+class Seen:
+    """The test's side of `seen`, a list to which a model's code appends."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __call__(self):
+        lines = self.file.read_text().split("\n")[:-1] if self.file.exists() else []
+        return [json.loads(line) for line in lines]
+
+
 @pytest.fixture
-def shared(monkeypatch):
-    """A list and an event that a model's code sees as builtins."""
-    monkeypatch.setattr(builtins, "seen", seen := [], raising=False)
-    monkeypatch.setattr(builtins, "gate", gate := threading.Event(), raising=False)
-    yield seen, gate
+def shared(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("SHARED", str(folder := tmp_path_factory.mktemp("shared")))
+    yield Seen(folder / "seen"), (gate := Gate(folder / "gate"))
     gate.set()
 
 
@@ -72,7 +90,7 @@ async def test_the_life_cycle_and_its_arguments(engine, serve, shared, tmp_path,
         + 'parameters { key: "k" value { string_value: "v" } } instance_group { kind: KIND_CPU }'
     )
     await serve(python(source), config)
-    arguments = dict(shared[0][0])
+    arguments = dict(shared[0]()[0])
     told = json.loads(arguments.pop("model_config"))
     assert arguments == {
         "model_instance_kind": "CPU",
@@ -88,27 +106,73 @@ async def test_the_life_cycle_and_its_arguments(engine, serve, shared, tmp_path,
     assert told["instance_group"][0]["kind"] == "KIND_CPU"
     assert ("greenroom.models", logging.WARNING, "100% ready") in caplog.record_tuples
     await engine.unload("m")
-    assert shared[0][1:] == ["finalized"]
-    assert not [name for name in sys.modules if name.startswith("_greenroom_model")]
+    assert shared[0]()[1:] == ["finalized"]
     assert not list(tmp_path.rglob("__pycache__"))
 
 
-async def test_instances_start_in_turn_and_each_has_an_event_loop(engine, serve, shared):
+async def test_each_instance_has_a_process_with_a_main_thread_and_a_loop(engine, serve, shared):
     source = """
-    loop = asyncio.get_event_loop()
+    seen.append("imported")
     def initialize(self, args):
-        seen.append(self.loop)
-        self.loop.run_until_complete(asyncio.sleep(0.02))
-        seen.append(self.loop)
+        import signal
+        signal.signal(signal.SIGUSR1, print)
+        seen.append(os.getpid())
     def execute(self, requests):
         return [answer(asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, [[7]])))]
     """
     model = await serve(python(source), BATCHED + "instance_group { kind: KIND_CPU count: 2 }")
+    await model.update(instance_group=[gr.InstanceGroup(3)])
     assert await y_of(model, 0) == [7]
-    loops = shared[0]
-    assert loops[0] is loops[1] is not loops[2] is loops[3]
+    processes = {*shared[0]()} - {"imported", os.getpid()}
+    assert len(processes) == shared[0]().count("imported") == 3
     await engine.unload("m")
-    assert all(loop.is_closed() for loop in loops)
+    assert not any(map(psutil.pid_exists, processes))
+
+
+async def test_a_crash_fails_only_its_request_and_a_killed_process_is_replaced(serve, shared):
+    source = """
+    def initialize(self, args):
+        seen.append(os.getpid())
+    def execute(self, requests):
+        return [answer(os._exit(3) if x == 2 else x) for x in map(x_of, requests)]
+    """
+    model = await serve(python(source), SLOW_BATCHES)
+    first, second, third = await three(model)
+    assert (first["y"].item(), third["y"].item()) == (1, 3)
+    assert type(second) is gr.ModelError and "exited with status 3" in str(second)
+    os.kill(shared[0]()[-1], signal.SIGKILL)
+    assert await asyncio.gather(*(y_of(model, 4) for _ in range(3))) == [[4]] * 3
+
+
+async def test_a_crash_fails_the_streams_that_it_owed_and_repeats_nothing(serve):
+    source = """
+    kept = []
+    def execute(self, requests):
+        self.kept.append(requests[0].get_response_sender())
+        self.kept[-1].send(answer(x_of(requests[0])))
+        if x_of(requests[0]):
+            os._exit(3)
+    """
+    model = await serve(python(source), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
+    async with model.stream(x(0)) as owed, model.stream(x(1)) as running:
+        for value, responses in enumerate([owed, running]):
+            assert (await anext(responses))["y"].item() == value
+            with pytest.raises(gr.ModelError, match="exited with status 3"):
+                await anext(responses)
+
+
+@pytest.mark.parametrize("stage", ["import", "initialize"])
+async def test_a_load_that_is_cancelled_or_fails_leaves_no_process(load, shared, stage):
+    hang = "seen.append(os.getpid()); assert gate.wait(20) and False, 'cold'"
+    methods = hang if stage == "import" else f"def initialize(self, args): {hang}"
+    files, (seen, gate) = {"m/1/model.py": python(f"{methods}\nexecute = print")}, shared
+    loading = asyncio.create_task(load(files))
+    await until(seen)
+    loading.cancel()
+    await until(lambda: not psutil.pid_exists(seen()[0]))
+    gate.set()
+    assert "AssertionError: cold" in str((await load(files)).errors["m"])
+    await until(lambda: not psutil.pid_exists(seen()[1]))
 
 
 async def test_a_batch_is_a_list_of_requests_and_an_error_fails_only_its_own(serve):
@@ -216,9 +280,7 @@ async def test_strings_dlpack_reshape_and_requested_outputs(serve):
     assert (await model.infer(inputs, outputs=["asked"]))["asked"].tolist() == [[b"asked"]]
 
 
-async def test_the_type_and_string_helpers(serve):
-    await serve(each("x"))
-    utils = sys.modules["triton_python_backend_utils"]
+def test_the_type_and_string_helpers():
     strings = np.array([b"a\0", b""], object)
     assert (packed := utils.serialize_byte_tensor(strings)) == b"\2\0\0\0a\0\0\0\0\0"
     assert utils.deserialize_bytes_tensor(packed).tolist() == strings.tolist()
@@ -231,26 +293,22 @@ async def test_the_type_and_string_helpers(serve):
     assert utils.get_output_config_by_name({"output": [{"name": "y"}]}, "y") == {"name": "y"}
 
 
-@pytest.mark.parametrize(
-    ("returned", "cause"),
-    [
+async def test_a_misuse_says_what_is_wrong(serve):
+    misuses = [
         ("[]", "returned a list of 0. Return a list with an InferenceResponse"),
         ("[{}]", "returned a dict for a request"),
         ("None", "let go of a request without answering it"),
         ("[pb_utils.Tensor('y', [1])]", "needs a NumPy array, not a list"),
-        (
-            "[pb_utils.MetricFamily]",
-            "greenroom's triton_python_backend_utils has no 'MetricFamily'",
-        ),
-        ("[pb_utils.InferenceResponse(parameters={'a': 1})]", "carry no parameters"),
-        ("requests[0].get_response_sender().send(answer(1))", "together with the final flag"),
+        ("[pb_utils.Other]", "greenroom's triton_python_backend_utils has no 'Other'"),
+        ("[pb_utils.InferenceResponse(parameters={'a': 1.5})]", "type bool/int/str"),
+        ("requests[0].get_response_sender().send(flags=FINAL)", "before sending a response"),
         ("requests[0].set_release_flags(2)", "needs sequence_batching"),
-    ],
-)
-async def test_a_misuse_says_what_is_wrong(serve, returned, cause):
-    model = await serve(python(f"def execute(self, requests):\n    return {returned}"))
-    with pytest.raises(gr.ModelError, match=cause):
-        await model.infer(x(1))
+    ]
+    chosen = f"{[returned for returned, _ in misuses]}[int(x_of(requests[0]).item())]"
+    model = await serve(python(f"def execute(self, requests):\n    return eval({chosen})"))
+    for number, (_, cause) in enumerate(misuses):
+        with pytest.raises(gr.ModelError, match=cause):
+            await model.infer(x(number))
 
 
 async def test_auto_complete_config_stands_in_for_the_file_but_cannot_contradict_it(engine, load):
@@ -271,7 +329,7 @@ async def test_auto_complete_config_stands_in_for_the_file_but_cannot_contradict
     )
     assert list(engine["m"].config.inputs) == [gr.Input("x", "FP32", [2])]
     assert await asyncio.gather(*(y_of(engine["m"], 1, 2) for _ in range(4))) == [[3]] * 3 + [[1]]
-    assert "'x' is FP32 [-1] in the config, but FP32 [2] in the model" in str(
+    assert "input 'x' has the dims [-1] in the config, but [2] in the model" in str(
         repository.errors["n"]
     )
 
@@ -294,7 +352,6 @@ async def test_models_keep_their_own_modules_and_a_reload_sees_an_edit(engine, l
     write(tmp_path, {"a/numbers_.py": "N = 5"})
     await repository.load("a")
     assert [await y_of(engine[name], 1) for name in "ab"] == [[5], [3]]
-    assert "helper" not in sys.modules
 
 
 async def test_a_decoupled_model_streams_while_execute_is_still_running(serve, shared):
@@ -333,7 +390,7 @@ async def test_senders_outlive_execute_and_the_engine_drains_them(engine, serve,
     seen, gate = shared
     model = await serve(python(FROM_A_THREAD), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
     calls = asyncio.gather(*(streamed(model, count) for count in (0, 2, 3000)))
-    await until(lambda: seen == ["began"] * 3)
+    await until(lambda: seen() == ["began"] * 3)
     stats = engine.stats().models["m"]
     assert (stats.running, stats.pending) == (3, 0)
     closing = asyncio.create_task(engine.aclose())
@@ -347,9 +404,9 @@ async def test_a_sender_sees_that_its_caller_has_left(engine, serve, shared):
     seen, gate = shared
     model = await serve(python(FROM_A_THREAD), BATCHED + DECOUPLED)
     async with model.stream(x(5)):
-        await until(lambda: seen)
+        await until(lambda: seen())
     gate.set()
-    await until(lambda: seen == ["began", "cancelled"])
+    await until(lambda: seen() == ["began", "cancelled"])
     stats = engine.stats().models["m"]
     assert (stats.cancelled, stats.running) == (1, 0)
 
@@ -367,7 +424,7 @@ async def test_a_decoupled_batch_that_raises_is_not_run_again(serve, shared):
         *(streamed(model, 0) for _ in range(3)), return_exceptions=True
     )
     assert first == [1] and all("raised KeyError for a batch" in str(error) for error in others)
-    assert shared[0] == [3]
+    assert shared[0]() == [3]
 
 
 async def test_an_async_decoupled_execute_overlaps_with_the_next(engine, serve):
@@ -379,8 +436,6 @@ async def test_an_async_decoupled_execute_overlaps_with_the_next(engine, serve):
     """
     model = await serve(python(source), X_TO_Y + "max_batch_size: 1" + DECOUPLED)
     assert await asyncio.gather(streamed(model, 1), streamed(model, 2)) == [[1], [2]]
-    await engine.aclose()
-    await until(lambda: not [t for t in engine_threads() if t.name == "greenroom m loop"])
 
 
 async def test_a_model_that_is_not_decoupled_may_answer_later_through_a_sender(engine, serve):
@@ -421,7 +476,7 @@ async def execute(self, requests):
     assert await y_of(model, 1) == [3]
     shared[1].clear()
     call = asyncio.create_task(y_of(model, 1))
-    await until(lambda: len(shared[0]) == 2)
+    await until(lambda: len(shared[0]()) == 2)
     closing = asyncio.create_task(engine.aclose())
     await asyncio.sleep(0)
     shared[1].set()
@@ -461,14 +516,16 @@ def execute(self, requests):
     await serve(python(CALL + source), inner=(inner, BATCHED))
     await load({"e/config.pbtxt": chain("m"), "f/config.pbtxt": chain("e")}, models=["f"])
     await engine["f"].infer(x(1), request_id="outer")
-    assert shared[0] == ["outer", "same"]
+    assert shared[0]() == ["outer", "same"]
 
 
 async def test_a_model_reads_a_decoupled_one_and_an_ensemble_relays_it(engine, serve, load, shared):
     source = """
 def execute(self, requests):
     responses = self.call("count", requests[0]).exec(decoupled=True)
-    return [answer([[sum(r.output_tensors()[0].as_numpy().item() for r in responses)]])]
+    *counts, last = [response.output_tensors() for response in responses]
+    assert not last  # Its final flag came alone.
+    return [answer([[sum(y.as_numpy().item() for (y,) in counts)]])]
 """
     shared[1].set()
     await serve(python(CALL + source), count=(python(FROM_A_THREAD), BATCHED + DECOUPLED))
@@ -488,7 +545,7 @@ async def test_a_model_loads_and_unloads_another(engine, load, shared):
         return [answer([[0]])]
     """
     await load({"m/1/model.py": python(source), "other/1/model.py": each("x")}, models=["m"])
-    assert (shared[0], "other" in engine) == ([False, True], True)
+    assert (shared[0](), "other" in engine) == ([False, True], True)
     await y_of(engine["m"], 0)
     assert "other" not in engine
 
@@ -559,7 +616,7 @@ async def test_a_warm_up_runs_a_decoupled_model_and_its_failure_fails_the_load(l
     inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 zero_data: true } } }"""
     files = {"m/1/model.py": python(source), "m/config.pbtxt": BATCHED + DECOUPLED + warm}
     errors = (await load(files)).errors
-    assert shared[0] == [((2, 3), False)]
+    assert shared[0]() == [[[2, 3], False]]
     assert "The warm-up failed" in str(errors["m"]) if fails else not errors
 
 
@@ -589,3 +646,160 @@ async def test_a_task_that_exits_leaves_the_models_loop_running(engine, load):
     """
     await load({"m/config.pbtxt": BATCHED, "m/1/model.py": python(methods)})
     assert [await y_of(engine["m"], value) for value in (1, 2)] == [[1], [2]]
+
+
+async def test_a_models_folder_is_importable_by_pickle_and_importlib(engine, load):
+    source = """
+    def initialize(self, args):
+        import importlib, pickle
+        from . import scaling as relative
+        self.factor = pickle.loads(b"cscaling\\nFACTOR\\n.") * relative.FACTOR
+        self.factor *= importlib.import_module("above").FACTOR
+    def execute(self, requests):
+        return [answer(x_of(request) * self.factor) for request in requests]
+    """
+    await load(
+        {"m/1/model.py": python(source), "m/1/scaling.py": "FACTOR = 2", "m/above.py": "FACTOR = 3"}
+    )
+    assert await y_of(engine["m"], 1) == [12]
+
+
+async def test_calls_start_at_once_take_a_name_as_bytes_and_work_in_a_fork(serve):
+    source = """
+async def execute(self, requests):
+    import multiprocessing
+    calls = [self.call(b"sizes", requests[0]).async_exec() for _ in range(2)]
+    forks = multiprocessing.get_context("fork")
+    third = forks.Process(target=self.call("sizes", requests[0]).exec)
+    third.start()
+    third.join()  # The batch that it waits for is full only if both calls have begun.
+    assert third.exitcode == 0
+    return [self.relay(await calls[0])]
+"""
+    model = await serve(python(CALL + source), sizes=(each("[[len(requests)]]"), SLOW_BATCHES))
+    assert await asyncio.wait_for(y_of(model, 1), 30) == [3]
+
+
+async def test_a_model_cancels_the_stream_that_it_reads(engine, serve, shared):
+    source = """
+def execute(self, requests):
+    responses = self.call("count", requests[0]).exec(decoupled=True)
+    first = next(responses)
+    responses.cancel()
+    (last,) = responses
+    assert last.error().code() == pb_utils.TritonError.CANCELLED
+    return [self.relay(first)]
+"""
+    shared[1].set()
+    model = await serve(python(CALL + source), count=(python(FROM_A_THREAD), BATCHED + DECOUPLED))
+    assert await y_of(model, 10**7) == [0]
+    await until(lambda: "cancelled" in shared[0]())
+
+
+async def test_a_sender_waits_for_a_reader_that_is_far_behind(engine, serve, shared):
+    source = """
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        for number in range(40):
+            seen.append(number)
+            sender.send(answer(np.full((1, 2**20), number)), FINAL * (number == 39))
+    """
+    model = await serve(python(source), BATCHED + DECOUPLED)
+    async with model.stream(x(0)) as responses:
+        await until(lambda: len(shared[0]()) > 3)
+        await asyncio.sleep(0.2)
+        assert len(shared[0]()) * 2**22 <= model.config.max_stream_bytes
+        read = [(each["y"][0, -1], each.is_last) async for each in responses]
+    assert read == [(number, number == 39) for number in range(40)]
+
+
+async def test_a_response_may_come_before_its_final_flag_but_not_with_a_rescheduling(serve):
+    source = """
+    def execute(self, requests):
+        (request,) = requests
+        if x_of(request):
+            request.set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+            return [answer([[1]])]
+        request.get_response_sender().send(answer([[2]]))
+        request.get_response_sender().send(flags=FINAL)
+    """
+    config = "max_batch_size: 1 sequence_batching { iterative_sequence: true }"
+    model = await serve(python(source), X_TO_Y + config)
+    assert await y_of(model, 0) == [2]
+    with pytest.raises(gr.ModelError, match="Expected a None object"):
+        await y_of(model, 1)
+
+
+async def test_a_responses_parameters_reach_its_caller_even_from_the_cache(engine, serve):
+    source = """
+    def execute(self, requests):
+        return [pb_utils.InferenceResponse(parameters={"a": True, "b": -1, "c": "é"})]
+    """
+    model = await serve(python(source), BATCHED + "response_cache { enable: true }")
+    for _ in range(2):
+        assert (await model.infer(x(1))).parameters == {"a": True, "b": -1, "c": "é"}
+    assert engine.stats().models["m"].batches == 1
+
+
+async def test_every_request_gets_the_batch_inputs(serve):
+    config = SLOW_BATCHES.replace("dims: -1", "dims: -1 allow_ragged_batch: true", 1)
+    config += """batch_input { kind: BATCH_ACCUMULATED_ELEMENT_COUNT target_name: "ends"
+    data_type: TYPE_FP32 source_input: "x" }"""
+    model = await serve(each("x_of(request, 'ends')"), config)
+    ends = await asyncio.gather(*(y_of(model, *range(size)) for size in (2, 1, 4)))
+    assert ends == [[2, 3, 7]] * 3
+
+
+async def test_instances_share_their_metrics_which_go_with_the_model(engine, serve):
+    source = """
+    def initialize(self, args):
+        Family = pb_utils.MetricFamily
+        self.starts = Family("starts", "Starts", Family.COUNTER)
+        self.sizes = Family("sizes", "Sizes", Family.HISTOGRAM)
+        self.started = self.starts.Metric(labels={"by": 'a"b'})
+        self.started.increment(1)
+        self.sizes.Metric(buckets=[1, 5]).observe(3)
+    def execute(self, requests):
+        if x_of(requests[0]):
+            pb_utils.MetricFamily("starts", "", pb_utils.MetricFamily.GAUGE)
+        return [answer([[self.started.value()]])]
+    """
+    model = await serve(python(source), BATCHED + "instance_group { kind: KIND_CPU count: 2 }")
+    assert await y_of(model, 0) == [2]
+    with pytest.raises(gr.ModelError, match="already a counter"):
+        await y_of(model, 1)
+    async with direct(engine) as client:
+        lines = set((await client.get("/metrics")).text.splitlines())
+        assert {"# TYPE starts counter", 'starts{by="a\\"b"} 2.0', "sizes_sum 6.0"} <= lines
+        assert {'sizes_bucket{le="1"} 0.0', 'sizes_bucket{le="5"} 2.0'} <= lines
+        await engine.unload("m")
+        assert "starts{" not in (await client.get("/metrics")).text
+
+
+async def test_is_ready_has_a_say(engine, serve, shared):
+    await serve(each("x") + "\n    def is_ready(self): return gate.wait(0)")
+    async with direct(engine) as client:
+        assert "is_ready returned False" in (await client.get("/v2/models/m/ready")).text
+        shared[1].set()
+        assert (await client.get("/v2/models/m/ready")).status_code == 200
+
+
+async def test_a_model_loads_another_with_a_config_and_files(engine, serve):
+    config = json.dumps({"backend": "python", "max_batch_size": 5})
+    call = (
+        f"pb_utils.load_model('new', {config!r}, {{'file:1/model.py': {each('x * 3').encode()}}})"
+    )
+    await y_of(await serve(each(f"{call} or x")), 0)
+    assert (await y_of(engine["new"], 2), engine["new"].config.max_batch_size) == ([6], 5)
+
+
+async def test_auto_complete_config_fills_in_a_tensor_that_the_file_only_names(engine, load):
+    source = python("""
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [4]})
+        return config
+    execute = print
+    """)
+    await load({"m/1/model.py": source, "m/config.pbtxt": 'output { name: "y" }'})
+    assert list(engine["m"].config.outputs) == [gr.Output("y", "FP32", [4])]

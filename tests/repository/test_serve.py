@@ -306,13 +306,13 @@ def test_with_a_key_any_name_will_do(server):
 
 
 def test_one_file_is_served_under_its_own_name_on_uvloop(tmp_path):
-    source = "import gc, uvloop\n" + each(
-        "x * any(type(o) is uvloop.Loop and o.is_running() for o in gc.get_objects())"
-    )
     with serving(
-        write(tmp_path, {"own.py": source}) / "own.py", "--no-grpc", "--dashboard"
+        write(tmp_path, {"own.py": each("x")}) / "own.py", "--no-grpc", "--dashboard"
     ) as server:
         assert (server.infer(triton_http, "own", 3), server.grpc_address) == (3, None)
+        # libuv wakes its loop with one of these, and asyncio's own loop with a socket.
+        held = Path(f"/proc/{server.process.pid}/fd").iterdir()
+        assert "anon_inode:[eventfd]" in [file.resolve().name for file in held]
         assert httpx.post(f"{server.url}/v2/repository/models/own/unload").status_code == 403
         for host, status in ("localhost", 200), ("rebound.example", 400):
             assert (
@@ -515,3 +515,10 @@ def test_both_ports_speak_tls_and_can_ask_for_a_clients_certificate(root, tmp_pa
         assert httpx.get(f"{server.url}/health", verify=trusting).status_code == 200
         with connect(root_certificates=roots, private_key=pem, certificate_chain=pem) as client:
             assert client.is_model_ready("double")
+
+
+def test_a_port_for_metrics_serves_nothing_else(root):
+    with serving(root, "--no-grpc", "--load-model", "double", "--metrics-port", "0") as server:
+        url = next(line.split()[1] for line in server.lines if line.startswith("Metrics"))
+        assert 'model="double"' in httpx.get(f"{url}/metrics").text
+        assert httpx.get(f"{url}/v2/models/double").status_code == 404

@@ -261,11 +261,14 @@ async def test_generate_with_a_language_model():
                 return client.post(f"/v2/models/m/{route}", json=sent)
 
             whole = (await post(temperature=0, stream=False, bad_words="")).json()
-            assert (whole["text_output"], whole["finish_reason"]) == ("héllo", "stop")
-            short = (await post(max_tokens=1, exclude_input_in_output=False)).json()
-            assert (short["text_output"], short["finish_reason"]) == ("hih", "length")
+            assert (whole["text_output"], whole["finish_reason"]) == ("hihéllo", "stop")
+            short = (await post(max_tokens=1, exclude_input_in_output=True)).json()
+            assert (short["text_output"], short["finish_reason"]) == ("h", "length")
             biased = await post(sampling_parameters={"max_tokens": 2, "logit_bias": {"33": 99}})
-            assert biased.json()["text_output"] == "!!"
+            assert biased.json()["text_output"] == "hi!!"
+            as_text = await post(max_tokens="2", temperature="0.0", pad_id=2, stop="1")
+            assert as_text.json()["text_output"].startswith("hih")
+            assert_refused(await post(num_return_sequences=2), 400, "may only be 1")
             chunks = events(await post("generate_stream", stop="o"))
             assert len(chunks) > 3 and "".join(c["text_output"] for c in chunks) == "héll"
             assert [chunk["finish_reason"] for chunk in chunks[-2:]] == ["", "stop"]
@@ -289,14 +292,17 @@ async def test_a_language_model_over_grpc_streams_when_asked():
     async with scripted.serving(scripted.Script(scripted.says(b"abcd", 2))) as (engine, _, _):
         async with connected("grpc", engine) as client:
             whole = await client.infer("m", {"text_input": text("hi")})
-            assert whole.as_numpy("text_output").item() == b"abcd"
+            assert whole.as_numpy("text_output").item() == b"hiabcd"
+            settings = {"max_tokens": np.int32([[3]]), "num_return_sequences": np.int32([[1]])}
+            settings |= {"stop_words": np.array([["z", "c"]], object), "text_input": text(["hi"])}
+            assert (await client.infer("m", settings)).as_numpy("text_output").item() == b"hiab"
             heard = {"False": [], "True": []}
             async for result, _ in client.real.stream_infer(requests(client)):
                 reply = result.get_response()
                 last = reply.parameters["triton_final_response"].bool_param
                 heard[reply.id].append((result.as_numpy("text_output").item(), last))
     assert heard == {
-        "False": [(b"abc", True)],
+        "False": [(b"hiabc", True)],
         "True": [(b"a", False), (b"b", False), (b"c", True)],
     }
 

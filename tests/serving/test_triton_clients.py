@@ -194,11 +194,6 @@ async def test_mistakes_are_named(protocol):
             await client.refused(client.real.infer("m", [short]), 400, "8 bytes, but 4 came")
             short.set_shape([2**40, 2**40])
             await client.refused(client.real.infer("m", [short]), 413, "max_tensor_bytes")
-            short.set_shared_memory("region", 4)
-            await client.refused(client.real.infer("m", [short]), 400, "no shared memory")
-            top = [client.library.InferRequestedOutput("y", class_count=1)]
-            call = client.real.infer("m", client.inputs(rows(1)), outputs=top)
-            await client.refused(call, 400, "'classification'")
 
 
 async def test_a_models_traceback_goes_to_the_log_and_not_to_the_client(protocol, caplog):
@@ -292,7 +287,8 @@ async def test_loading_and_unloading_stay_inside_the_repository(protocol, reposi
             await client.refused(client.infer("echo", rows(1)), 404, "echo")
             for name in "../outside", str(repository.parent / "outside"), "echo/1", "echo\0":
                 await client.refused(client.real.load_model(name), 404, "")
-            await client.refused(client.real.load_model("echo", config="{}"), 400, "'config'")
+            upload = client.real.load_model("echo", config="{}", files={"file:1/model.py": b""})
+            await client.refused(upload, 400, "only from the repository")
             assert not engine.stats().models
             await client.real.load_model("echo")
             assert await states(client) == {"echo": "READY"}

@@ -1,12 +1,15 @@
 """A ModelConfig in the JSON form that Triton gives to clients and to Python models."""
 
+from pathlib import Path
 from typing import Any
 
 from greenroom_actors.config.batching import DynamicBatching, QueuePolicy
 from greenroom_actors.config.instances import InstanceGroup
-from greenroom_actors.config.model import PLATFORMS, ModelConfig, VersionPolicy
-from greenroom_actors.config.sequences import Control, Direct, Oldest, SequenceBatching
+from greenroom_actors.config.model import PLATFORMS, ModelConfig, VersionPolicy, Warmup
+from greenroom_actors.config.sequences import Control, Direct, Oldest, SequenceBatching, State
 from greenroom_actors.config.tensors import Input, Output
+from greenroom_runtime.tensors.dtypes import describe
+from greenroom_runtime.tensors.host import as_tensor, on_host
 
 Json = dict[str, Any]
 
@@ -19,15 +22,18 @@ def triton_config(config: ModelConfig, name: str) -> Json:
         "name": name,
         "platform": "ensemble" if steps else PLATFORMS.get(config.backend, ""),
         "backend": config.backend,
+        "runtime": "",
         "version_policy": _version_policy(config.version_policy),
         "max_batch_size": config.max_batch_size,
         "input": [
             _tensor(spec)
-            | {"allow_ragged_batch": spec.allow_ragged_batch}
+            | {"format": f"FORMAT_{spec.format}", "allow_ragged_batch": spec.allow_ragged_batch}
             | {"optional": spec.optional}
             for spec in config.inputs
         ],
-        "output": [_tensor(spec) for spec in config.outputs],
+        "output": [
+            _tensor(spec) | {"label_filename": spec.label_filename} for spec in config.outputs
+        ],
         "batch_input": [
             {
                 "kind": spec.kind,
@@ -47,6 +53,16 @@ def triton_config(config: ModelConfig, name: str) -> Json:
         ],
         "instance_group": [_group(f"{name}_{at}", group) for at, group in enumerate(groups)],
         "default_model_filename": config.default_model_filename,
+        "cc_model_filenames": {},
+        "metric_tags": {},
+        "optimization": {
+            "priority": "PRIORITY_DEFAULT",
+            "input_pinned_memory": {"enable": True},
+            "output_pinned_memory": {"enable": True},
+            "gather_kernel_buffer_threshold": 0,
+            "eager_batching": False,
+        },
+        "model_warmup": [_warmup(warmup, config) for warmup in config.model_warmup],
         "parameters": {key: {"string_value": str(text)} for key, text in config.parameters.items()},
         "model_transaction_policy": {"decoupled": config.decoupled},
     }
@@ -97,6 +113,19 @@ def _tensor(spec: Input | Output) -> Json:
     return made
 
 
+def _warmup(warmup: Warmup, config: ModelConfig) -> Json:
+    """The config does not keep where the data came from, so any but zeros shows as random."""
+    rowless = {spec.name for spec in config.inputs if spec.is_shape_tensor}
+    inputs, rows = {}, 1
+    for name, value in warmup.inputs.items():
+        dims = list((array := on_host(as_tensor(value))).shape)
+        if config.max_batch_size and name not in rowless:
+            rows, *dims = dims
+        inputs[name] = {"data_type": triton_type(describe(array.dtype)), "dims": dims}
+        inputs[name]["random_data" if array.any() else "zero_data"] = True
+    return {"name": "", "batch_size": rows, "count": warmup.count, "inputs": inputs}
+
+
 def _group(name: str, group: InstanceGroup) -> Json:
     kind, _, gpu = group.device.partition(":")
     made: Json = {
@@ -104,6 +133,10 @@ def _group(name: str, group: InstanceGroup) -> Json:
         "kind": {"cuda": "KIND_GPU", "auto": "KIND_AUTO"}.get(kind, "KIND_CPU"),
         "count": group.count,
         "gpus": [int(gpu)] if gpu.isdecimal() else [],
+        "secondary_devices": [],
+        "profile": [],
+        "passive": False,
+        "host_policy": "",
     }
     if limiter := group.rate_limiter:
         resources = [
@@ -151,16 +184,23 @@ def _sequences(sequences: SequenceBatching) -> Json:
             {"name": control.name, "control": [_control(control)]}
             for control in sequences.control_input
         ],
-        "state": [
-            {
-                "input_name": state.input_name,
-                "output_name": state.output_name,
-                "data_type": triton_type(state.data_type),
-                "dims": list(state.dims),
-            }
-            for state in sequences.state
-        ],
+        "state": [_state(state) for state in sequences.state],
         "iterative_sequence": sequences.iterative_sequence,
+    }
+
+
+def _state(state: State) -> Json:
+    data_type, initial = triton_type(state.data_type), []
+    if (first := state.initial_state) is not None:
+        file = first.data_file
+        source = {"zero_data": True} if file is None else {"data_file": Path(file).name}
+        initial.append({"name": "initial", "data_type": data_type, "dims": [*first.dims], **source})
+    return {
+        "input_name": state.input_name,
+        "output_name": state.output_name,
+        "data_type": data_type,
+        "dims": list(state.dims),
+        "initial_state": initial,
     }
 
 

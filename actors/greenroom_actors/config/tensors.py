@@ -1,7 +1,7 @@
 """The tensors that a model takes and gives."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from math import prod
 from typing import Any
 
@@ -50,16 +50,19 @@ class Input(TensorSpec):
     """One input. `dims` leaves out the batch dimension, and -1 allows any size.
 
     Requests share a batch only if their shapes agree, unless the input has a `pad_value` (it is
-    padded to the longest) or `allow_ragged_batch` (it is flattened and joined).
+    padded to the longest) or `allow_ragged_batch` (it is flattened and joined). `format` only
+    tells an image client where the channels are.
     """
 
     optional: bool = False
     allow_ragged_batch: bool = False
     pad_value: float | bytes | None = None
+    format: str = "NONE"
 
     def __post_init__(self) -> None:
         fields = self._check()
         fields.flag("optional", "allow_ragged_batch")
+        fields.choice("format", ("NONE", "NHWC", "NCHW"), "FORMAT_")
         if self.is_shape_tensor and self.allow_ragged_batch:
             fields.refuse("a shape tensor cannot be ragged")
         if self.pad_value is None:
@@ -77,12 +80,20 @@ class Output(TensorSpec):
     """One output. Where inputs are padded, its variable dimensions are trimmed back.
 
     `trim` is True to follow the first padded input, another padded input's name, or False.
+    `labels` names each class, for a client that asks for a classification. `label_filename` only
+    records where a pbtxt's came from.
     """
 
     trim: bool | str = True
+    labels: Sequence[str] = field(default=(), repr=False)
+    label_filename: str = ""
 
     def __post_init__(self) -> None:
         fields = self._check()
+        if isinstance(self.labels, str) or not all(isinstance(each, str) for each in self.labels):
+            fields.refuse("labels must be a list of strings")
+        fields.store("labels", tuple(self.labels))
+        fields.text("label_filename", empty=True)
         if not isinstance(self.trim, bool):
             fields.text("trim")
 

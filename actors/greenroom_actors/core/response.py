@@ -1,6 +1,8 @@
 """What a caller gets back."""
 
+from collections.abc import Mapping
 from itertools import pairwise
+from types import MappingProxyType
 from typing import Any
 
 from msgspec import Struct
@@ -23,6 +25,10 @@ class Response(dict[str, Any]):
 
     __slots__ = ("request_record",)
     request_record: Request
+    parameters: Mapping[str, bool | int | str] = MappingProxyType({})
+    """Those that a model.py gave with it."""
+    is_last = False
+    """True if a model.py said so as it sent it. A stream may also end without such a response."""
 
     @property
     def id(self) -> RequestId:
@@ -43,7 +49,22 @@ class Response(dict[str, Any]):
         return Timing(queue, collect, compute, split, (marks[-1] - marks[0]) / 1e9)
 
 
+class _MarkedResponse(Response):
+    """Apart, so that a plain response has no more to fill in."""
+
+    __slots__ = ("is_last", "parameters")
+
+
 def respond(request: Request, outputs: Any = ()) -> Response:
     response = Response(outputs)
     response.request_record = request
+    return response
+
+
+def respond_marked(
+    request: Request, parameters: Mapping[str, bool | int | str], is_last: bool = False
+) -> Response:
+    response = _MarkedResponse()
+    response.request_record, response.is_last = request, is_last
+    response.parameters = dict(parameters)
     return response

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom_actors.config.instances import Worker
 from greenroom_actors.core.errors import ConfigError, Error, Unavailable
 from greenroom_actors.core.model import InstanceInfo
 from greenroom_actors.core.placement import Placement
@@ -93,6 +94,8 @@ class InstancePool:
 
     def begin_resize(self, message: Resize, source: CopySource) -> None:
         missing, surplus = list(message.placements), []
+        if isinstance(source.model, Worker):  # It can run nowhere else.
+            missing = [replace(placement, worker=source.model) for placement in missing]
         for member in self.serving():
             if member.instance.placement in missing and member.error is None:
                 missing.remove(member.instance.placement)

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for kind, port in ("http", 8000), ("grpc", 8001):
         free = "0 picks a free one (default: %(default)s)"
         add(f"--{kind}-port", type=port_number, default=port, metavar="PORT", help=free)
+    add("--metrics-port", type=port_number, metavar="PORT", help="serve /metrics here as well")
     add("--no-grpc", action="store_true", help="serve HTTP only")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
     add(
@@ -45,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="answer only to this Host header and local ones; may be repeated (default: local "
         "ones on loopback with no key, and otherwise any)",
+    )
+    add(
+        "--allow-client-shm",
+        action="store_true",
+        help="let clients have any of this user's shared memory read and written, for tensors",
     )
     add("--dashboard", action="store_true", help="serve the dashboard at /dashboard/")
     add(

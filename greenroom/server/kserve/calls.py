@@ -1,6 +1,6 @@
 """An inference request, whichever way it came."""
 
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ from greenroom.api.tensor import InferOptions
 from greenroom.server.errors import TooLarge
 from greenroom_actors.core.errors import InvalidRequest
 from greenroom_actors.core.request import MAX_ID_LENGTH
+from greenroom_actors.core.response import Response
 from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_runtime.tensors.host import Array
 
@@ -17,7 +18,33 @@ MAX_TENSORS = 1024
 MAX_NAME_LENGTH = 256
 MAX_PARAMETER_BYTES = 16 * 2**10
 
-Outputs = Mapping[str, Array]
+Outputs = dict[str, Array]  # A `Response` has parameters too.
+
+
+class SharedRange(Struct, gc=False):
+    """A tensor's place in shared memory."""
+
+    region: str
+    offset: int
+    byte_size: int
+    written: int = 0  # For an output: the bytes of the latest response.
+
+    def parameters(self) -> dict[str, Any]:
+        """As a reply describes it."""
+        offset = {"shared_memory_offset": self.offset} if self.offset else {}
+        return {
+            "shared_memory_region": self.region,
+            "shared_memory_byte_size": self.written,
+            **offset,
+        }
+
+
+class TensorOptions(Struct):
+    """What the parameters of a call's tensors ask for."""
+
+    shared_inputs: dict[str, tuple[str, list[int], SharedRange]] = {}  # With datatypes and shapes.
+    shared_outputs: dict[str, SharedRange] = {}
+    class_counts: dict[str, int] = {}
 
 
 class InferCall(Struct, gc=False):
@@ -25,6 +52,29 @@ class InferCall(Struct, gc=False):
     inputs: dict[str, Array]
     outputs: list[str]  # Empty for all.
     parameters: dict[str, Any]  # Each is taken out by the code that acts on it.
+    options: TensorOptions | None = None
+
+    def take_input(self, name: str, datatype: str, shape: list[int], given: dict[str, Any]) -> bool:
+        """Act on an input's parameters. Says whether its data is in shared memory."""
+        if (part := _take_range(given)) is not None:
+            self.options = self.options or TensorOptions()
+            self.options.shared_inputs[name] = datatype, shape, part
+        _check_taken(name, given)
+        return part is not None
+
+    def take_output(self, name: str, given: dict[str, Any]) -> None:
+        """Act on a requested output's parameters."""
+        part, count = _take_range(given), take_whole(given, "classification")
+        _check_taken(name, given)
+        if part is not None or count:
+            self.options = self.options or TensorOptions()
+            if part is not None:
+                self.options.shared_outputs[name] = part
+            if count:
+                self.options.class_counts[name] = count
+
+    def shared_output(self, name: str) -> SharedRange | None:
+        return None if self.options is None else self.options.shared_outputs.get(name)
 
 
 def check_count(*lists: Sized) -> None:
@@ -36,19 +86,35 @@ def check_count(*lists: Sized) -> None:
             )
 
 
-def check_tensor(name: str, earlier: Collection[str], parameters: Collection[str]) -> None:
-    """Check an input or a requested output, apart from its data."""
+def check_name(name: str, earlier: set[str]) -> None:
+    """That of an input or a requested output. It is added to `earlier`."""
     if len(name) > MAX_NAME_LENGTH:
         raise InvalidRequest(
             f"A tensor's name has {len(name):,} characters, and the limit is {MAX_NAME_LENGTH}."
         )
     if name in earlier:
         raise InvalidRequest(f"The request names the tensor {name!r} twice.")
+    earlier.add(name)
+
+
+def _take_range(parameters: dict[str, Any]) -> SharedRange | None:
+    if (region := parameters.pop("shared_memory_region", None)) is None:
+        return None
+    if not isinstance(region, str) or "shared_memory_byte_size" not in parameters:
+        raise InvalidRequest("shared_memory_region must be a name, with a shared_memory_byte_size.")
+    offset = take_whole(parameters, "shared_memory_offset")
+    return SharedRange(region, offset, take_whole(parameters, "shared_memory_byte_size"))
+
+
+def _check_taken(name: str, parameters: dict[str, Any]) -> None:
     for parameter in parameters:
         raise InvalidRequest(
-            f"Tensor {name!r} has the parameter {parameter!r:.80}, which is not supported. This "
-            "server has no shared memory or classification: send and ask for the data itself."
+            f"Tensor {name!r} has the parameter {parameter!r:.80}, which is not supported."
         )
+
+
+def parameters_of(outputs: Outputs) -> Mapping[str, bool | int | str]:
+    return outputs.parameters if isinstance(outputs, Response) else {}
 
 
 def take_flag(parameters: dict[str, Any], name: str, default: bool = False) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from greenroom.server.kserve.calls import InferCall, Outputs, check_count
+from greenroom.server.kserve.calls import InferCall, Outputs, check_count, parameters_of
 from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.tensors import flattened, from_values, to_json, to_values
 from greenroom.server.kserve.text_models import ServedLanguage
@@ -35,7 +35,7 @@ def read_call(model: ServedModel, document: dict[str, Any], *, streamed: bool) -
 
 def reply(model: ServedModel, call: InferCall, outputs: Outputs) -> bytes:
     """An output of one element is a value, and any other is a flat list."""
-    document: dict[str, Any] = {"id": call.id} if call.id else {}
+    document: dict[str, Any] = {**parameters_of(outputs), **({"id": call.id} if call.id else {})}
     document |= {
         "model_name": model.endpoint.model_name,
         "model_version": str(model.endpoint.version),

@@ -1,6 +1,7 @@
 """The protocol's protobuf messages, and inference requests and responses as those."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,14 @@ from google.protobuf.message import DecodeError
 
 from greenroom.server.errors import TooLarge
 from greenroom.server.frontend import LARGE_BYTES
-from greenroom.server.kserve.calls import InferCall, Outputs, check_count, check_tensor, take_flag
+from greenroom.server.kserve.calls import (
+    InferCall,
+    Outputs,
+    check_count,
+    check_name,
+    parameters_of,
+    take_flag,
+)
 from greenroom.server.kserve.tensors import (
     DATATYPES,
     datatype_of,
@@ -31,6 +39,7 @@ _FIELDS_IN_A_TURN = 2**11
 _WIRE_BYTES = {0: 0, 1: 8, 5: 4}  # After the tag, or after a varint.
 _CONTINUING = bytes(range(128, 256))
 _PACKED = object()
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _NO_LARGER_ONCE_PARSED = {
     FieldDescriptor.TYPE_BYTES,
     FieldDescriptor.TYPE_STRING,
@@ -146,40 +155,59 @@ def read_call(request: Any, limits: ServerLimits) -> tuple[InferCall, bool]:
     """The call, and whether a stream should mark its end with an empty response."""
     tensors, raws, requested = request.inputs, request.raw_input_contents, request.outputs
     check_count(tensors, requested)
-    if raws and len(raws) != len(tensors):
-        raise InvalidRequest(
-            f"The request has {len(tensors)} inputs and {len(raws):,} raw_input_contents. Give "
-            "one for each input, or none."
-        )
-    inputs: dict[str, Array] = {}
+    parameters = read_parameters(request.parameters) if request.parameters else {}
+    call, names, raws_used = InferCall(request.id, {}, [], parameters), set[str](), 0
     # By index, since iterating over a protobuf list ends with an exception, which is slow.
     for index in range(len(tensors)):
-        name = (tensor := tensors[index]).name
-        check_tensor(name, inputs, tensor.parameters or ())
+        check_name(name := (tensor := tensors[index]).name, names)
+        if tensor.parameters and call.take_input(
+            name, tensor.datatype, tensor.shape[:], read_parameters(tensor.parameters)
+        ):
+            continue
         if not raws:
-            inputs[name] = _from_contents(tensor, limits)
+            call.inputs[name] = _from_contents(tensor, limits)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
-            raise InvalidRequest(f"Input {name!r} needs contents or raw_input_contents, not both.")
-        else:
-            inputs[name] = from_raw(name, tensor.datatype, tensor.shape[:], raws[index], limits)
-    outputs: list[str] = []
+            raise InvalidRequest(
+                "contents field must not be specified when using raw_input_contents for "
+                f"{name!r} for model {request.model_name!r}."
+            )
+        elif (raws_used := raws_used + 1) <= len(raws):
+            raw = raws[raws_used - 1]
+            call.inputs[name] = from_raw(name, tensor.datatype, tensor.shape[:], raw, limits)
+    if raws_used != len(raws):
+        raise InvalidRequest(
+            f"The request has {raws_used} inputs outside shared memory, and {len(raws):,} "
+            "raw_input_contents. Give one for each of those, or none."
+        )
+    names.clear()
     for index in range(len(requested)):
-        output = requested[index]
-        check_tensor(output.name, outputs, output.parameters or ())
-        outputs.append(output.name)
-    parameters = read_parameters(request.parameters) if request.parameters else {}
+        check_name(name := (output := requested[index]).name, names)
+        if output.parameters:
+            call.take_output(name, read_parameters(output.parameters))
+        call.outputs.append(name)
     # Triton's C++ client sends this one with every call, streamed or not.
-    marks_end = take_flag(parameters, "triton_enable_empty_final_response")
-    return InferCall(request.id, inputs, outputs, parameters), marks_end
+    return call, take_flag(parameters, "triton_enable_empty_final_response")
 
 
-def write_reply(reply: Any, endpoint: Endpoint, request_id: str, outputs: Outputs) -> None:
+def write_reply(reply: Any, endpoint: Endpoint, call: InferCall, outputs: Outputs) -> None:
     """Fill in a ModelInferResponse."""
     reply.model_name, reply.model_version = endpoint.model_name, str(endpoint.version)
-    reply.id = request_id
+    reply.id = call.id
+    if parameters := parameters_of(outputs):
+        _write_parameters(reply.parameters, parameters)
     for name, array in outputs.items():
-        reply.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
-        reply.raw_output_contents.append(to_raw(array))
+        tensor = reply.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
+        if call.options and (part := call.shared_output(name)):
+            _write_parameters(tensor.parameters, part.parameters())
+            reply.raw_output_contents.append(b"")
+        else:
+            reply.raw_output_contents.append(to_raw(array))
+
+
+def _write_parameters(written: Any, parameters: Mapping[str, bool | int | str]) -> None:
+    for key, value in parameters.items():
+        if key not in written:  # A model may not overrule triton_final_response.
+            setattr(written[key], _PARAMETER_FIELDS[type(value)], value)
 
 
 def _from_contents(tensor: Any, limits: ServerLimits) -> Array:

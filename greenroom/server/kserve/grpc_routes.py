@@ -23,7 +23,7 @@ from greenroom.server.kserve.grpc_messages import (
 )
 from greenroom.server.kserve.grpc_stream import InferStream
 from greenroom.server.kserve.models import Document
-from greenroom.server.kserve.service import InferenceService
+from greenroom.server.kserve.service import InferenceService, no_cuda_memory
 from greenroom.server.kserve.tensors import is_slow_to_write
 from greenroom.server.limits import RequestPermit
 from greenroom.server.transport.grpc import GrpcCall, Method
@@ -61,6 +61,12 @@ class GrpcRoutes:
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
+            "SystemSharedMemoryStatus": self._regions,
+            "SystemSharedMemoryRegister": self._register,
+            "SystemSharedMemoryUnregister": self._unregister,
+            "CudaSharedMemoryStatus": self._no_regions,
+            "CudaSharedMemoryRegister": self._register_cuda,
+            "CudaSharedMemoryUnregister": self._no_regions,
         }
         methods: dict[str, Method] = {
             name: partial(self._answer, name, handle) for name, handle in plain.items()
@@ -89,13 +95,15 @@ class GrpcRoutes:
             else:
                 call, _ = read_call(request, frontend.limits)
             del data, request
+            if call.options:
+                model = await self._service.extended(model, call, permit)
             with joining(rpc.metadata.raw_items):
                 outputs = await model.infer(call)
             reply = self._infer_reply()
             if is_slow_to_write(outputs.values(), as_json=False):
-                await frontend.run(True, write_reply, reply, model.endpoint, call.id, outputs)
+                await frontend.run(True, write_reply, reply, model.endpoint, call, outputs)
             else:
-                write_reply(reply, model.endpoint, call.id, outputs)
+                write_reply(reply, model.endpoint, call, outputs)
             data = reply.SerializeToString()
             del reply, outputs, call
             await rpc.write(data)  # A reply that waits for its reader is still a request in hand.
@@ -154,7 +162,7 @@ class GrpcRoutes:
 
     async def _model_ready(self, request: Any) -> Document:
         try:
-            self._service.check_model_ready(request.name, request.version)
+            await self._service.check_model_ready(request.name, request.version)
         except Error:
             return {"ready": False}
         return {"ready": True}
@@ -181,6 +189,23 @@ class GrpcRoutes:
         _check_repository(request)
         await self._service.unload(request.model_name, read_parameters(request.parameters))
         return {}
+
+    async def _regions(self, request: Any) -> Document:
+        return {"regions": {each["name"]: each for each in self._service.regions(request.name)}}
+
+    async def _register(self, request: Any) -> Document:
+        self._service.register(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def _unregister(self, request: Any) -> Document:
+        self._service.unregister(request.name)
+        return {}
+
+    async def _no_regions(self, request: Any) -> Document:
+        return {}
+
+    async def _register_cuda(self, request: Any) -> Document:
+        raise no_cuda_memory()
 
 
 async def _health_service(rpc: GrpcCall) -> str:

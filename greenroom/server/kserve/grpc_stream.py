@@ -91,6 +91,8 @@ class InferStream:
             model = self._service.model(request.model_name, request.model_version, permit)
             large = is_slow_to_read(request, len(data))
             call, marks_end = await frontend.run(large, read_call, request, frontend.limits)
+            if call.options:
+                model = await self._service.extended(model, call, permit)
         except BaseException as error:
             if permit is not None:
                 permit.release()
@@ -144,10 +146,10 @@ class InferStream:
     ) -> bytes:
         reply = self._reply.FromString(_marked(last))
         if is_slow_to_write(outputs.values(), as_json=False):
-            arguments = reply.infer_response, model.endpoint, call.id, outputs
+            arguments = reply.infer_response, model.endpoint, call, outputs
             await self._frontend.run(True, write_reply, *arguments)
         else:
-            write_reply(reply.infer_response, model.endpoint, call.id, outputs)
+            write_reply(reply.infer_response, model.endpoint, call, outputs)
         return reply.SerializeToString()  # type: ignore[no-any-return]
 
     def _failed(self, request_id: str, error: Exception) -> bytes | Exception:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -25,10 +25,11 @@ from greenroom.server.kserve.http_tensors import (
     JSON_LENGTH,
     CallReader,
     is_slow_to_read,
+    read_raw_call,
     write_reply,
 )
 from greenroom.server.kserve.models import ServedModel
-from greenroom.server.kserve.service import InferenceService
+from greenroom.server.kserve.service import InferenceService, no_cuda_memory
 from greenroom.server.kserve.tensors import is_slow_to_write
 from greenroom.server.limits import RequestPermit
 from greenroom_actors.core.errors import InvalidRequest, Unavailable
@@ -47,7 +48,14 @@ class _RepositoryRequest(Struct, forbid_unknown_fields=True):
     parameters: dict[str, Any] = {}
 
 
+class _RegionRequest(Struct, forbid_unknown_fields=True):
+    key: str
+    byte_size: Annotated[int, msgspec.Meta(ge=0)]
+    offset: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
 _CONTROL = msgspec.json.Decoder(_RepositoryRequest)
+_REGION = msgspec.json.Decoder(_RegionRequest)
 
 
 def error_body(reply: ErrorReply) -> object:
@@ -78,6 +86,17 @@ class HttpRoutes:
             Route("/v2/repository/index", self._index, methods=["POST"]),
             Route("/v2/repository/models/{name:path}/load", self._load, methods=["POST"]),
             Route("/v2/repository/models/{name:path}/unload", self._unload, methods=["POST"]),
+            *(
+                Route(f"/v2/{kind}sharedmemory{path}", handle, methods=[method])
+                for path, method, handles in [
+                    ("/status", "GET", (self._regions, self._no_regions)),
+                    ("/region/{name}/status", "GET", (self._regions, self._no_regions)),
+                    ("/region/{name}/register", "POST", (self._register, self._register_cuda)),
+                    ("/region/{name}/unregister", "POST", (self._unregister, self._live)),
+                    ("/unregister", "POST", (self._unregister, self._live)),
+                ]
+                for kind, handle in zip(("system", "cuda"), handles)
+            ),
         ]
 
     def serve_model(self, path: str, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -115,11 +134,15 @@ class HttpRoutes:
     ) -> tuple[Headers, bytes]:
         model, run = self._service.model(name, version, permit), self._frontend.run
         # Most requests are small, and spare themselves the coroutine of `run`.
-        if is_slow_to_read(body, json_length := given.get(JSON_LENGTH)):
+        if (json_length := given.get(JSON_LENGTH)) == b"0":
+            call, binary = read_raw_call(model, body)
+        elif is_slow_to_read(body, json_length):
             call, binary = await run(True, self._reader.read, body, json_length)
         else:
             call, binary = self._reader.read(body, json_length)
         del body
+        if call.options:
+            model = await self._service.extended(model, call, permit)
         outputs = await model.infer(call)
         all_binary = binary if isinstance(binary, bool) else all(binary.values())
         if is_slow_to_write(outputs.values(), as_json=not all_binary):
@@ -189,7 +212,7 @@ class HttpRoutes:
         return Response()
 
     async def _model_ready(self, request: Request, name: str, version: str) -> Response:
-        self._service.check_model_ready(name, version)
+        await self._service.check_model_ready(name, version)
         return Response()
 
     async def _server_metadata(self, request: Request) -> Response:
@@ -218,13 +241,37 @@ class HttpRoutes:
         await self._service.unload(request.path_params["name"], control.parameters)
         return Response()
 
+    async def _regions(self, request: Request) -> Response:
+        return json_response(self._service.regions(request.path_params.get("name", "")))
+
+    async def _register(self, request: Request) -> Response:
+        given = parse_json(await self._read_own_site(request), _REGION, self._limits)
+        self._service.register(
+            request.path_params["name"], given.key, given.offset, given.byte_size
+        )
+        return Response()
+
+    async def _unregister(self, request: Request) -> Response:
+        await self._read_own_site(request)
+        self._service.unregister(request.path_params.get("name", ""))
+        return Response()
+
+    async def _no_regions(self, request: Request) -> Response:
+        return json_response([])
+
+    async def _register_cuda(self, request: Request) -> Response:
+        raise no_cuda_memory()
+
     async def _read_control(self, request: Request) -> _RepositoryRequest:
+        body = await self._read_own_site(request)
+        return parse_json(body, _CONTROL, self._limits) if body else _RepositoryRequest()
+
+    async def _read_own_site(self, request: Request) -> bytes:
         headers = dict(request.scope["headers"])
         # Any page that its owner visits can make a browser post to a local server.
         if headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
-            raise Forbidden("A page from another site may not use the repository routes.")
-        body = await read_body(headers, request.scope, request.receive, self._limits)
-        return parse_json(body, _CONTROL, self._limits) if body else _RepositoryRequest()
+            raise Forbidden("A page from another site may not use this route.")
+        return await read_body(headers, request.scope, request.receive, self._limits)
 
 
 def _name_and_version(path: str) -> tuple[str, str]:

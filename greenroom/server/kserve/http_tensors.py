@@ -15,15 +15,18 @@ from greenroom.server.kserve.calls import (
     InferCall,
     Outputs,
     check_count,
-    check_tensor,
+    check_name,
+    parameters_of,
     take_flag,
     take_whole,
 )
+from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.tensors import (
     datatype_of,
     from_raw,
     from_slices,
     from_values,
+    measure,
     to_json,
     to_raw,
 )
@@ -116,7 +119,8 @@ class CallReader:
         """Only where every input is a plain view of its bytes, and no other id is in the text."""
         arrays = call.inputs.items()
         if (
-            b'"id"' in key[0]
+            call.options is not None
+            or b'"id"' in key[0]
             or b"\\" in key[0]
             or not all(isinstance(array.base, bytes) for _, array in arrays)
         ):
@@ -134,17 +138,24 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
     request: _JsonRequest = parse_json(text, decoder, limits, tensors=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
     check_count(request.inputs, requested, parameters)
-    inputs: dict[str, Array] = {}
+    call, names = InferCall(request.id or "", {}, [], parameters), set[str]()
+    inputs = call.inputs
     for tensor in request.inputs:
         name, own = tensor.name, tensor.parameters or {}
-        is_binary = "binary_data_size" in own
-        size = take_whole(own, "binary_data_size")
-        check_tensor(name, inputs, own)
+        check_name(name, names)
         data: Any = tensor.data
+        if is_binary := "binary_data_size" in own:
+            size = take_whole(own, "binary_data_size")
         if sliced and data is not None:
             data = _parse_data(bytes(data), limits)
-        if is_binary is (data is not None):
-            raise InvalidRequest(f"Input {name!r} needs data or binary_data_size, and not both.")
+        is_shared = bool(own) and call.take_input(name, tensor.datatype, tensor.shape, own)
+        if is_binary + is_shared + (data is not None) != 1:
+            raise InvalidRequest(
+                f"Input {name!r} needs data or binary_data_size or shared_memory_region, and only "
+                "one of them."
+            )
+        if is_shared:
+            continue
         if data is not None:
             convert = from_values if isinstance(data, list) else from_slices
             inputs[name] = convert(name, tensor.datatype, tensor.shape, data, limits)
@@ -162,12 +173,35 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
         raise InvalidRequest(f"The last {len(body) - offset:,} bytes belong to no input.")
     all_binary = take_flag(parameters, "binary_data_output")
     binary: dict[str, bool] = {}
+    names.clear()
     for output in requested:
-        own = output.parameters or {}
-        is_binary = take_flag(own, "binary_data", all_binary)
-        check_tensor(output.name, binary, own)
-        binary[output.name] = is_binary
-    return InferCall(request.id or "", inputs, list(binary), parameters), binary or all_binary
+        check_name(output.name, names)
+        binary[output.name] = take_flag(own := output.parameters or {}, "binary_data", all_binary)
+        if own:
+            call.take_output(output.name, own)
+        call.outputs.append(output.name)
+    return call, binary or all_binary
+
+
+def read_raw_call(model: ServedModel, body: bytes) -> tuple[InferCall, Binary]:
+    """A body with no JSON is one row of the model's only input. Its size gives its shape."""
+    specs = model.config.inputs
+    if len(specs) != 1 or (shape := model.shape(specs[0], rows=1)).count(-1) > 1:
+        raise InvalidRequest(
+            "Raw request must only have 1 input, with one variable dimension at most, and model "
+            f"{model.endpoint.model_name!r} has {[list(spec.dims) for spec in specs]}. Send JSON "
+            "ahead of the data."
+        )
+    name, datatype = specs[0].name, specs[0].data_type
+    fixed = [1 if size == -1 else size for size in shape]
+    if datatype == "BYTES":
+        array = from_values(name, datatype, fixed, [body], model.limits)
+    else:
+        dtype, count = measure(name, datatype, fixed, model.limits)
+        variable = len(body) // (count * dtype.itemsize or 1)
+        shape = [variable if size == -1 else size for size in shape]
+        array = from_raw(name, datatype, shape, body, model.limits)
+    return InferCall("", {name: array}, [], {}), True
 
 
 def _parse_data(text: bytes, limits: ServerLimits) -> list[Any] | Iterator[list[Any]] | None:
@@ -198,20 +232,24 @@ def write_reply(
             "datatype": datatype_of(array.dtype),
             "shape": array.shape,
         }
-        if binary if isinstance(binary, bool) else binary.get(name):
+        if call.options and (part := call.shared_output(name)):
+            entry["parameters"] = part.parameters()
+        elif binary if isinstance(binary, bool) else binary.get(name):
             pieces.append(raw := to_raw(array))
             entry["parameters"] = {"binary_data_size": len(raw)}
         else:
             finite = array.dtype.kind not in "fV" or np.isfinite(array).all()
             entry["data"] = to_json(name, array, _encode if finite else _encode_non_finite)
         described.append(entry)
-    reply = {
+    reply: dict[str, Any] = {
         "model_name": endpoint.model_name,
         "model_version": str(endpoint.version),
         "outputs": described,
     }
     if call.id:
         reply["id"] = call.id
+    if parameters := parameters_of(outputs):
+        reply["parameters"] = parameters
     pieces[0] = _encode(reply)
     return pieces
 
@@ -232,7 +270,7 @@ def is_slow_to_read(body: bytes, json_length: bytes | None) -> bool:
 def _json_length(header: bytes, body_length: int) -> int:
     if not (header.isdigit() and len(header) < 20 and 0 < (length := int(header)) <= body_length):
         raise InvalidRequest(
-            f"Inference-Header-Content-Length must be the length of the JSON, from 1 to the "
+            f"Inference-Header-Content-Length must be the length of the JSON, from 0 to the "
             f"body's {body_length:,} bytes, not {header.decode('latin-1')!r:.80}."
         )
     return length

@@ -17,10 +17,11 @@ from greenroom.server.kserve.calls import (
     take_sequence,
 )
 from greenroom.server.limits import ServerLimits
+from greenroom.triton.errors import for_failed_request
 from greenroom_actors.collector.validate import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
 from greenroom_actors.config.export import triton_config
-from greenroom_actors.core.errors import InvalidRequest
+from greenroom_actors.core.errors import Error, InvalidRequest
 from greenroom_actors.core.request import MAX_ID_LENGTH, Options, Request, make_options
 from greenroom_actors.endpoint.actor import Endpoint
 
@@ -95,13 +96,17 @@ class ServedTensors(ServedModel):
         request = self._submit(call, stream=False)
         try:
             outputs: Outputs = await request.reply  # type: ignore[misc]
-        except BaseException:
+        except BaseException as error:
             endpoint.abandon(request)
+            if isinstance(error, Error):
+                raise for_failed_request(error, endpoint)  # noqa: B904 - it keeps the cause
             raise
-        if not picked:
-            return outputs
-        check_output_names(picked, list(outputs))
-        return {name: outputs[name] for name in picked}
+        if picked:
+            check_output_names(picked, list(outputs))
+            kept = {name: outputs[name] for name in picked}
+            outputs.clear()
+            outputs.update(kept)
+        return outputs
 
     async def stream(self, call: InferCall) -> AsyncGenerator[tuple[Outputs, bool], None]:
         if not self.decoupled:
@@ -109,9 +114,15 @@ class ServedTensors(ServedModel):
             return
         async with streaming(self.endpoint, partial(self._submit, call, stream=True)) as responses:
             async for response in responses:
-                yield response, False
+                yield response, response.is_last
 
     def _submit(self, call: InferCall, *, stream: bool) -> Request:
+        try:
+            return self._admit(call, stream)
+        except Error as error:
+            raise for_failed_request(error, self.endpoint, call.inputs) from None
+
+    def _admit(self, call: InferCall, stream: bool) -> Request:
         scheduler, parameters = self.endpoint.scheduler, call.parameters
         given = take_scheduling(call, self.endpoint)
         # Asking for all by name is asking for all, which the collector does more quickly.

@@ -12,8 +12,10 @@ from greenroom.api.tensor import ModelHandle
 from greenroom.observe.statistics import statistics
 from greenroom.server.errors import Forbidden, NotFound, for_client
 from greenroom.server.frontend import Frontend, release
-from greenroom.server.kserve.calls import take_flag
+from greenroom.server.kserve.calls import InferCall, take_flag
+from greenroom.server.kserve.extended import ExtendedModel
 from greenroom.server.kserve.models import Document, ServedModel, ServedTensors
+from greenroom.server.kserve.shared_memory import SharedRegions, regions_of
 from greenroom.server.kserve.text_models import (
     ServedClassifier,
     ServedEmbedder,
@@ -22,11 +24,18 @@ from greenroom.server.kserve.text_models import (
     ServedReranker,
 )
 from greenroom.server.limits import RequestPermit
-from greenroom.triton.repository.repository import load_model, model_index, unload_model
-from greenroom_actors.core.errors import InvalidRequest
+from greenroom.triton.errors import NotSupported, for_failed_load, for_unknown_model
+from greenroom.triton.repository.repository import (
+    load_model,
+    model_index,
+    readiness_problem,
+    unload_model,
+)
+from greenroom_actors.core.errors import Error, InvalidRequest, NotLoaded, Unavailable
 
 _EXTENSIONS = [
     "binary_tensor_data",
+    "classification",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",
@@ -50,17 +59,32 @@ class InferenceService:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._engine = frontend.engine
+        self._regions = regions_of(self._engine) if frontend.shared_memory else SharedRegions()
 
     def model(self, name: str, version: str, permit: RequestPermit | None = None) -> ServedModel:
         """An empty version is the highest."""
-        endpoint, handle = self._frontend.find(name, _version_number(name, version), permit)
+        try:
+            endpoint, handle = self._frontend.find(name, _version_number(name, version), permit)
+        except NotLoaded as error:
+            raise for_unknown_model(error, name) from None
         return _SERVED_AS[type(handle)](endpoint, handle, self._frontend.limits)
 
-    def check_model_ready(self, name: str, version: str) -> None:
-        self._frontend.check_ready(name, _version_number(name, version))
+    async def extended(
+        self, model: ServedModel, call: InferCall, permit: RequestPermit
+    ) -> ServedModel:
+        """What to call in the model's place, where `call.options` is set."""
+        assert call.options is not None
+        extended = ExtendedModel(model, call.options, self._frontend)
+        await extended.read_inputs(call, permit)
+        return extended
+
+    async def check_model_ready(self, name: str, version: str) -> None:
+        if problem := await readiness_problem(self._engine, self.model(name, version).endpoint):
+            raise Unavailable(problem)
 
     def metadata(self) -> Document:
-        return {"name": "greenroom", "version": release(), "extensions": _EXTENSIONS}
+        extensions = _EXTENSIONS + ["system_shared_memory"] * self._frontend.shared_memory
+        return {"name": "greenroom", "version": release(), "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> Document:
         model = self.model(name, version)
@@ -91,13 +115,31 @@ class InferenceService:
         ]
 
     async def load(self, name: str, parameters: dict[str, Any]) -> None:
+        config = parameters.pop("config", "")
         self._check_control(parameters)
-        await load_model(self._engine, name)
+        if not isinstance(config, str):
+            raise InvalidRequest("The parameter config must be a string that holds JSON.")
+        try:
+            await load_model(self._engine, name, config=config)
+        except Error as error:
+            raise for_failed_load(error, name)  # noqa: B904 - it keeps the cause
 
     async def unload(self, name: str, parameters: dict[str, Any]) -> None:
         dependents = take_flag(parameters, "unload_dependents")
         self._check_control(parameters)
         await unload_model(self._engine, name, dependents=dependents)
+
+    def regions(self, name: str) -> list[Document]:
+        """With no name, all of them."""
+        return self._regions.status(name)
+
+    def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        self._frontend.check_shared_memory()
+        self._regions.register(name, key, offset, byte_size)
+
+    def unregister(self, name: str) -> None:
+        """Clients begin with this, so it succeeds even where they may register nothing."""
+        self._regions.unregister(name)
 
     def _check_control(self, parameters: dict[str, Any]) -> None:
         if not self._frontend.model_control:
@@ -107,9 +149,13 @@ class InferenceService:
             )
         if parameters:
             raise InvalidRequest(
-                f"The parameters {list(parameters)} are not supported. A model's config and files "
-                "come only from the repository."
+                f"The parameters {list(parameters)} are not supported. A model's files come only "
+                "from the repository, since a client that could send some could run any code."
             )
+
+
+def no_cuda_memory() -> NotSupported:
+    return NotSupported("This server has no CUDA shared memory. Use system shared memory.")
 
 
 def _version_number(name: str, version: str) -> int | None:

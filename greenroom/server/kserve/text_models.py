@@ -13,7 +13,7 @@ from greenroom.api.llm.handle import LLMHandle
 from greenroom.server.http.json_text import OBJECT, parse_json
 from greenroom.server.kserve.calls import InferCall, Outputs, take_scheduling
 from greenroom.server.kserve.models import ServedModel
-from greenroom.server.kserve.tensors import datatype_of, text_tensor
+from greenroom.server.kserve.tensors import datatype_of, text_tensor, to_values
 from greenroom.server.limits import ServerLimits, check_prompt, check_texts
 from greenroom_actors.collector.validate import check_output_names
 from greenroom_actors.config import Input, ModelConfig, Output
@@ -32,6 +32,16 @@ _ALIASES = {
     "random_seed": "seed",
     "stop_words": "stop",
 }
+# Theirs that change nothing here at these values. Padding is never seen, whatever its token.
+_NEUTRAL = {
+    **dict.fromkeys(["n", "num_return_sequences"], 1),
+    **dict.fromkeys(
+        ["return_log_probs", "return_context_logits", "return_generation_logits"], False
+    ),
+    **dict.fromkeys(["return_finish_reason", "pad_id"]),
+}
+_NOT_TEXT = {*_NEUTRAL, *(f.name for f in dataclasses.fields(Sampling) if "str" not in str(f.type))}
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?([eE][-+]?\d{1,3})?", re.ASCII)
 _SETTINGS = [field.name for field in dataclasses.fields(Sampling) if "logprobs" not in field.name]
 _PYTHON_NAME = re.compile(rf"""^Sampling: |(?<![\w"'`.])({"|".join(_ALIASES.values())})\b""")
 
@@ -68,6 +78,13 @@ class ServedLanguage(_ServedText):
     decoupled = True
     _handle: LLMHandle
 
+    def _values(self, call: InferCall) -> dict[str, Any]:
+        """TensorRT-LLM's clients send each setting as a tensor. Those become parameters."""
+        for name in call.inputs.keys() & {*_ALIASES, *_SETTINGS, *_NEUTRAL}:
+            values = to_values(name, call.inputs.pop(name))
+            call.parameters[name] = values[0] if len(values) == 1 else values
+        return super()._values(call)
+
     async def infer(self, call: InferCall) -> Outputs:
         values = self._values(call)
         if values.get("stream"):
@@ -100,6 +117,11 @@ class ServedLanguage(_ServedText):
         if text := values.get("sampling_parameters"):
             given = given | parse_json(text, OBJECT, self.limits)
         given = {name: value for name, value in given.items() if value is not None and value != ""}
+        for name, value in list(given.items()):
+            if isinstance(value, str) and _ALIASES.get(name, name) in _NOT_TEXT:
+                value = given[name] = _from_text(value)
+            if name in _NEUTRAL and _NEUTRAL[name] not in (None, given.pop(name)):
+                raise InvalidRequest(f"{name} may only be {_NEUTRAL[name]}, not {value!r:.80}.")
         if "cache_salt" in given:
             options["cache_salt"] = str(checked_id("cache_salt", given.pop("cache_salt")))
         for name in given:
@@ -214,7 +236,15 @@ def _errors_naming(given: Collection[str]) -> Iterator[None]:
 
 
 def _echo(values: dict[str, Any]) -> str:
-    return "" if values.get("exclude_input_in_output", True) else str(values["text_input"])
+    excluded = values.get("exclude_input_in_output", values.get("stream"))
+    return "" if excluded else str(values["text_input"])
+
+
+def _from_text(text: str) -> object:
+    """vLLM's clients send numbers as text, which any gRPC parameter can hold."""
+    if found := _NUMBER.fullmatch(text):
+        return float(text) if found[1] or found[2] else int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _completion_outputs(call: InferCall, echo: str, completion: Completion) -> Outputs:

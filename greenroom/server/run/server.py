@@ -11,7 +11,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,7 @@ class ServerProcess:
         self._shared: dict[str, Any] = {
             "api_key": options.api_key,
             "model_control": options.model_control,
+            "shared_memory": options.allow_client_shm,
             "limits": ServerLimits(**{name: getattr(options, name) for name in names}),
         }
         self._app = InferenceApp(Frontend(self._engine, **self._shared))
@@ -83,30 +84,40 @@ class ServerProcess:
 
     async def _serve(self, load: Loader) -> None:
         options = self._options
-        with bind(options.host, options.http_port, "--http-port") as bound:
+        with bind(options.host, options.http_port, "--http-port") as bound, ExitStack() as stack:
             if not options.no_grpc:
                 if options.grpc_port == options.http_port != 0:
                     raise ConfigError("HTTP and gRPC need a port each. Change --grpc-port.")
                 bind(options.host, options.grpc_port, "--grpc-port").close()
+            metrics = None
+            if (port := options.metrics_port) is not None:
+                metrics = stack.enter_context(bind(options.host, port, "--metrics-port"))
             async with self._engine:
                 await load(self._engine)
                 listen(bound, "--http-port")
-                await self._listen(bound)
+                if metrics is not None:
+                    listen(metrics, "--metrics-port")
+                await self._listen(bound, metrics)
 
-    async def _listen(self, bound: socket.socket) -> None:
+    async def _listen(self, bound: socket.socket, metrics: socket.socket | None) -> None:
         options, timeout = self._options, self._options.grace + _LAST_REPLIES_SECONDS
         host, port = bound.getsockname()[:2]
-        limits = self._shared["limits"]
-        http = Listener(partial(AsgiSession, self._http_app(host), limits), limits)
+        limits, app = self._shared["limits"], self._http_app(host)
+        apps = {bound: app} | ({metrics: _only_metrics(app)} if metrics else {})
+        http = {
+            at: Listener(partial(AsgiSession, each, limits), limits) for at, each in apps.items()
+        }
         async with AsyncExitStack() as grpc:
             grpc_port = None if options.no_grpc else await self._start_grpc(grpc, host, timeout)
-            await http.start(bound, self._http_tls)
-            await self._announce(host, port, grpc_port)
+            for at, listener in http.items():
+                await listener.start(at, self._http_tls)
+            await self._announce(host, port, grpc_port, metrics)
             self._serving = True
             await self._stop.wait()
             log.info("Draining, for %g s at most. Signal again to stop now.", options.grace)
             async with asyncio.TaskGroup() as tasks:
-                await self._drain(*map(tasks.create_task, (http.close(timeout), grpc.aclose())))
+                closing = [listener.close(timeout) for listener in http.values()]
+                await self._drain(*map(tasks.create_task, (*closing, grpc.aclose())))
 
     def _http_app(self, host: str) -> ASGIApp:
         options = self._options
@@ -141,21 +152,34 @@ class ServerProcess:
         except OSError as error:
             raise ConfigError(str(error)) from None
 
-    async def _announce(self, host: str, http_port: int, grpc_port: int | None) -> None:
+    async def _announce(
+        self, host: str, http_port: int, grpc_port: int | None, metrics: socket.socket | None
+    ) -> None:
         if self._options.api_key is None and not is_loopback(host):
             log.warning("Anyone who can reach %s can use this server. Set --api-key.", host)
-        lines, url = [], f"{'https' if self._http_tls else 'http'}://{authority(host, http_port)}"
+        scheme = "https" if self._http_tls else "http"
+        lines, url = [], f"{scheme}://{authority(host, http_port)}"
         for entry in await model_index(self._engine):
             version = f" version {entry.version}" if entry.version else ""
             reason = f": {entry.reason}" if entry.reason else ""
             lines.append(f"{entry.state:<12}{entry.name}{version}{reason}")
         if self._dashboard is not None:
             lines.append(f"{'Dashboard':<12}{url}{_DASHBOARD}/")
+        if metrics is not None:
+            lines.append(f"{'Metrics':<12}{scheme}://{authority(host, metrics.getsockname()[1])}")
         if grpc_port is not None:
             lines.append(f"{'gRPC':<12}{authority(host, grpc_port)}")
         for line in *lines, f"{'HTTP':<12}{url}":
             print_safely(line, sys.stdout)
         sys.stdout.flush()
+
+
+def _only_metrics(app: ASGIApp) -> ASGIApp:
+    async def answering(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = PlainTextResponse("This port serves only /metrics.", 404)
+        await (app if scope["path"] == "/metrics" else refusal)(scope, receive, send)
+
+    return answering
 
 
 def _unavailable_when_cancelled(app: ASGIApp) -> ASGIApp:

@@ -15,7 +15,8 @@ from greenroom.api.llm.model import LLM
 from greenroom.backends.encoder.files import checkpoint_kind
 from greenroom.triton.repository import folders
 from greenroom.triton.repository.backends import SUFFIXES, backend_of
-from greenroom.triton.repository.repository import file_definition
+from greenroom.triton.repository.configs import ConfigSource
+from greenroom.triton.repository.repository import load_file
 from greenroom_actors.config import InstanceGroup, ModelConfig
 from greenroom_actors.core.errors import ConfigError
 from greenroom_actors.registry import read_off_loop
@@ -173,8 +174,7 @@ async def _load_file(
         config = replace(config, max_batch_size=options.max_batch_size, dynamic_batching=None)
     if options.latency_target:
         config = replace(config, dynamic_batching=options.latency_target)
-    read = partial(file_definition, engine, name, 1, file, config)
-    await engine.install(name, 1, await read_off_loop(name, read, "while loading"))
+    await load_file(engine, name, 1, file, ConfigSource(file.parent, config))
 
 
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:

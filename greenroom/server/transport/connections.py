@@ -52,7 +52,7 @@ class Listener:
             sock=bound,
             backlog=socket.SOMAXCONN,
             ssl=ssl,
-            ssl_handshake_timeout=ssl and _HANDSHAKE_SECONDS,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS if ssl else None,
         )
 
     async def close(self, grace: float) -> None:

@@ -10,7 +10,6 @@ from urllib.parse import quote
 from greenroom.server.errors import (
     BodyTimeout,
     ClientGone,
-    NotSupported,
     TooLarge,
     error_reply,
 )
@@ -25,6 +24,7 @@ from greenroom.server.transport.library import (
     HTTPunkError,
     http2_server,
 )
+from greenroom.triton.errors import AlreadyExists, CancelledByModel, NotSupported, UnknownFailure
 from greenroom_actors.core.errors import InvalidRequest, QueueFull, QueueTimeout, Unavailable
 
 Method = Callable[["GrpcCall"], Awaitable[None]]
@@ -36,17 +36,16 @@ _CODES = {
     403: "7",  # PERMISSION_DENIED
     404: "5",  # NOT_FOUND
     408: "4",  # DEADLINE_EXCEEDED
-    409: "6",  # ALREADY_EXISTS
     413: "8",  # RESOURCE_EXHAUSTED
     429: "8",
-    499: "1",  # CANCELLED
     501: "12",  # UNIMPLEMENTED
     503: "14",  # UNAVAILABLE
     504: "4",
 }
+_OWN_CODES: dict[type, str] = {CancelledByModel: "1", UnknownFailure: "2", AlreadyExists: "6"}
 _INTERNAL = "13"
 _HEAD = {"content-type": "application/grpc", "grpc-accept-encoding": "identity,deflate,gzip"}
-_HEADERS, _OK = HeaderMap(_HEAD), HeaderMap({"grpc-status": "0"})
+_HEADERS, _OK = HeaderMap(_HEAD.items()), HeaderMap([("grpc-status", "0")])
 _PREFIX = Struct(">BI")  # Before each message: whether it is compressed, and its length.
 _TIMEOUT = re.compile(rb"(\d{1,12})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -263,7 +262,7 @@ class GrpcCall:
     async def fail(self, error: Exception) -> None:
         failure = error_reply(error)
         details = failure.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore").strip()
-        code = _CODES.get(failure.status, _INTERNAL)
+        code = _OWN_CODES.get(type(error)) or _CODES.get(failure.status, _INTERNAL)
         status = {"grpc-status": code, "grpc-message": quote(details, _UNESCAPED)} | failure.headers
         with suppress(HTTPunkError, RuntimeError):  # The client has gone, or the call has ended.
             await self.end(HeaderMap(list(status.items())))

@@ -1,7 +1,9 @@
-"""Triton's Python backend: runs a model.py written for `triton_python_backend_utils`.
+"""Triton's Python backend: the engine's side of a model.py, which runs in a stub process.
 
-`model` is the gr.Model that runs the file, which `modules` imports into a package of its own.
-There, `utils` stands in for Triton's module, with the classes of `values`, `requests` and
-`auto_complete`; they find their engine through `context`. `collector` hands each request over
-apart, and reads the answers. An answer that comes later, or many times, goes through `senders`.
+`model` completes the config, and gives each instance an `executor`. That starts a stub through
+`client`, and sends it batches, which `collector` packs and reads back. All of this is on the loop,
+so a batch crosses no thread.
+
+The model's code reaches the engine over `services`: for its calls to other models (`calls`), and
+for answers that come later or many times (`senders`).
 """

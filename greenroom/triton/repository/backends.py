@@ -11,8 +11,7 @@ from typing import Any
 
 from greenroom.backends.onnx.model import OnnxModel
 from greenroom.backends.pytorch.model import TorchModel
-from greenroom.triton.python_backend.auto_complete import DEFAULT_BATCHING
-from greenroom.triton.python_backend.context import ModelControl
+from greenroom.triton.repository.configs import ConfigSource, onnx_config
 from greenroom.triton.repository.folders import FILE_NAMES, file_inside, listing
 from greenroom_actors.config import ModelConfig
 from greenroom_actors.core.errors import ConfigError
@@ -58,54 +57,27 @@ def backend_of(file: Path) -> str:
     return backend
 
 
-def read_definition(
-    control: ModelControl, name: str, version: int, file: Path, config: ModelConfig
-) -> ModelDefinition:
-    if config.backend == "onnxruntime" and file.is_dir():  # With its weights in files beside it.
-        file = file / FILE_NAMES[config.backend]
-    _check_contents(file)
-    if config.backend == "python":
-        from greenroom.triton.python_backend.model import PythonModel, python_definition
-
-        python = PythonModel(control, name, version, file)
-        return python_definition(python, _with_warmup_rows(config, python.configure(config)))
-    read = {_THREADS} if config.backend == "onnxruntime" else set()
-    if unread := [key for key in config.parameters if key not in read]:
+def read_definition(name: str, file: Path, source: ConfigSource) -> ModelDefinition:
+    """For an ONNX or PyTorch file."""
+    backend = source.outline.backend
+    if backend == "onnxruntime" and file.is_dir():  # With its weights in files beside it.
+        file = file / FILE_NAMES[backend]
+    check_contents(file)
+    parameters = source.parameters()
+    read = {_THREADS} if backend == "onnxruntime" else set()
+    if unread := [key for key in parameters if key not in read]:
         log.warning("Model %r: these parameters have no effect in greenroom: %s.", name, unread)
-    if config.backend == "pytorch":
-        module = _read_torch_file(file)
+    if backend == "pytorch":
+        config, module = source.read(), _read_torch_file(file)
         # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
         made = module.configure(config)
         made = replace(made, max_batch_size=config.max_batch_size, parameters=config.parameters)
         return tensor_definition(module, made)
-    graph = OnnxModel(file, threads=_threads(config))
-    if not (config.inputs and config.outputs) and config.dynamic_batching is False:
-        # Triton turns batching on for a config that it has to complete.
-        config = replace(config, dynamic_batching=DEFAULT_BATCHING)
-    made = _with_warmup_rows(config, graph.configure(config))
-    return tensor_definition(graph, made if made.max_batch_size else _unbatched(made))
+    graph = OnnxModel(file, threads=_threads(parameters))
+    return tensor_definition(graph, onnx_config(graph, source, name))
 
 
-def _with_warmup_rows(given: ModelConfig, completed: ModelConfig) -> ModelConfig:
-    """Warm-up data was read with no rows, if it is the model that turned out to batch."""
-    if given.max_batch_size or not completed.max_batch_size:
-        return completed
-    rowless = {spec.name for spec in completed.inputs if spec.is_shape_tensor}
-    warmups = [
-        replace(
-            warmup, inputs={n: a if n in rowless else a[None] for n, a in warmup.inputs.items()}
-        )
-        for warmup in completed.model_warmup
-    ]
-    return replace(completed, model_warmup=warmups)
-
-
-def _unbatched(config: ModelConfig) -> ModelConfig:
-    mine = config.dynamic_batching is DEFAULT_BATCHING
-    return replace(config, dynamic_batching=False) if mine else config
-
-
-def _check_contents(file: Path) -> None:
+def check_contents(file: Path) -> None:
     try:
         with file.open("rb") as opened:
             start = opened.read(len(_LFS_POINTER))
@@ -117,8 +89,8 @@ def _check_contents(file: Path) -> None:
         raise ConfigError(f"{file} has zero bytes, as UTF-16 does. Save it as UTF-8, for Python.")
 
 
-def _threads(config: ModelConfig) -> int | None:
-    text = config.parameters.get(_THREADS, "0").strip()
+def _threads(parameters: dict[str, str]) -> int | None:
+    text = parameters.get(_THREADS, "0").strip()
     if not (text.isascii() and text.isdecimal()):
         raise ConfigError(f"{_THREADS} must be a whole number, not {text!r}.")
     return int(text) or None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from greenroom_actors.core.errors import ConfigError, NotLoaded
@@ -70,6 +71,19 @@ def file_inside(folder: Path, name: str) -> Path:
                 "inside the version folder."
             )
     return folder / name
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Each key is "file:" and a path inside the folder, as Triton's load call has them."""
+    for key, data in files.items():
+        path = PurePosixPath(key.removeprefix("file:").lstrip("/"))
+        if not key.startswith("file:") or ".." in path.parts:
+            raise ConfigError(f"{key!r} must be 'file:' and a path, such as 'file:1/model.onnx'.")
+        try:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(data)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"{key!r} cannot be written: {error}") from None
 
 
 def listing(folder: Path) -> str:

@@ -5,20 +5,26 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from greenroom.triton.python_backend.context import ModelControl
+from greenroom.observe.custom_metrics import CustomMetrics
+from greenroom.triton.python_backend.model import PythonModel
+from greenroom.triton.python_backend.services import ModelControl
 from greenroom.triton.repository import folders
-from greenroom.triton.repository.backends import find_file, read_definition
-from greenroom_actors.config import InstanceGroup, ModelConfig
+from greenroom.triton.repository.backends import check_contents, find_file, read_definition
+from greenroom.triton.repository.configs import ConfigSource
+from greenroom_actors.config import ModelConfig
 from greenroom_actors.config.model import chosen_versions
 from greenroom_actors.core.errors import ConfigError, Error, NotLoaded, Unavailable, copies
+from greenroom_actors.endpoint.actor import Endpoint
 from greenroom_actors.registry import Registry, read_off_loop
 from greenroom_actors.schedulers.definition import ModelDefinition
 
@@ -33,6 +39,7 @@ class RepositoryEngine(Protocol):
     """What a repository needs from `gr.Engine`, which imports this module."""
 
     repositories: list[Repository]
+    custom_metrics: CustomMetrics
 
     @property
     def registry(self) -> Registry: ...
@@ -40,6 +47,8 @@ class RepositoryEngine(Protocol):
     def running(self) -> Registry: ...
 
     def __contains__(self, name: object) -> bool: ...
+
+    def model_of(self, endpoint: Endpoint) -> object: ...
 
     async def load(self, name: str, model: ModelConfig, *, version: int) -> object: ...
 
@@ -68,6 +77,7 @@ class Repository:
         self._loading: set[str] = set()
         self._served: set[str] = set()  # Which stay in service if their folders are deleted.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._given_files: dict[str, TemporaryDirectory[str]] = {}  # Of models loaded from those.
 
     async def index(self) -> list[IndexEntry]:
         """Every model that has a folder now or is still serving, and the state of its versions."""
@@ -89,15 +99,34 @@ class Repository:
         not a folder of the repository raises Unavailable (also a KeyError).
         """
         await self._load(name, ())
+        self._keep_files(name, None)
+
+    async def load_override(self, name: str, config: str, files: Mapping[str, bytes]) -> None:
+        """Load with a config in Triton's JSON. Any `files` stand in for the model's folder."""
+        if not files:
+            await self._load(name, (), override=config)
+            self._keep_files(name, None)
+            return
+        if not config or name != Path(name).name or name == "..":
+            raise ConfigError(f"Loading {name!r} from files needs a config, and a plain name.")
+        given = TemporaryDirectory(prefix="greenroom-", ignore_cleanup_errors=True)
+        try:
+            await _read(name, folders.write_files, folder := Path(given.name, name), files)
+            await self._load(name, (), override=config, folder=folder)
+        except BaseException:
+            given.cleanup()
+            raise
+        self._keep_files(name, given)
 
     async def unload(self, name: str, *, dependents: bool = False, grace: float = 30) -> None:
         """Unload every version, and with `dependents` the models of an ensemble's steps too."""
         if not self._serves(name):
-            await self._read(name, folders.model_folder, self.path, name)
+            await _read(name, folders.model_folder, self.path, name)
         async with self._lock(name):
             self.errors.pop(name, None)
             self._served.discard(name)
             await _unload_loaded(self._engine, name, dependents, grace)
+            self._keep_files(name, None)
 
     def __repr__(self) -> str:
         return f"<greenroom repository {str(self.path)!r}>"
@@ -105,9 +134,15 @@ class Repository:
     def _serves(self, name: str) -> bool:
         return name in self._served and name in self._engine
 
+    def _keep_files(self, name: str, given: TemporaryDirectory[str] | None) -> None:
+        if (earlier := self._given_files.pop(name, None)) is not None:
+            earlier.cleanup()
+        if given is not None:
+            self._given_files[name] = given
+
     async def names(self) -> list[str]:
         """The models that have a folder now."""
-        return await self._read("repository", folders.model_names, self.path)
+        return await _read("repository", folders.model_names, self.path)
 
     async def load_each(self, names: list[str]) -> None:
         """Load these models, and put each failure in `errors`."""
@@ -122,19 +157,25 @@ class Repository:
                         raise
 
     async def _load(
-        self, name: str, above: tuple[str, ...], settled: set[str] | None = None
+        self,
+        name: str,
+        above: tuple[str, ...],
+        settled: set[str] | None = None,
+        *,
+        override: str = "",
+        folder: Path | None = None,
     ) -> None:
         """`above` has the ensembles that wait for this one, and `settled` the models just tried."""
         self._engine.running()
-        folder = await self._read(name, folders.model_folder, self.path, name)
+        folder = folder or await _read(name, folders.model_folder, self.path, name)
         settled = set() if settled is None else settled
         settled.add(name)
         try:
-            config, versions = await self._read(name, _read_folder, folder)
-            for step in config.ensemble_scheduling:
+            source, versions = await _read(name, _read_folder, folder, override)
+            for step in source.outline.ensemble_scheduling:
                 await self._load_step(step.model_name, (*above, name), settled)
             async with self._lock(name):
-                await self._load_versions(folder, config, versions)
+                await self._load_versions(source, versions)
         except Error as error:
             if not self._registry.closing:
                 self.errors[name] = copies(error, 1)[0]
@@ -161,20 +202,22 @@ class Repository:
                 return
             raise ConfigError(f"Ensemble {above[-1]!r} needs the model {name!r}. {error}") from None
 
-    async def _load_versions(self, folder: Path, config: ModelConfig, versions: list[int]) -> None:
-        engine, name, failures = self._engine, folder.name, list[Error]()
+    async def _load_versions(self, source: ConfigSource, versions: list[int]) -> None:
+        engine, name, failures = self._engine, source.folder.name, list[Error]()
         self._loading.add(name)
         self._served.add(name)
         try:
             for version in reversed(versions):  # Or an old one would pass for the latest a while.
                 try:
-                    if config.ensemble_scheduling:
+                    if source.outline.ensemble_scheduling:
+                        config = await _read(name, source.read)
                         await engine.load(name, config, version=version)
                     else:
-                        definition = await self._read(
-                            name, self._definition, folder, version, config
+                        folder = source.folder / str(version)
+                        file, outline = await _read(name, find_file, folder, source.outline)
+                        await load_file(
+                            engine, name, version, file, replace(source, outline=outline)
                         )
-                        await engine.install(name, version, definition)
                 except Error as error:
                     failures.append(error)
             if failures:
@@ -185,18 +228,19 @@ class Repository:
         finally:
             self._loading.discard(name)
 
-    def _definition(self, folder: Path, version: int, config: ModelConfig) -> ModelDefinition:
-        file, config = find_file(folder / str(version), config)
-        return file_definition(self._engine, folder.name, version, file, config)
-
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    async def _read(self, name: str, read: Callable[..., T], *args: object) -> T:
-        try:
-            return await read_off_loop(name, partial(read, *args), doing="while loading")
-        except ImportError as error:
-            raise ConfigError(f"Model {name!r} cannot import what it needs: {error}") from error
+
+async def _read(name: str, read: Callable[..., T], *args: object) -> T:
+    try:
+        return await read_off_loop(name, partial(read, *args), doing="while loading")
+    except ImportError as error:
+        raise _cannot_import(name, error) from error
+
+
+def _cannot_import(name: str, error: ImportError) -> ConfigError:
+    return ConfigError(f"Model {name!r} cannot import what it needs: {error}")
 
 
 async def open_repository(
@@ -228,10 +272,17 @@ async def model_index(engine: RepositoryEngine) -> list[IndexEntry]:
     return sorted(entries, key=lambda entry: (entry.name, entry.version or 0))
 
 
-async def load_model(engine: RepositoryEngine, name: str) -> None:
-    if (repository := await _holder(engine, name)) is None:
+async def load_model(
+    engine: RepositoryEngine, name: str, *, config: str = "", files: Mapping[str, bytes] = {}
+) -> None:
+    repository = await _holder(engine, name)
+    if repository is None and files and engine.repositories:
+        repository = engine.repositories[-1]
+    if repository is None:
         raise NotLoaded(f"No repository has a model named {name!r}.")
-    await repository.load(name)
+    await (
+        repository.load_override(name, config, files) if config or files else repository.load(name)
+    )
 
 
 async def unload_model(engine: RepositoryEngine, name: str, *, dependents: bool = False) -> None:
@@ -250,14 +301,46 @@ async def _holder(engine: RepositoryEngine, name: str) -> Repository | None:
     return None
 
 
-def file_definition(
-    engine: RepositoryEngine, name: str, version: int, file: Path, config: ModelConfig
-) -> ModelDefinition:
-    """Reads the disk. Raises ConfigError."""
-    control = ModelControl(
-        engine.registry, partial(load_model, engine), partial(unload_model, engine)
+async def load_file(
+    engine: RepositoryEngine, name: str, version: int, file: Path, source: ConfigSource
+) -> None:
+    """Serve a model's file, with the config that it completes."""
+    if source.outline.backend != "python":
+        await engine.install(name, version, await _read(name, read_definition, name, file, source))
+        return
+    await _read(name, check_contents, file)
+    model = PythonModel(_control(engine), name, version, file)
+    try:
+        completed = await model.complete(partial(source.document, name))
+        await engine.install(
+            name, version, model.definition(await _read(name, source.read, completed))
+        )
+    except ImportError as error:
+        raise _cannot_import(name, error) from error
+    finally:
+        model.discard()
+
+
+async def readiness_problem(engine: RepositoryEngine, endpoint: Endpoint) -> str | None:
+    """Why a model is not ready. A model.py may have a say in that."""
+    name, scheduler = endpoint.model_name, endpoint.scheduler
+    if endpoint.closed or not scheduler.ready:
+        why = endpoint.closed or scheduler.broken
+        return why or f"Model {name!r} is loaded, but cannot run a request yet."
+    if not isinstance(model := engine.model_of(endpoint), PythonModel):
+        return None
+    problem = await model.readiness_problem()
+    return problem and f"Model {name!r} is not ready: {problem}."
+
+
+def _control(engine: RepositoryEngine) -> ModelControl:
+    return ModelControl(
+        lambda: engine.registry,
+        engine.custom_metrics,
+        partial(load_model, engine),
+        partial(unload_model, engine),
+        partial(readiness_problem, engine),
     )
-    return read_definition(control, name, version, file, config)
 
 
 def _loaded_entries(engine: RepositoryEngine, name: str, reason: str = "") -> list[IndexEntry]:
@@ -291,11 +374,11 @@ async def _unload_loaded(
             await _unload_loaded(engine, step, dependents, grace)
 
 
-def _read_folder(folder: Path) -> tuple[ModelConfig, list[int]]:
-    config = _read_config(folder)
-    if config.name not in ("", folder.name):
+def _read_folder(folder: Path, override: str) -> tuple[ConfigSource, list[int]]:
+    config = (source := ConfigSource.of(folder, override)).outline
+    if source.written and config.name not in ("", folder.name):
         raise ConfigError(
-            f"{folder / folders.CONFIG_FILE} names the model {config.name!r}, but its folder is "
+            f"{source.written.file} names the model {config.name!r}, but its folder is "
             f"{folder.name!r}. Make them agree, or leave name out."
         )
     present = folders.version_numbers(folder)
@@ -307,15 +390,4 @@ def _read_folder(folder: Path) -> tuple[ModelConfig, list[int]]:
         raise ConfigError(
             f"{folder}: version_policy asks for version {missing[0]}, but there are {present}."
         )
-    return config, versions
-
-
-def _read_config(folder: Path) -> ModelConfig:
-    if (file := folders.find_config(folder)) is None:
-        return ModelConfig(dynamic_batching=False, instance_group=[InstanceGroup(device="auto")])
-    from greenroom_actors.config.pbtxt import read_config_and_ignored
-
-    config, ignored = read_config_and_ignored(file, may_be_empty=True)
-    if ignored:
-        log.warning("%s: these fields have no effect in greenroom: %s.", file, ", ".join(ignored))
-    return config
+    return source, versions

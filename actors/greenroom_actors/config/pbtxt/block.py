@@ -90,6 +90,13 @@ class Block:
         place = f"{self.file}:{line}: {owner}" if self.name else f"{self.file}:{line}"
         raise ConfigError(f"{place}: {problem}{'' if problem.endswith('?') else '.'}")
 
+    def clear(self, field: str) -> int:
+        """Take a field out, if it was given. Gives its line, or else the block's."""
+        if field in self.lines:
+            self.values.ClearField(field)
+            self.inner.pop(field, None)
+        return self.lines.pop(field, self.line)
+
     def drop(self, because: str) -> None:
         """Report the whole block as ignored."""
         self._dropped_because = because

@@ -39,22 +39,34 @@ def read_config(path: str | os.PathLike[str]) -> ModelConfig:
     return config
 
 
-def read_config_and_ignored(
-    path: str | os.PathLike[str], *, may_be_empty: bool = False
-) -> tuple[ModelConfig, list[str]]:
+def read_config_and_ignored(path: str | os.PathLike[str]) -> tuple[ModelConfig, list[str]]:
     """As `read_config`, but the fields with no effect come back as a list, in file order."""
     file = find_config(path)
     root = parse(file, read_lines(file))
-    if not (root.lines or may_be_empty):
+    if not root.lines:
         root.refuse("the file holds no settings; give at least max_batch_size")
+    return read_model(root)
+
+
+def read_model(root: Block) -> tuple[ModelConfig, list[str]]:
     config = _read_model(root)
     return config, [description for _, description in sorted(root.ignored())]
+
+
+def read_outline(root: Block) -> ModelConfig:
+    if _is_ensemble(root):
+        return _read_model(root)
+    return root.make(ModelConfig, name=root.take("name"), **_read_source(root))
+
+
+def _is_ensemble(root: Block) -> bool:
+    return "ensemble_scheduling" in root.lines or bool(root.values.platform == "ensemble")
 
 
 def _read_model(root: Block) -> ModelConfig:
     if (size := root.take("max_batch_size")) < 0:
         root.refuse(f"max_batch_size must be 0 or more, not {size}", "max_batch_size")
-    if "ensemble_scheduling" in root.lines or root.values.platform == "ensemble":
+    if _is_ensemble(root):
         return _read_ensemble(root, size)
     supplied: set[str] = set()
     dynamic = sequences = None

@@ -20,6 +20,11 @@ def parse(file: Path, lines: list[str]) -> Block:
     return root
 
 
+def parse_into(root: Block, text: str, line: int) -> None:
+    """Add fields, as if they were all on that line of the file."""
+    _Parser([*[""] * (line - 1), text]).read_fields([root], closer="")
+
+
 class _Parser:
     def __init__(self, lines: list[str]) -> None:
         self._line = 1  # That of the next token, since the tokenizer reads no further ahead.

@@ -16,6 +16,16 @@ def text_format() -> Any:
     return _require("google.protobuf.text_format")
 
 
+def json_as_text(document: str) -> str:
+    """A config in Triton's JSON, as one line of protobuf text. Raises ValueError."""
+    json_format = _require("google.protobuf.json_format")
+    try:
+        message = json_format.Parse(document, message_class(config_descriptor())())
+    except json_format.ParseError as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+    return str(text_format().MessageToString(message, as_one_line=True))
+
+
 @cache
 def message_class(descriptor: Any) -> Any:
     return _require("google.protobuf.message_factory").GetMessageClass(descriptor)

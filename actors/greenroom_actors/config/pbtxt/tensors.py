@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from greenroom_actors.config.pbtxt.block import Block, quote, suggest
+from greenroom_actors.config.pbtxt.files import read_labels
 from greenroom_actors.config.tensors import BatchInput, BatchOutput, Input, Output
 
 
@@ -19,6 +20,7 @@ def read_inputs(root: Block, supplied: Collection[str]) -> list[Input]:
                 "format",
             )
         ragged = not spec["is_shape_tensor"] and block.take("allow_ragged_batch")
+        spec["format"] = block.choice("format")
         made = block.make(Input, **spec, optional=block.take("optional"), allow_ragged_batch=ragged)
         if made.name in supplied:
             block.drop(f"the scheduler supplies {quote(made.name)}")
@@ -30,7 +32,10 @@ def read_inputs(root: Block, supplied: Collection[str]) -> list[Input]:
 def read_outputs(root: Block) -> list[Output]:
     outputs: dict[str, Output] = {}
     for block in root.blocks("output"):
-        made = block.make(Output, **_read_spec(root, block))
+        spec = _read_spec(root, block)
+        if (labels := read_labels(block)) is not None:
+            spec |= {"label_filename": block.take("label_filename"), "labels": labels}
+        made = block.make(Output, **spec)
         if outputs.setdefault(made.name, made) is not made:
             block.drop(f"an earlier output is named {quote(made.name)}")
     return list(outputs.values())

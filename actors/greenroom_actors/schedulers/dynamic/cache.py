@@ -8,13 +8,16 @@ import numpy as np
 from msgspec import Struct
 
 from greenroom_actors.core.request import InputSpec, Request
-from greenroom_actors.core.response import Response, respond
+from greenroom_actors.core.response import Response, respond, respond_marked
 from greenroom_runtime.tensors.host import Array, Tensor, as_bytes, as_tensor, byte_size, send_home
 
 MAX_HASHED_BYTES = 16 * 2**20  # Hashing runs on the loop, at about a millisecond a megabyte.
 _ENTRY_OVERHEAD_BYTES = 512
 
-Outputs = dict[str, Array]
+
+class CachedResponse(Struct, frozen=True, gc=False):
+    outputs: dict[str, Array]
+    parameters: Mapping[str, bool | int | str]
 
 
 class Flight(Struct, eq=False):
@@ -34,19 +37,20 @@ class Cache:
         self.flights: dict[tuple[bytes, int], Flight] = {}
         self.members: dict[Request, Flight] = {}
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[bytes, tuple[Outputs, int]] = OrderedDict()
+        self._entries: OrderedDict[bytes, tuple[CachedResponse, int]] = OrderedDict()
 
-    def get(self, key: bytes) -> Outputs | None:
+    def get(self, key: bytes) -> CachedResponse | None:
         if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)
         return entry[0]
 
-    def put(self, key: bytes, outputs: Outputs) -> None:
-        nbytes = _ENTRY_OVERHEAD_BYTES + sum(map(byte_size, outputs.values()))
+    def put(self, key: bytes, cached: CachedResponse) -> None:
+        nbytes = _ENTRY_OVERHEAD_BYTES + sum(map(byte_size, cached.outputs.values()))
+        nbytes += sum(len(name) + len(str(value)) for name, value in cached.parameters.items())
         if nbytes > self._max_bytes or key in self._entries:
             return
-        self._entries[key] = outputs, nbytes
+        self._entries[key] = cached, nbytes
         self.nbytes += nbytes
         while self.nbytes > self._max_bytes:
             self.nbytes -= self._entries.popitem(last=False)[1][1]
@@ -78,10 +82,13 @@ def cache_key(payload: Mapping[str, Tensor] | Struct, spec: InputSpec, salt: byt
     return digest.digest()
 
 
-def copy_outputs(response: Response) -> Outputs:
-    return {name: np.array(as_tensor(value)) for name, value in response.items()}
+def copy_outputs(response: Response) -> CachedResponse:
+    outputs = {name: np.array(as_tensor(value)) for name, value in response.items()}
+    return CachedResponse(outputs, response.parameters)
 
 
-def respond_from(outputs: Outputs, request: Request) -> Response:
-    home = request.spec.home
-    return respond(request, {name: send_home(a.copy(), home) for name, a in outputs.items()})
+def respond_from(cached: CachedResponse, request: Request) -> Response:
+    made = respond_marked(request, cached.parameters) if cached.parameters else respond(request)
+    for name, array in cached.outputs.items():
+        made[name] = send_home(array.copy(), request.spec.home)
+    return made

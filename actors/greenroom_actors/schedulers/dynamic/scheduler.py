@@ -45,8 +45,8 @@ from greenroom_actors.schedulers.definition import ModelDefinition, TokenizingVa
 from greenroom_actors.schedulers.dynamic.background import BackgroundPolicy
 from greenroom_actors.schedulers.dynamic.cache import (
     Cache,
+    CachedResponse,
     Flight,
-    Outputs,
     cache_key,
     copy_outputs,
     respond_from,
@@ -61,7 +61,7 @@ class CacheHit(Message, frozen=True):
     """Answered on the loop's next turn, so that a caller with only hits cannot starve the loop."""
 
     request: Request
-    outputs: Outputs
+    outputs: CachedResponse
 
 
 def make_policy(config: ModelConfig, pads: bool) -> Policy:

@@ -126,7 +126,7 @@ class SequenceSteps:
     def _take_state(self, step: SequenceStep, result: Any) -> dict[str, Any]:
         """Move a response's state outputs to its step. Gives all that the step has written."""
         step.written = written = step.written or {}
-        if type(result) is Response:
+        if isinstance(result, Response):
             for key, name in self._state_keys:
                 if key in result:
                     written[name] = result.pop(key)

@@ -56,6 +56,10 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def device_type(capsule: object) -> int:
+    return int(_DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")).device_type)
+
+
 def read_capsule(capsule: object) -> StridedView:
     """The memory stays valid while the capsule lives. Raises ValueError for an unknown type."""
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
