@@ -44,6 +44,9 @@ async def test_not_ready():
         await at(0, model.infer, rows(1))
         await asyncio.sleep(1)
         await finds(engine, "not_ready", "lost_instance", saying=["CUDA out of memory"])
+        await asyncio.sleep(2000)
+        down, lost = (await ask(engine, "actors"))["incidents"]
+        assert down["times"] > 60 and "execution_timeout" in lost["cause"]
         fickle.now.update(ms=10, load_error=None)
         await asyncio.sleep(30)
         await finds(engine, "lost_instance")
@@ -171,6 +174,17 @@ async def test_overload():
         await sending
         await arrivals(model, 120, 1)
         await finds(engine)
+
+
+@on_virtual_time
+async def test_a_long_queue_that_grows_slowly_is_an_overload():
+    async with serving(Recorder(1000), batching()) as (engine, model):
+        traffic = asyncio.gather(
+            arrivals(model, 10, 40), *(model.infer(rows(1)) for _ in range(400))
+        )
+        await asyncio.sleep(30.5)
+        await finds(engine, "overload", saying=["has grown"])
+        await traffic
 
 
 @on_virtual_time

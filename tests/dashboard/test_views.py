@@ -203,6 +203,16 @@ async def test_a_long_timeline_comes_in_pages_with_no_batch_lost(monkeypatch):
     assert pages[3:] == [[6, 8, 10, 12], [14, 16, 18, 20]]
 
 
+async def test_a_hung_batch_does_not_stretch_an_earlier_page(monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_BATCHES", 4)
+    async with serving(Recorder(1), batching()) as (engine, model):
+        hung = at(0, (await engine.load("hung", Recorder(5000), batching())).infer, rows(1))
+        await asyncio.gather(*(at(n, model.infer, rows(1)) for n in range(10, 100, 10)))
+        page = await ask(engine, "timeline", around=4)
+        await hung
+    assert (page["seconds"], page["ago"]) == approx((0.03, 0.061))
+
+
 async def test_the_timeline_goes_to_a_batch_that_has_left_the_ring():
     async with serving(Recorder(1), batching(), trace_capacity=10) as (engine, model):
         for _ in range(50):

@@ -9,8 +9,11 @@ OF_THE_LOOP = {"event_loop", "handoff", "delivery", "cache_hit", "forgotten"}
 
 
 def check_waterfalls(engine, *, live, exact):
-    """For the live requests, or for all. A crash may lose a reason, so `exact` is for no crash."""
-    moment = look(engine.registry)
+    """For the live requests, or for all. A crash may lose a reason, so `exact` is for no crash.
+
+    Gives how many are said to have been answered by the cache.
+    """
+    moment, cached = look(engine.registry), 0
     for request in dict.fromkeys(moment.requests()):
         if live and request.ended:
             continue
@@ -21,3 +24,5 @@ def check_waterfalls(engine, *, live, exact):
         assert at_ns == round(told.seconds * 1e9), str(told)
         unexplained = [wait for wait in told.waits if wait.reason in OF_THE_LOOP]
         assert not (exact and sum(wait.seconds for wait in unexplained) > 1e-5), str(told)
+        cached += told.cached
+    return cached

@@ -165,10 +165,11 @@ class World:
         await engine.aclose()
         await self._all_end(tasks)
         await asyncio.sleep(6)
-        check_waterfalls(engine, live=False, exact=not self.crashed)
+        cached = check_waterfalls(engine, live=False, exact=not self.crashed)
         admitted = [record for record in probes.trace(engine) if hasattr(record, "reply")]
         assert all(request.reply is request.payload is None for request in admitted)
         counters = [endpoint.recorder.counters for endpoint in endpoints]
+        assert cached <= sum(c.cache_hits for c in counters) or self.crashed
         counted = sum(c.succeeded + c.cancelled + c.failed.total() for c in counters)
         assert counted == len(admitted) or (self.fault and self.fault.raised)
         for table in [endpoint.requests for endpoint in endpoints]:

@@ -113,6 +113,7 @@ class Incident(Struct, frozen=True, gc=False):
     at_ns: int
     kind: IncidentKind
     cause: str
+    times: int = 1  # Loads that fail in the same way, one after another, are one incident.
 
 
 class Progress(Struct, eq=False, gc=False):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from greenroom_actors.core.records import Incident, Waited, WaitReason
 from greenroom_actors.core.request import MAX_LEVELS, Refused, Request, by_level
@@ -94,6 +95,16 @@ class History:
                     self._cancelled += 1
                 elif request.failure is not None and self._has_room(request.failure):
                     self.failures.append(self.story(request, now_ns))
+
+    def note_incident(self, incident: Incident) -> None:
+        """A load is retried for ever, which must not push out the loss that led to it."""
+        last = next(
+            (each for each in reversed(self.incidents) if each.actor == incident.actor), None
+        )
+        if last and last.kind == incident.kind == "load_failed" and last.cause == incident.cause:
+            self.incidents.remove(last)
+            incident = replace(incident, times=last.times + 1)
+        self.incidents.append(incident)
 
     def limited(self, limit: str, now_ns: int) -> None:
         if now_ns >= self._until_ns:

@@ -120,7 +120,7 @@ class Recorder:
     @direct_call
     def incident(self, actor: str, kind: IncidentKind, cause: str) -> None:
         self.counters.restarts += kind == "replaced"
-        self.history.incidents.append(Incident(actor, self._now(), kind, cause[:MAX_CAUSE_LENGTH]))
+        self.history.note_incident(Incident(actor, self._now(), kind, cause[:MAX_CAUSE_LENGTH]))
 
     @direct_call
     def hold(self, request: Request, reason: WaitReason | None, at_ns: int | None = None) -> None:

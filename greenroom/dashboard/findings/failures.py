@@ -35,16 +35,17 @@ def not_ready(seen: Evidence) -> Verdict | None:
 
 
 def lost_instance(seen: Evidence) -> Verdict | None:
-    incidents = [each for each in _incidents(seen) if _is_recent(seen, each)]
-    if not incidents:
+    recent = [each for each in _incidents(seen) if _is_recent(seen, each)]
+    if not recent:
         return None
-    lost = [each for each in incidents if each.kind != "load_failed"]
-    last = (lost or incidents)[-1]
+    lost = [each for each in recent if each.kind != "load_failed"]
+    last = (lost or recent)[-1]
     evidence = (
-        f"In the last {INCIDENT_MINUTES} minutes: {len(lost)} lost, and "
-        f"{len(incidents) - len(lost)} failed to load again. The latest, "
-        f"{(seen.now_ns - last.at_ns) // SECOND_NS} s ago: {last.cause}"
+        f"{len(lost)} lost in the last {INCIDENT_MINUTES} minutes."
+        if lost
+        else "One cannot load again."
     )
+    evidence += f" The latest, {(seen.now_ns - last.at_ns) // SECOND_NS} s ago: {last.cause}"
     if "execution_timeout" in last.cause:
         remedy = "Find what the model waits for. If it is only slow, raise `execution_timeout`."
     else:

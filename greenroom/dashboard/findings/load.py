@@ -17,13 +17,12 @@ from greenroom_actors.core.request import Request
 HELD_UP_NS = 50_000_000
 URGENT_CONSIDERED = 32
 
-_SECONDS_OF_GROWTH = 9
 _CAPACITY = "Add instances or raise `max_batch_size`."
 
 
 def overload(seen: Evidence) -> Verdict | None:
     """It shows as refusals, as callers that give up, or as a queue that grows."""
-    return _turned_away(seen) or _given_up(seen) or _growing(seen)
+    return _turned_away(seen) or _given_up(seen) or _growing(seen, 9) or _growing(seen, 60)
 
 
 def urgent_behind_bulk(seen: Evidence) -> Verdict | None:
@@ -77,20 +76,23 @@ def _mostly_queued(request: Request) -> bool:
     return began_ns - request.arrived_ns > request.ended_ns - began_ns
 
 
-def _growing(seen: Evidence) -> Verdict | None:
-    """A burst makes one step up and then falls. Growth makes two in a row."""
-    model, settings = seen.model, seen.model.settings
-    seconds = [s for s in model.seconds[-_SECONDS_OF_GROWTH:] if s.start_ns >= seen.reloaded_ns]
+def _growing(seen: Evidence, span: int) -> Verdict | None:
+    """Over `span` active seconds. A burst makes one step up and then falls; growth makes two."""
+    settings, totals = seen.model.settings, seen.model.totals
+    seconds = [s for s in seen.model.seconds[-span:] if s.start_ns >= seen.reloaded_ns]
     if not (third := len(seconds) // 3) or seconds[-1].start_ns < seen.period.since_ns:
         return None
     seconds = seconds[-3 * third :]
     first, middle, last = [
         median(second.live for second in seconds[at : at + third]) for at in (0, third, 2 * third)
     ]
-    queued, growth = model.totals.pending, last - first
-    enough = max(2 * settings.max_batch_size * settings.instances, ENOUGH_REQUESTS)
-    steady = min(middle - first, last - middle) > growth / 5
-    if not (steady and growth > max(enough, first / 10) and queued > middle):
+    queued, growth, batch = (
+        totals.pending,
+        last - first,
+        settings.max_batch_size * settings.instances,
+    )
+    steady = min(middle - first, last - middle) > growth / 5 and queued + totals.running >= last
+    if not (steady and growth > max(batch, ENOUGH_REQUESTS) and queued > 2 * batch):
         return None
     since_ns = seconds[0].start_ns
     return Verdict(

@@ -37,7 +37,7 @@ export const covering = (title, period) => [title, h("span.period", null, period
 export function incidents(rows, now) {
   const row = (each) => h("li", null,
     h("time.quiet", { title: ago(each.ago) }, clock(now - each.ago, 0)),
-    h("span", null, pill(words(each.kind), "red")),
+    h("span", null, pill(words(each.kind) + (each.times > 1 ? ` ${each.times} times` : ""), "red")),
     h("span", null, h("b", { title: each.actor }, [each.model, each.actor.split(/\/load \d+\/?/).slice(1).at(-1)].filter(Boolean).join(", ")), " ", each.cause));
   return h("ul.incidents", null, rows.map(row));
 }

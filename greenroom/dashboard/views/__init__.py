@@ -46,6 +46,7 @@ def incident_rows(snapshot: EngineSnapshot, model: ModelEntry) -> list[Json]:
             "actor": each.actor,
             "kind": each.kind,
             "cause": each.cause,
+            "times": each.times,
             "ago": (snapshot.now_ns - each.at_ns) / 1e9,
         }
         for each in reversed(model.incidents)

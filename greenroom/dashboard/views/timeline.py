@@ -73,9 +73,12 @@ def timeline(
         batches = _remembered_around(snapshot, around or 0)
         start_ns = min([batch.formed_ns for batch in batches], default=end_ns)
         known_waits = [wait for memory in snapshot.memories.values() for wait in memory.waits]
-    if before is not None or partial:
-        end_ns = max([stopped_ns(batch, end_ns) for batch in batches], default=end_ns)
     later = ring[bisect_right(ring, batches[-1].number, key=_number) :] if batches else []
+    # A long batch may go on past the page's end, after which the other lanes are not known.
+    if partial and batches:
+        end_ns = stopped_ns(batches[-1], end_ns)
+    elif before is not None and later:
+        end_ns = max(later[0].formed_ns, later[0].started_ns)
     inside = [w for w in known_waits if w.until_ns > start_ns and w.since_ns < end_ns]
     inside = inside[-2 * MAX_BATCHES :]
     ran, waits = _by_model_and_queue(batches), _by_model_and_queue(inside)

@@ -171,6 +171,7 @@ class IncidentEntry(Entry, frozen=True, kw_only=True):
     at_ns: int
     kind: str  # "replaced", "load_failed", "out_of_service" or "crashed"
     cause: str
+    times: int = 1
 
 
 class ModelEntry(Entry, frozen=True, kw_only=True):
