@@ -141,10 +141,14 @@ def logprobs(model, tokens):
 
 
 def adapt(model, folder, seed=0, **settings):
-    """peft's own copy of the model, with nothing merged. By default every linear layer changes."""
+    """peft's own copy of the model, with nothing merged. By default every linear layer changes.
+
+    Where there are experts, peft takes the names of an MLP's layers for theirs, which is refused.
+    """
     torch.manual_seed(seed)
-    kind = families.FAMILIES[model.config.model_type]
-    names = [target.name for target in adapter_targets(model, kind)]
+    names = [target.name for target in adapter_targets(model, families.Family())]
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        names = [name for name in names if "attn" in name or "attention" in name]
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": names} | settings)
     adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
     for weight in adapted.parameters():

@@ -32,7 +32,7 @@ _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 _MERGE = "To merge it into a model of its own, load it as gr.LLM(folder)"
 
 
-def read_adapter(checkpoint: Checkpoint, device: str, source: str) -> LoraAdapter:
+def read_adapter(checkpoint: Checkpoint, device: str, backend: str, source: str) -> LoraAdapter:
     """Raises ConfigError."""
     if checkpoint.spec.encoder is not None:
         _refuse(source, f"the model has an encoder. {_MERGE}")
@@ -47,7 +47,7 @@ def read_adapter(checkpoint: Checkpoint, device: str, source: str) -> LoraAdapte
         for factor in pair:
             digest.update(f"{name}{tuple(factor.shape)}".encode())
             digest.update(factor.numpy().data)
-    weights = LoraWeights(targets, factors, device)
+    weights = LoraWeights(targets, factors, device, native=backend == "native")
     return LoraAdapter(digest.digest(), weights, _own_text(source, checkpoint))
 
 

@@ -58,7 +58,7 @@ class LanguageModel(FastModel):
 
     def adapter_reader(self, device: str) -> AdapterReader:
         """It holds nothing of the model's, whose memory goes when it unloads."""
-        return partial(read_adapter, self._checkpoint, device)
+        return partial(read_adapter, self._checkpoint, device, self._backend)
 
     def load(self, instance: InstanceInfo) -> None:
         default = torch.get_num_threads()  # It knows nothing of a container's limit.

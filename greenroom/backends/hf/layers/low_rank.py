@@ -18,11 +18,11 @@ from transformers.pytorch_utils import Conv1D
 from greenroom.backends.hf.attention.interface import current_context
 from greenroom.backends.hf.families import Family, decoder_layers
 from greenroom.backends.hf.layers.linear import DENSE_LAYERS
+from greenroom.backends.hf.layers.panels import Arena
 from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.library import address
 
-_PADDING = 32  # C reads whole pairs of vectors.
-_GROUP_ROWS = 4  # As in low_rank.h.
+_GROUP_ROWS, _PADDING, _RANK_STEP = 4, 32, 4  # As in low_rank.h.
 # In the order of `Projection` in llama.h.
 _LLAMA_LINEARS = [f"self_attn.{name}_proj" for name in "qkvo"]
 _LLAMA_LINEARS += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -61,23 +61,23 @@ class LoraWeights:
         targets: list[AdapterTarget],
         factors: Mapping[str, tuple[Tensor, Tensor]],
         device: str,
+        *,
+        native: bool,
     ) -> None:
         self.targets = targets
-        self.factors: dict[int, tuple[Tensor, Tensor]] = {}
-        self.table = np.zeros((len(targets), 3), np.int64)  # For each target, a `LowRank` of C's.
-        for number, (name, *widths) in enumerate(targets):
-            if name not in factors:
-                continue
-            rank = len(factors[name][0])
-            # Ranks go in pairs.
-            a, b = (torch.zeros(rank + rank % 2, _padded(n), device=device) for n in widths)
-            self.factors[number] = (
-                a[:rank, : widths[0]].copy_(factors[name][0]),
-                b[:rank, : widths[1]].copy_(factors[name][1]),
-            )
-            self.table[number] = a.data_ptr(), b.data_ptr(), len(a)
-        self.most_rank = int(self.table[:, 2].max(initial=0))
         self.widest = _padded(max(max(target.inputs, target.outputs) for target in targets))
+        self.table = np.zeros((len(targets), 3), np.int64)  # For each target, a `LowRank` of C's.
+        self.factors: dict[int, tuple[Tensor, Tensor]] = {}
+        arena = Arena()  # End to end, in the order in which a step reads them.
+        for number, target in enumerate(targets):
+            if target.name not in factors:
+                continue
+            a, b = factors[target.name]
+            if native:
+                a, b = _pack(a, b, arena)
+                self.table[number] = a.data_ptr(), b.data_ptr(), b.shape[1]
+            self.factors[number] = a.to(device), b.to(device)
+        self.most_rank = int(self.table[:, 2].max())
 
 
 class _CAdapters(ctypes.Structure):
@@ -168,6 +168,17 @@ def hook_targets(model: nn.Module, targets: Sequence[AdapterTarget], *, native: 
 def _add(target: int, native: bool, _: nn.Module, inputs: tuple[Tensor], out: Tensor) -> Tensor:
     adapters: StepAdapters | None = current_context().adapters
     return out if adapters is None else adapters.add(target, inputs[0], out, native=native)
+
+
+def _pack(a: Tensor, b: Tensor, arena: Arena) -> list[Tensor]:
+    """As `LowRank` in low_rank.h has them."""
+    a, b = (
+        nn.functional.pad(factor, (0, -factor.shape[1] % _PADDING, 0, -len(factor) % _RANK_STEP))
+        for factor in (a, b)
+    )
+    a = a.view(len(a) // _RANK_STEP, _RANK_STEP, -1, _PADDING).transpose(1, 2)
+    b = b.view(len(b), -1, _PADDING).transpose(0, 1)
+    return [arena.take(f.nbytes).view(float32).view(f.shape).copy_(f) for f in (a, b)]
 
 
 def _padded(count: int) -> int:

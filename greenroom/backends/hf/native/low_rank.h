@@ -4,12 +4,13 @@
 
 #include "linear.h"
 
-enum { GROUP_ROWS = 4, PADDING = 32 };
+enum { GROUP_ROWS = 4, PADDING = 32, RANK_STEP = 4, FLOATS_AHEAD = 1024 };
 
-// Rows are padded with zeros to a multiple of PADDING. The rank is even, or 0 for no change.
+// Each is filled up with zeros, and is read once from start to end.
 typedef struct {
-  const float *a, *b;  // [rank][inputs] and [rank][outputs]
-  i64 rank;
+  const float* a;  // [rank / RANK_STEP][inputs / PADDING][RANK_STEP][PADDING]
+  const float* b;  // [outputs / PADDING][rank][PADDING]
+  i64 rank;        // 0 for no change.
 } LowRank;
 
 // Rows with the same adapter, which share the reading of its weights.
@@ -33,39 +34,43 @@ typedef struct {
 
 INLINE i64 padded(i64 count) { return DIVIDE_UP(count, PADDING) * PADDING; }
 
+INLINE void fetch_ahead(const float* from, const int count) {
+  for (int at = 0; at < count; at += 16) __builtin_prefetch(from + FLOATS_AHEAD + at, 0, 2);
+}
+
+// Written out in full, or the compiler keeps the sums in memory.
+#define EACH(name, count) _Pragma("GCC unroll 8") for (int name = 0; name < (count); name++)
+
 // Each sum runs in the same order whatever `count` is, so a row's neighbours cannot change it.
 INLINE void add_low_rank(const LowRank* w, const int count, const float* x, i64 depth,
                          float* shrunk, float* const* out, Columns to) {
-  for (i64 r = 0; r < w->rank; r += 2) {
-    const float* a = w->a + r * depth;
-    floats sums[GROUP_ROWS][2] = {{{0}}};
-    for (i64 at = 0; at < depth; at += LANES) {
-      const floats left = load(a + at), right = load(a + depth + at);
-      __builtin_prefetch(a + 2 * depth + 2 * at), __builtin_prefetch(a + 2 * depth + 2 * at + LANES);
-      for (int row = 0; row < count; row++) {
-        const floats factor = load(x + row * depth + at);
-        sums[row][0] += factor * left, sums[row][1] += factor * right;
+  enum { VECTORS = PADDING / LANES };
+  const float *a = w->a, *b = w->b;
+  for (i64 first = 0; first < w->rank; first += RANK_STEP) {
+    floats sums[GROUP_ROWS][RANK_STEP];
+    EACH(row, count) EACH(r, RANK_STEP) sums[row][r] = splat(0);
+    for (i64 at = 0; at < depth; at += PADDING, a += RANK_STEP * PADDING) {
+      fetch_ahead(a, RANK_STEP * PADDING);
+      EACH(nth, VECTORS) EACH(row, count) {
+        const floats factor = load(x + row * depth + at + nth * LANES);
+        EACH(r, RANK_STEP) sums[row][r] += factor * load(a + r * PADDING + nth * LANES);
       }
     }
-    for (int row = 0; row < count; row++)
-      for (int half = 0; half < 2; half++)
-        shrunk[(r + half) * GROUP_ROWS + row] = sum_lanes(sums[row][half]);
+    EACH(row, count) EACH(r, RANK_STEP)
+      shrunk[(first + r) * GROUP_ROWS + row] = sum_lanes(sums[row][r]);
   }
-  const float* b = w->b;
-  for (i64 column = 0; column < to.outputs; column += PANEL) {
-    floats sums[GROUP_ROWS][2] = {{{0}}};
-    for (i64 r = 0; r < w->rank; r++) {
-      const float* from = b + r * padded(to.outputs) + column;
-      const floats left = load(from), right = load(from + LANES);
-      for (int row = 0; row < count; row++) {
-        const floats factor = splat(shrunk[r * GROUP_ROWS + row]);
-        sums[row][0] += factor * left, sums[row][1] += factor * right;
-      }
+  for (i64 column = 0; column < to.outputs; column += PADDING) {
+    floats sums[GROUP_ROWS][VECTORS];
+    EACH(row, count) EACH(nth, VECTORS) sums[row][nth] = splat(0);
+    for (i64 r = 0; r < w->rank; r++, b += PADDING) {
+      fetch_ahead(b, PADDING);
+      EACH(row, count) EACH(nth, VECTORS)
+        sums[row][nth] += splat(shrunk[r * GROUP_ROWS + row]) * load(b + nth * LANES);
     }
-    for (int row = 0; row < count; row++) {
-      float* into = out[row] + to.first + column / LANES * to.step;
-      write_columns(into, sums[row][0], to.outputs - column, 1);
-      write_columns(into + to.step, sums[row][1], to.outputs - column - LANES, 1);
+    EACH(row, count) EACH(nth, VECTORS) {
+      float* into = out[row] + to.first + (column / LANES + nth) * to.step;
+      __builtin_prefetch(into + 2 * VECTORS * to.step, 1);
+      write_columns(into, sums[row][nth], to.outputs - column - nth * LANES, 1);
     }
   }
 }
@@ -96,12 +101,11 @@ static void adapt(Member* me, const Adapters* adapters, Input in, i64 inputs, fl
       memset(x + nth * depth + inputs, 0, (depth - inputs) * sizeof *x);
       rows[nth] = out + group->rows[nth] * stride;
     }
-    switch (group->count) {
-      case 1: add_low_rank(w, 1, x, depth, shrunk, rows, to); break;
-      case 2: add_low_rank(w, 2, x, depth, shrunk, rows, to); break;
-      case 3: add_low_rank(w, 3, x, depth, shrunk, rows, to); break;
-      default: add_low_rank(w, GROUP_ROWS, x, depth, shrunk, rows, to);
-    }
+    // Narrower vectors come in fewer registers, which hold the sums of only two rows.
+    const i64 most = LANES < 16 ? 2 : GROUP_ROWS;
+    for (i64 first = 0; first < group->count; first += most)
+      EACH(fewer, most) if (MIN(group->count - first, most) == most - fewer)
+        add_low_rank(w, most - fewer, x + first * depth, depth, shrunk, rows + first, to);
   }
 }
 
