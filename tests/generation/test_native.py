@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from generation.tiny import CONFIGS, build, generate, loaded, prompts
 from greenroom.backends.hf.attention.metadata import AttentionMetadata, LayerCache, Scoring
 from greenroom.backends.hf.attention.native import NativeAttention
 from greenroom.backends.hf.attention.pytorch import TorchAttention
+from greenroom.backends.hf.layers.low_rank import AdapterTarget, LoraWeights, StepAdapters
 from greenroom.backends.hf.layers.panels import PanelLinear
 from greenroom.backends.hf.layers.quantization import QuantizedWeight, quantize
 from greenroom.backends.hf.native import DECODER_KERNELS
@@ -48,6 +50,22 @@ def test_integers_at_their_limits_do_not_overflow_and_a_nan_stays_in_its_row(lan
     x[4, 7], x[5, 9] = torch.nan, torch.inf
     torch.testing.assert_close(linear(x)[:4, 0], x[:4, 0] * -128 * 4096, atol=0, rtol=1e-5)
     assert not linear(x)[4:].isfinite().any()
+
+
+def test_adapters(lanes):
+    for inputs, outputs in (1, 1), (33, 47), (96, 130):
+        targets, x = [AdapterTarget("layer", inputs, outputs)], torch.randn(16, inputs)
+        pairs = [(torch.randn(rank, inputs), torch.randn(rank, outputs)) for rank in (1, 7, 40)]
+        weights = [LoraWeights(targets, {"layer": pair}, "cpu", native=True) for pair in pairs]
+        chosen = np.array([0, 1, -1, 2, 1, 2, 2, 0, 2, 1, -1, 2, 2, 2, 2, 2])
+        out = StepAdapters(weights, chosen).add(0, x, torch.ones(16, outputs), native=True)
+        for row, place in enumerate(chosen):
+            a, b = pairs[place]
+            expected = 1 + (x[row] @ a.T @ b) * int(place >= 0)
+            torch.testing.assert_close(out[row], expected, atol=2e-4, rtol=1e-5)
+            alone = StepAdapters(weights, chosen[row : row + 1])
+            alone = alone.add(0, x[row, None], torch.ones(1, outputs), native=True)
+            assert torch.equal(alone[0], out[row]), "a row's neighbours changed it"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -44,9 +44,11 @@ def adapter_targets(model: Any, family: Family) -> list[AdapterTarget]:
         _, layers = decoder_layers(model)
         linears = [layer.get_submodule(name) for layer in layers for name in _LLAMA_LINEARS]
     else:
-        linears = [part for part in model.get_decoder().modules() if type(part) in DENSE_LAYERS]
+        linears = [part for part in model.get_decoder().modules() if isinstance(part, DENSE_LAYERS)]
     return [
-        AdapterTarget(names[linear], *linear.weight.shape[:: 1 if type(linear) is Conv1D else -1])
+        AdapterTarget(
+            names[linear], *linear.weight.shape[:: 1 if isinstance(linear, Conv1D) else -1]
+        )
         for linear in linears
         # These see only some of a step's tokens.
         if linear is not model.get_output_embeddings() and ".experts." not in names[linear]
