@@ -6,6 +6,7 @@ import json
 import shutil
 import weakref
 
+import openai
 import pytest
 import torch
 import transformers as tf
@@ -18,6 +19,7 @@ from generation.scripted import greedy, report
 from generation.tiny import CONFIGS, VOCABULARY, build, generate, loaded, prompts
 from greenroom.backends.hf.layers.low_rank import LoraWeights
 from greenroom_actors.schedulers.generation import adapters as adapter_rules
+from serving.live import listening
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -240,6 +242,51 @@ async def test_an_adapters_own_chat_template_is_used(llama, spare, tmp_path):
         save_tokenizer(spare, None, VOCABULARY - 1)
         with pytest.raises(gr.ConfigError, match="its tokenizer has other tokens"):
             await llm.load_adapter("own", spare)
+
+
+async def test_over_http_an_adapter_is_a_model(llama, spare, tmp_path):
+    base = shutil.copytree(llama.base, tmp_path / "base")
+    save_tokenizer(base, "w7 {{ messages[0].content }}")
+    save_tokenizer(spare, "w8 {{ messages[0].content }}")
+    chat, adapters = [{"role": "user", "content": "w30"}], {"sql": spare}
+    async with (
+        loaded(base, adapters=adapters) as (engine, llm),
+        listening(gr.inference_app(engine)) as address,
+        openai.AsyncOpenAI(base_url=f"http://{address}/v1", api_key="k", max_retries=0) as client,
+    ):
+
+        async def names():
+            return [(card.id, getattr(card, "parent", None)) async for card in client.models.list()]
+
+        async def complete(model):
+            options = {"max_tokens": 5, "temperature": 0, "logprobs": 0}
+            reply = await client.completions.create(model=model, prompt=[8, 30], **options)
+            assert reply.model == model
+            return pytest.approx(reply.choices[0].logprobs.token_logprobs, abs=2e-4)
+
+        tuned = await llm.generate([8, 30], SAMPLING, adapter="sql")
+        llama.check("all", [8, 30], tuned)
+        assert tuned.logprobs == await complete("sql")
+        assert tuned.logprobs != await complete("m")
+        options = {"model": "sql", "temperature": 0}
+        chunks = await client.chat.completions.create(
+            messages=chat, max_tokens=5, stream=True, **options
+        )
+        text = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+        response = await client.responses.create(input="w30", max_output_tokens=5, **options)
+        assert text == response.output_text == tuned.text.strip()
+        asked = {"body": {"model": "sql", "messages": chat}, "cast_to": object}
+        assert (await client.post(f"http://{address}/tokenize", **asked))["tokens"] == [8, 30]
+        assert await names() == [("m", None), ("sql", "m")]
+        with pytest.raises(openai.NotFoundError, match=r"Their adapters are \['sql'\]"):
+            await complete("legal")
+
+        await engine.load("n", gr.LLM(base, adapters=dict.fromkeys(["sql", "m"], spare)))
+        assert (await names())[2:] == [("m:sql", "m"), ("n:m", "n"), ("n:sql", "n")]
+        with pytest.raises(openai.BadRequestError, match="'m:sql' or 'n:sql'"):
+            await complete("sql")
+        assert tuned.logprobs == await complete("n:m")
+        assert tuned.logprobs != await complete("m")
 
 
 def edit(folder, **fields):

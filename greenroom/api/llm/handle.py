@@ -14,7 +14,7 @@ from greenroom.api.sync import blocking, blocking_stream
 from greenroom_actors.core.errors import ConfigError, InvalidRequest, Unavailable
 from greenroom_actors.core.request import Options, RequestId, make_options
 from greenroom_actors.registry import read_off_loop
-from greenroom_actors.schedulers.generation.adapters import check_adapter, check_count
+from greenroom_actors.schedulers.generation.adapters import check_adapter, check_count, find
 from greenroom_actors.schedulers.generation.chat import read_chat
 from greenroom_actors.schedulers.generation.handover.format import Handover
 from greenroom_actors.schedulers.generation.output.results import Completion
@@ -48,6 +48,12 @@ class LLMHandle(Handle):
     def adapters(self) -> list[str]:
         """The names that a request's `adapter` may have."""
         return sorted(cast(GenerationScheduler, self._endpoint.scheduler).adapters)
+
+    def tokenizer_for(self, adapter: str | None) -> Tokenizer:
+        """An adapter's may have a chat template of its own. Raises InvalidRequest."""
+        adapters = cast(GenerationScheduler, self._endpoint.scheduler).adapters
+        text = None if adapter is None else find(adapters, adapter).text
+        return self.tokenizer if text is None else text[1]
 
     async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Add a LoRA adapter from peft, or replace the one of this name, until the next reload.

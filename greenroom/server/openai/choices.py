@@ -24,12 +24,14 @@ class Choices:
         self,
         frontend: Frontend,
         llm: LLMHandle,
+        adapter: str | None,
         body: GenerationBody,
         choices: Sequence[tuple[Any, Sampling]],
         writer: ReplyWriter,
     ) -> None:
         self._frontend = frontend
         self._llm = llm
+        self._adapter = adapter
         self._body = body
         self._choices = choices
         self._writer = writer
@@ -96,6 +98,7 @@ class Choices:
         """The options of a choice that is about to be admitted."""
         self._writer.admit(index, self._choices[index][0], self._llm.tokenizer)
         return {
+            "adapter": self._adapter,
             "priority": self._body.priority,
             "cache_salt": self._body.cache_salt,
             "request_id": f"{self._writer.id}-{index}" if index else self._writer.id,

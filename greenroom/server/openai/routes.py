@@ -1,6 +1,7 @@
 """The routes under /v1, and vLLM's two for tokens. They raise, and the app answers an error."""
 
 import time
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.json import encode
@@ -21,6 +22,7 @@ from greenroom.server.http.request_log import DETAILS
 from greenroom.server.http.requests import PERMIT, read_json
 from greenroom.server.http.responses import EventStream, json_response
 from greenroom.server.limits import ServerLimits, check_prompt
+from greenroom.server.openai.adapters import adapter_names, find_adapter
 from greenroom.server.openai.audio import AudioRoutes
 from greenroom.server.openai.choices import Choices
 from greenroom.server.openai.errors import error_body
@@ -42,8 +44,9 @@ from greenroom.server.openai.requests import (
     samplings,
 )
 from greenroom.server.openai.responses import NO_STATE, ResponseWriter, read_response_body
-from greenroom_actors.core.errors import InvalidRequest, too_long
+from greenroom_actors.core.errors import InvalidRequest, NotLoaded, too_long
 from greenroom_actors.endpoint.actor import Endpoint
+from greenroom_actors.schedulers.generation.spec import Tokenizer
 from greenroom_runtime.tensors.host import Array
 
 Body = TypeVar("Body")
@@ -73,12 +76,13 @@ class OpenAIRoutes:
         ]
 
     async def _models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._card, self._names()))})
+        return json_response({"object": "list", "data": list(self._cards().values())})
 
     async def _model(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in (names := self._names()):
+        if (name := request.path_params["name"]) not in (cards := self._cards()):
+            names = list(cards)
             raise NotFound(f"No model named {name!r} serves these routes. The models are {names}.")
-        return json_response(self._card(name))
+        return json_response(cards[name])
 
     async def _completions(self, request: Request) -> Response:
         body = await self._read(request, CompletionBody)
@@ -99,11 +103,11 @@ class OpenAIRoutes:
     async def _generate(
         self, request: Request, body: ChatBody | CompletionBody, large: bool, writer: ReplyWriter
     ) -> Response:
-        frontend, llm = self._frontend, self._language_model(request, body.model)
+        frontend, (llm, adapter) = self._frontend, self._language_model(request, body.model)
         large = large or body.n * (len(body.stop or ()) + len(body.stop_token_ids or ())) > _MANY
         pairs = await frontend.run(large, self._prompts_and_samplings, body)
         request.scope.get(DETAILS, []).append(writer.details)
-        choices = Choices(frontend, llm, body, pairs, writer)
+        choices = Choices(frontend, llm, adapter, body, pairs, writer)
         if body.stream:
             return EventStream(choices.events(), lambda error: writer.failure(error_body(error)))
         with CancelOnDisconnect(request.receive):
@@ -111,28 +115,34 @@ class OpenAIRoutes:
 
     async def _tokenize(self, request: Request) -> Response:
         frontend, body = self._frontend, await self._read(request, TokenizeBody)
-        llm = self._language_model(request, body.model)
-        return json_response(await frontend.run(True, _tokenized, llm, body, frontend.limits))
+        llm, adapter = self._language_model(request, body.model)
+        tokenizer, limits = llm.tokenizer_for(adapter), frontend.limits
+        return json_response(await frontend.run(True, _tokenized, llm, tokenizer, body, limits))
 
     async def _detokenize(self, request: Request) -> Response:
         frontend, body = self._frontend, await self._read(request, DetokenizeBody)
-        llm = self._language_model(request, body.model)
+        llm, _ = self._language_model(request, body.model)
         check_prompt(len(body.tokens), frontend.limits)
         return json_response({"prompt": await frontend.run(True, _detokenized, llm, body.tokens)})
 
-    def _language_model(self, request: Request, name: str | None) -> LLMHandle:
-        """With no name, the only one."""
+    def _language_model(self, request: Request, name: str | None) -> tuple[LLMHandle, str | None]:
+        """And the adapter, if the name is one's. With no name, the only model."""
         if name is None:
             handles = self._frontend.handles().items()
             if len(names := [n for n, each in handles if isinstance(each, LLMHandle)]) != 1:
                 raise InvalidRequest(f"Give model. The language models are {names}.")
             (name,) = names
-        _, llm = self._frontend.find(name, permit=request.scope[PERMIT])
+        find, adapter = partial(self._frontend.find, permit=request.scope[PERMIT]), None
+        try:
+            _, llm = find(name)
+        except NotLoaded as error:
+            name, adapter = find_adapter(self._frontend.handles(), name, error)
+            _, llm = find(name)
         if not isinstance(llm, LLMHandle):
             raise InvalidRequest(
                 f"This route needs a language model, and model {name!r} is not one."
             )
-        return llm
+        return llm, adapter
 
     def _prompts_and_samplings(self, body: ChatBody | CompletionBody) -> list[tuple[Any, Any]]:
         """Those of each choice, in the order of their indices."""
@@ -173,15 +183,19 @@ class OpenAIRoutes:
         large = isinstance(messages := document.get("messages"), list) and len(messages) > _MANY
         return await self._frontend.run(large, read_fields, document, kind, IGNORED_FIELDS)
 
-    def _names(self) -> list[str]:
-        kinds = LLMHandle, FunctionHandle, EncoderHandle
-        return sorted(n for n, each in self._frontend.handles().items() if isinstance(each, kinds))
-
-    def _card(self, name: str) -> Json:
-        card = {"id": name, "object": "model", "created": self._created, "owned_by": "greenroom"}
-        if isinstance(model := self._frontend.engine.handle(name), LLMHandle):
-            card |= {"max_model_len": model.max_seq_len, "root": name}  # As vLLM's tools read them.
-        return card
+    def _cards(self) -> dict[str, Json]:
+        """By name: the models that serve these routes, and then their adapters."""
+        handles, kinds = self._frontend.handles(), (LLMHandle, FunctionHandle, EncoderHandle)
+        common = {"object": "model", "created": self._created, "owned_by": "greenroom"}
+        cards: dict[str, Json] = {}
+        for name in sorted(handles):
+            if isinstance(model := handles[name], kinds):
+                cards[name] = {"id": name, **common}
+            if isinstance(model, LLMHandle):  # As vLLM's tools read them.
+                cards[name] |= {"max_model_len": model.max_seq_len, "root": name}
+        for name, (parent, _) in adapter_names(handles).items():
+            cards[name] = cards[parent] | {"id": name, "parent": parent}
+        return cards
 
 
 def _is_large(chat: ChatBody) -> bool:
@@ -195,8 +209,10 @@ async def _stored(request: Request) -> Response:
     raise NotFound(f"{request.scope['path']!r:.200} needs stored state. {NO_STATE}")
 
 
-def _tokenized(llm: LLMHandle, body: TokenizeBody, limits: ServerLimits) -> bytes:
-    prompt, tokenizer = body.read_prompt(), llm.tokenizer
+def _tokenized(
+    llm: LLMHandle, tokenizer: Tokenizer, body: TokenizeBody, limits: ServerLimits
+) -> bytes:
+    prompt = body.read_prompt()
     check_prompt(prompt_length(prompt), limits)
     if isinstance(prompt, str):
         tokens = tokenizer.encode(prompt, special_tokens=body.add_special_tokens)
