@@ -92,7 +92,8 @@ def main():
             runs[kind] = partial(run_greenroom, llm, loop, prompts, names)
             if not arguments.no_peers:
                 runs[f"peft, {kind}"] = partial(run_peft, peer, prompts, names)
-        samples = harness.interleave({k: partial(timed, run, outputs, k) for k, run in runs.items()})
+        contenders = {name: partial(timed, run, outputs, name) for name, run in runs.items()}
+        samples = harness.interleave(contenders)
         harness.report(f"{count} requests at once", samples, "tokens/s", [BASE])
         for kind in () if arguments.no_peers else KINDS:
             same = sum(map(list.__eq__, outputs[kind], outputs[f"peft, {kind}"]))

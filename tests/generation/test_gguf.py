@@ -13,6 +13,7 @@ from gguf import dequantize, quantize
 
 import greenroom as gr
 from generation.scripted import greedy
+from generation.sweep import adapt
 from generation.tiny import LLAMA, VOCABULARY, build, generate, loaded, prompts
 from greenroom.backends.hf.checkpoint import read_checkpoint
 from greenroom.backends.hf.gguf.file import read_gguf
@@ -84,6 +85,15 @@ async def test_biases_head_sizes_and_rotary_scaling_apply(config, metadata, toke
     model = build(config, tmp_path)
     keys = {f"{config.model_type}.rope.scaling.{key}": value for key, value in metadata.items()}
     await check(write_gguf(tmp_path / "blob", model, tokenizer, "F32", keys), model)
+
+
+async def test_a_file_takes_adapters(llama, tokenizer, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", llama, tokenizer, "Q8_0")
+    theirs = tf.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype="float32")
+    adapted, (prompt,) = adapt(theirs, tmp_path / "lora").get_base_model(), prompts(9)
+    async with loaded(path, adapters={"sql": tmp_path / "lora"}) as (_, llm):
+        result = await llm.generate(prompt, greedy(10), adapter="sql")
+    assert [result.token_ids] == generate(adapted, prompt, 10) != generate(theirs, prompt, 10)
 
 
 async def test_llama_3_has_its_rotary_factors_as_a_tensor(llama, tokenizer, tmp_path):

@@ -71,11 +71,31 @@ def test_every_architecture_has_a_verdict_and_the_manual_shows_it():
         ("granitemoehybrid", {"layer_types": ["attention", "mamba", "attention"]}, "linear_att"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"is_causal": False}, "the option is_causal"),
+        ("falcon", {"alibi": True}, "mask of its own"),
     ],
 )
 async def test_a_supported_familys_config_may_ask_for_too_much(kind, fields, cause, tmp_path):
     reason, details = await sweep.verdict(kind, tmp_path, ["native"], **fields)
     assert cause in reason + details
+
+
+def _long_factors(count):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    return rope | {"short_factor": [1.3] * count, "long_factor": [4.0] * count}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("phi3", {"rope_parameters": _long_factors(6) | {"partial_rotary_factor": 0.75}}),  # Phi-4.
+        ("llama", {"rope_parameters": _long_factors(8)}),  # Its fused layers run one at a time.
+        ("stablelm", {"qk_layernorm": True, "use_parallel_residual": True}),
+        ("youtu", {}),  # Transformers writes to its embedding as it loads.
+    ],
+)
+async def test_a_config_that_is_out_of_the_ordinary_is_right(kind, fields, tmp_path):
+    reason, details = await sweep.verdict(kind, tmp_path, ["native"], **fields)
+    assert reason == sweep.RIGHT, details
 
 
 async def test_tokens_that_mix_outside_attention_are_noticed_at_load(tmp_path, monkeypatch):
