@@ -443,6 +443,17 @@ def test_files_take_the_names_that_are_given(root):
         assert [server.infer(triton_http, name, 3) for name in ("org/twice", "plus")] == [6, 4]
 
 
+@pytest.mark.parametrize("flags", [[], ["--max-batch-size", 4, "--latency-target", "1=30"]])
+def test_a_file_has_no_triton_config_so_a_priority_counts(root, flags):
+    files, names = (root / "double/1/model.onnx", root / "add/1/model.py"), ["twice", "plus"]
+    with serving(*files, *(f"--name={name}" for name in names), "--no-grpc", *flags) as server:
+        assert [server.infer(triton_http, name, 3, priority=2) for name in names] == [6, 4]
+        metrics = httpx.get(f"{server.url}/metrics").text
+        config = httpx.get(f"{server.url}/v2/models/twice/config").json()
+    assert all(f'count{{model="{name}",priority="2"' in metrics for name in names)
+    assert config["dynamic_batching"]["default_priority_level"] == 16  # Triton would refuse 0.
+
+
 @pytest.fixture
 def fails(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(

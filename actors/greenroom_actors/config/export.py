@@ -159,7 +159,7 @@ def _delays(batching: DynamicBatching | Oldest) -> Json:
 def _dynamic(batching: DynamicBatching) -> Json:
     return _delays(batching) | {
         "priority_levels": batching.priority_levels,
-        "default_priority_level": batching.default_priority_level,
+        "default_priority_level": batching.default_priority_level or batching.priority_levels,
         "default_queue_policy": _queue_policy(batching.default_queue_policy),
         "priority_queue_policy": {
             str(level): _queue_policy(policy)

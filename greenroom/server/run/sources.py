@@ -174,7 +174,7 @@ async def _load_file(
         config = replace(config, max_batch_size=options.max_batch_size, dynamic_batching=None)
     if options.latency_target:
         config = replace(config, dynamic_batching=options.latency_target)
-    await load_file(engine, name, 1, file, ConfigSource(file.parent, config))
+    await load_file(engine, name, 1, file, ConfigSource(file.parent, config, lone_file=True))
 
 
 async def _load_checkpoint(options: Namespace, source: str, name: str, engine: Engine) -> None:

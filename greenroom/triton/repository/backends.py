@@ -72,9 +72,9 @@ def read_definition(name: str, file: Path, source: ConfigSource) -> ModelDefinit
         # Not `configure`'s guess at a batch size: nothing in the file says which axis is the batch.
         made = module.configure(config)
         made = replace(made, max_batch_size=config.max_batch_size, parameters=config.parameters)
-        return tensor_definition(module, made)
+        return tensor_definition(module, source.final(made))
     graph = OnnxModel(file, threads=_threads(parameters))
-    return tensor_definition(graph, onnx_config(graph, source, name))
+    return tensor_definition(graph, source.final(onnx_config(graph, source, name)))
 
 
 def check_contents(file: Path) -> None:

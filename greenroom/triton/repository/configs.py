@@ -29,6 +29,7 @@ class ConfigSource(Struct, frozen=True):
     folder: Path
     outline: ModelConfig
     written: PartialConfig | None = None
+    lone_file: bool = False  # In no repository, so Triton's defaults do not bind it.
 
     @classmethod
     def of(cls, folder: Path, override: str = "") -> ConfigSource:
@@ -62,6 +63,12 @@ class ConfigSource(Struct, frozen=True):
             # The command's flags, which Triton's JSON may have no field for.
             config = replace(config, dynamic_batching=self.outline.dynamic_batching)
         return replace(config, **self._files())
+
+    def final(self, config: ModelConfig) -> ModelConfig:
+        """A lone file batches as it would in Triton, but its priorities and timeouts count."""
+        if self.lone_file and (config.dynamic_batching or not config.max_batch_size):
+            return replace(config, dynamic_batching=self.outline.dynamic_batching or None)
+        return config
 
     def _files(self) -> Json:
         outline = self.outline

@@ -312,9 +312,8 @@ async def load_file(
     model = PythonModel(_control(engine), name, version, file)
     try:
         completed = await model.complete(partial(source.document, name))
-        await engine.install(
-            name, version, model.definition(await _read(name, source.read, completed))
-        )
+        config = await _read(name, source.read, completed)
+        await engine.install(name, version, model.definition(source.final(config)))
     except ImportError as error:
         raise _cannot_import(name, error) from error
     finally:
