@@ -34,7 +34,7 @@ INLINE floats zip(floats a, floats b, const int half) {
 }
 
 // A square of LANES rows, where those past `last` repeat it.
-static void transpose(const float* from, i64 first, i64 last, float* to) {
+static void gather_queries(const float* from, i64 first, i64 last, float* to) {
   floats rows[LANES], zipped[LANES];
 #pragma GCC unroll 16
   for (int row = 0; row < LANES; row++) rows[row] = load(from + MIN(first + row, last) * PANEL);
@@ -79,8 +79,8 @@ static void attend(Rows q, Rows k, Rows v, i64 panels, i64 queries, i64 keys, co
     const i64 here = MIN(PANEL, queries - first);
     for (i64 column = 0; column < panels * PANEL; column += LANES)
       for (int lane = 0; lane < PANEL; lane += LANES)
-        transpose(at(q, column / PANEL, 0) + column % PANEL, first + lane, queries - 1,
-                  asking + column * PANEL + lane);
+        gather_queries(at(q, column / PANEL, 0) + column % PANEL, first + lane, queries - 1,
+                       asking + column * PANEL + lane);
     EACH_TILE(key, count, keys, TILE_ROWS) {
       const Product p = {at(k, 0, key), asking, k.stride, panels * PANEL, (char*)at(v, 0, key), 0};
       float_tile((floats(*)[2])(scores + key * PANEL), count, &p);
