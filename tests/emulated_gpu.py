@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import threading
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -92,17 +92,37 @@ class Graph(TorchDispatchMode):
         for call in self.calls:
             call()
 
+    def capture_end(self):
+        _capturing.graph = None
+
+
+DEFAULT_STREAM = Stream()
+
+
+def _current_stream(gpu=None):
+    return getattr(_capturing, "stream", DEFAULT_STREAM)
+
+
+@contextmanager
+def _on_stream(stream):
+    before, _capturing.stream = _current_stream(), stream
+    try:
+        yield
+    finally:
+        _capturing.stream = before
+
 
 @contextmanager
 def _capture(graph, pool, stream, *, capture_error_mode):
     assert capture_error_mode == "thread_local"
     counts["capture"] += 1
-    _capturing.graph = graph
+    before, _capturing.stream, _capturing.graph = _current_stream(), stream, graph
     try:
         with graph:
             yield
     finally:
-        _capturing.graph = None
+        graph.capture_end()
+        _capturing.stream = before  # As in PyTorch, only if the capture could end.
 
 
 def _flash(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causal, debug, **options):
@@ -124,14 +144,16 @@ def _flash(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causal, debug, 
 def emulate(monkeypatch):
     if os.environ.get("CI") != "true":
         pytest.importorskip("cuda.bindings.nvrtc")
-    device = SimpleNamespace(architecture="sm_90", loading=threading.RLock())
+    device = SimpleNamespace(
+        architecture="sm_90", loading=threading.RLock(), capturing=threading.RLock()
+    )
     for name, value in {
         "CUDAGraph": Graph,
         "graph": _capture,
         "graph_pool_handle": object,
         "Stream": Stream,
-        "stream": lambda stream: nullcontext(),
-        "current_stream": lambda gpu=None: Stream(),
+        "stream": _on_stream,
+        "current_stream": _current_stream,
         "current_device": lambda: 0,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)

@@ -34,6 +34,8 @@ class Device:
         """The first sticky error seen on this device."""
         self.loading = threading.RLock()
         """Held to load a model or capture a graph, which waiting for the device would spoil."""
+        self.capturing = threading.RLock()
+        """Held for a capture alone. `synchronize` waits for it, since CUDA would fail them both."""
 
     def __repr__(self) -> str:
         return f"cuda:{self.index}"
@@ -56,7 +58,8 @@ class Device:
 
     def synchronize(self) -> None:
         """Blocks until all work on the device is done, on every stream."""
-        self.call("cuCtxSynchronize")
+        with self.capturing:
+            self.call("cuCtxSynchronize")
 
     def _call(self, function: str, *args: object) -> Any:
         try:

@@ -72,6 +72,16 @@ async def test_each_decode_but_the_first_was_launched_before_it_was_asked_for(
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
+async def test_a_short_request_goes_on_in_a_narrower_graph_when_a_long_one_ends(
+    gpu, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("greenroom.backends.llm.graphs._LEAST_KEYS", 16)
+    model, calls = build(CONFIGS["llama"](), tmp_path), list(zip(prompts(30, 2), [3, 8]))
+    async with loaded(tmp_path, cache=CACHE) as (_, llm):
+        results = await asyncio.gather(*(llm.generate(p, greedy(n)) for p, n in calls))
+    assert [[r.token_ids] for r in results] == [generate(model, p, n) for p, n in calls]
+
+
 async def test_prompts_in_half_precision_go_through_varlen(gpu, tmp_path):
     build(CONFIGS["windows"](), tmp_path)
     sampling, scores = greedy(1, prompt_logprobs=True), []
@@ -124,9 +134,21 @@ async def test_a_path_that_differs_or_fails_is_not_used(
 
 
 async def test_a_size_that_cannot_be_captured_later_runs_plainly(gpu, tmp_path, monkeypatch):
-    model = build(CONFIGS["llama"](), tmp_path)
+    model, streams = build(CONFIGS["llama"](), tmp_path), set()
+    end, prepare = emulated_gpu.Graph.capture_end, LanguageModel.prepare
+
+    def spoiled(self):
+        end(self)
+        raise RuntimeError("a previous error during capture")
+
+    def noted(self, buffers):
+        streams.add(torch.cuda.current_stream())
+        return prepare(self, buffers)
+
     async with loaded(tmp_path, cache=CACHE) as (engine, llm):
-        no_capture(monkeypatch)
+        monkeypatch.setattr(emulated_gpu.Graph, "capture_end", spoiled)
+        monkeypatch.setattr(LanguageModel, "prepare", noted)
         results = await asyncio.gather(*(llm.generate(p, greedy(5)) for p in prompts(2, 3)))
-        assert "TypeError" in engine.stats().models["m"].fast_paths[f"{GRAPHS} of more sizes"]
+        assert "previous error" in engine.stats().models["m"].fast_paths[f"{GRAPHS} of more sizes"]
+    assert streams == {emulated_gpu.DEFAULT_STREAM}  # Uploads wait for no other.
     assert [[r.token_ids] for r in results] == [generate(model, p, 5) for p in prompts(2, 3)]

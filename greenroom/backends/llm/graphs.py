@@ -65,7 +65,8 @@ class PaddedStep:
         pools = self._pools = len(limits.pools)
         self._first_block = first = 2 + pools
         # A row is a token, its place, each pool's passed columns, and then blocks, pool by pool.
-        columns = first + pools * limits.columns(key_width)
+        self._columns = limits.columns(key_width)
+        columns = first + pools * self._columns
         self._rows = rows = torch.zeros(size, columns, dtype=torch.int64, device=device)
         order, zeros = torch.arange(size, device=device), np.zeros(size, np.int64)
         self.tensors = StepTensors(
@@ -85,7 +86,9 @@ class PaddedStep:
 
     def fill(self, step: DecodeRows) -> None:
         first, pools = self._first_block, self._pools
-        used = first + pools * max(table.blocks.shape[1] for table in step.tables)
+        # A table may still be as wide as a longer sequence that has ended.
+        widest = min(max(table.blocks.shape[1] for table in step.tables), self._columns)
+        used = first + pools * widest
         # PyTorch does not reuse pinned memory until the copy from it has ended.
         staged = torch.zeros(
             len(self._rows), used, dtype=torch.int64, pin_memory=self._rows.is_cuda
@@ -94,7 +97,7 @@ class PaddedStep:
         real[:, 0], real[:, 1] = step.token_ids, step.places
         for pool, table in enumerate(step.tables):
             real[:, 2 + pool] = 0 if table.passed is None else table.passed
-            real[:, first + pool :: pools][:, : table.blocks.shape[1]] = table.blocks
+            real[:, first + pool :: pools][:, : table.blocks.shape[1]] = table.blocks[:, :widest]
         self._rows[:, :used].copy_(staged, non_blocking=True)
 
 
@@ -115,6 +118,8 @@ class DecodeGraphs:
         self._memory = torch.cuda.graph_pool_handle()  # Shared, since they run one at a time.
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._captures = True
+        # Kept even if its capture fails: destroying it frees cuBLAS memory that the others use.
+        self._newest: torch.cuda.CUDAGraph | None = None
         # The step that was launched early: a row for each (allocation, place, token), and logits.
         self._ahead: tuple[dict[tuple[object, int, int], int], Tensor] | None = None
 
@@ -208,16 +213,19 @@ class DecodeGraphs:
         return captured.logits[: len(rows.places)]
 
     def _capture(self, size: int, key_width: int) -> CapturedStep:
-        inputs, graph = (
-            PaddedStep(size, key_width, self._limits, self._device),
-            torch.cuda.CUDAGraph(),
-        )
-        # A first run lets libraries set themselves up, which they cannot do during a capture.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), _RefuseWaits():
-            self._runner.forward(inputs.tensors)
-        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-            logits = self._runner.forward(inputs.tensors)
+        inputs = PaddedStep(size, key_width, self._limits, self._device)
+        self._newest = graph = torch.cuda.CUDAGraph()
+        stream, usual = self._stream, torch.cuda.current_stream()
+        stream.wait_stream(usual)
+        # After a spoiled capture, `torch.cuda.graph` alone would leave the thread on this stream.
+        with torch.cuda.stream(stream), get_device(torch.cuda.current_device()).capturing:
+            try:
+                with _RefuseWaits():  # Libraries set themselves up, which they cannot in a capture.
+                    self._runner.forward(inputs.tensors)
+            finally:
+                usual.wait_stream(stream)
+            with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
+                logits = self._runner.forward(inputs.tensors)
         return CapturedStep(inputs, graph, logits)
 
 

@@ -97,3 +97,12 @@ def test_a_sticky_error_is_remembered_and_spares_other_devices(standin, device, 
     memory.free()
     assert "ILLEGAL_ADDRESS" in device.fault
     assert gk.allocate_device(gk.get_device(1), 8).address
+
+
+def test_waiting_for_the_whole_device_waits_for_a_capture_to_end(device):
+    with ThreadPoolExecutor(1) as pool:
+        with device.capturing:
+            waiting = pool.submit(device.synchronize)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.05)
+        waiting.result(10)
