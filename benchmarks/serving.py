@@ -1,6 +1,6 @@
 """`greenroom serve` against the real Triton server and LitServe, and under overload.
 
-    python benchmarks/serving.py [http] [grpc] [stream] [litserve] [overload]
+    python benchmarks/serving.py [http] [grpc] [stream] [litserve] [mounted] [overload]
 
 Both greenroom and Triton serve the same repository, with a Python-backend model that does nothing.
 The client is perf_analyzer, on the same cores. CALLERS sets its concurrencies, as in "1,32".
@@ -23,12 +23,14 @@ CALLERS = [int(count) for count in os.environ.get("CALLERS", "1,32,256").split("
 JSON = ["--input-tensor-format=json", "--output-tensor-format=json"]
 TRITON = {"Triton": servers.triton}
 LITSERVE = {"LitServe": servers.litserve, "LitServe, unbatched": partial(servers.litserve, rows=1)}
-# Each section's title, protocol and perf_analyzer flags, its peers, and the ratio to the best.
+BARE = {"bare ASGI": lambda repository: servers.mounted(repository, "bare")}
+# Each section's title, protocol and perf_analyzer flags, its peers, and how ours starts.
 SECTIONS = {
     "http": ("HTTP, binary tensors", "http", [], TRITON),
     "grpc": ("gRPC", "grpc", [], TRITON),
     "stream": ("gRPC, streaming", "grpc", ["--streaming"], TRITON),
     "litserve": ("HTTP, JSON tensors", "http", JSON, LITSERVE),
+    "mounted": ("A mounted app, JSON tensors", "http", JSON, BARE, servers.mounted),
 }
 
 
@@ -51,19 +53,25 @@ def analyze(server, protocol, callers, flags):
     }
 
 
-def compare(title, protocol, flags, peers):
+def compare(title, protocol, flags, peers, ours=servers.greenroom):
     with ExitStack() as stack:
         repository = stack.enter_context(tempfile.TemporaryDirectory())
         servers.write_model(repository, "noop")
-        running = {
-            name: stack.enter_context(start(repository))
-            for name, start in ({"greenroom": servers.greenroom} | peers).items()
-        }
-        for callers in CALLERS:
-            contenders = {
-                name: partial(analyze, server, protocol, callers, flags)
-                for name, server in running.items()
+        starts = {"greenroom": ours} | peers
+
+        def afresh(start, callers):
+            with start(repository) as server:
+                return analyze(server, protocol, callers, flags)
+
+        if "--streaming" in flags:  # Triton can die once perf_analyzer has left a busy stream.
+            runs = {name: partial(afresh, start) for name, start in starts.items()}
+        else:
+            running = {
+                name: stack.enter_context(start(repository)) for name, start in starts.items()
             }
+            runs = {name: partial(analyze, s, protocol, flags=flags) for name, s in running.items()}
+        for callers in CALLERS:
+            contenders = {name: partial(run, callers) for name, run in runs.items()}
             samples = harness.interleave(contenders)
             harness.report(f"{title}, {callers} callers", samples, "requests/s", list(peers))
             peer = harness.best(samples, peers, "requests/s")

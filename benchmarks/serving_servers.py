@@ -91,6 +91,11 @@ def triton(repository):
             yield server
 
 
+def mounted(repository, *arguments):
+    script, port = Path(__file__).with_name("serving_mounted.py"), _free_port()
+    return _running([sys.executable, script, str(port), *arguments], {"http": port})
+
+
 def litserve(repository, rows=32):
     peer_package("litserve")
     script, port = Path(__file__).with_name("serving_litserve.py"), _free_port()

@@ -159,10 +159,19 @@ async def test_no_setting_of_generate_is_the_servers_fault():
                 assert reply.status_code in (200, 400, 413), (sent, reply.text)
 
 
+def summary(call):
+    arrays = [(name, a.dtype, a.shape, to_raw(a)) for name, a in call.inputs.items()]
+    return call.id, arrays, call.outputs, repr(sorted(call.parameters.items()))
+
+
 def test_grpc_requests_are_read_whole_or_refused():
+    reader, kind = grpc_messages.MessageReader(LIMITS), grpc_messages.message("ModelInferRequest")
+
     def read(data):
-        parsed = grpc_messages.parse(grpc_messages.message("ModelInferRequest"), data)
-        return grpc_messages.read_call(parsed, LIMITS)[0]
+        """Twice, since the second may come from what the first left."""
+        first, second = (reader.read(grpc_messages.parse(kind, data), data)[0] for _ in range(2))
+        assert summary(first) == summary(second)
+        return second
 
     refused = 0
     for seed in range(400):
@@ -173,7 +182,7 @@ def test_grpc_requests_are_read_whole_or_refused():
         call = read(data := request.SerializeToString(deterministic=True))
         flags = {"sequence_start": True, "sequence_end": False}
         assert call.parameters == {"sequence_id": 3, "priority": 1, "timeout": 9} | flags
-        assert list(call.inputs) == list(arrays), seed
+        assert (call.id, list(call.inputs)) == ("a", list(arrays)), seed
         for name, array in arrays.items():
             np.testing.assert_array_equal(call.inputs[name], array, seed, strict=True)
         for _ in range(10):

@@ -101,7 +101,7 @@ async def test_requests_share_batches_in_order_of_priority_and_may_share_an_id(p
                 await until(lambda: counts(engine).pending == len(calls) - 1)
             gate.open()
             results = await asyncio.gather(*calls)
-        assert "same" in str(engine.explain("same"))
+        assert engine.explain("same").outcome == "succeeded"
     assert gate.members == [[1], [4, 2], [3]]
     assert [result.as_numpy("y").item() for result in results] == [2, 4, 6, 8]
     replies = [result.get_response() for result in results]

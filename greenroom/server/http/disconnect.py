@@ -20,7 +20,7 @@ _entering: dict[asyncio.AbstractEventLoop, set["Interruptible"]] = {}
 class Interruptible:
     """A `with` block that is cancelled if `until` returns, and that then raises `error`."""
 
-    error: type[Exception]
+    error: type[Exception] | Exception
     _watcher: asyncio.Task[None] | None = None
     _interrupted = False
 

@@ -67,10 +67,15 @@ class HostGuard:
     def __init__(self, app: "ASGIApp", names: Iterable[str] = ()) -> None:
         self._app = app
         self._names = {"localhost", "127.0.0.1", *map(_host_name, names)}
+        self._last_allowed = b"localhost"
 
     def allows(self, scope: "Scope") -> bool:
-        name = _host_name(dict(scope["headers"]).get(b"host", b"").decode("latin-1"))
-        return name in self._names or is_loopback(name)
+        if (host := dict(scope["headers"]).get(b"host", b"")) != self._last_allowed:
+            name = _host_name(host.decode("latin-1"))
+            if not (name in self._names or is_loopback(name)):
+                return False
+            self._last_allowed = host
+        return True
 
     async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         if self.allows(scope):

@@ -1,9 +1,10 @@
 """An inference request, whichever way it came."""
 
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from greenroom.api.tensor import InferOptions
@@ -17,7 +18,10 @@ from greenroom_runtime.tensors.host import Array
 MAX_TENSORS = 1024
 MAX_NAME_LENGTH = 256
 MAX_PARAMETER_BYTES = 16 * 2**10
+MAX_TEMPLATE_BYTES = 2048
+_MAX_TEMPLATES = 1024
 
+Key = TypeVar("Key")
 Outputs = dict[str, Array]  # A `Response` has parameters too.
 
 
@@ -75,6 +79,25 @@ class InferCall(Struct, gc=False):
 
     def shared_output(self, name: str) -> SharedRange | None:
         return None if self.options is None else self.options.shared_outputs.get(name)
+
+
+class CallTemplate(Struct, frozen=True, gc=False):
+    """All that a request said, apart from its id and its data. Clients repeat that much."""
+
+    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # With their sizes in bytes.
+    outputs: list[str]
+    parameters: dict[str, Any]
+    reply_form: Any  # What else its protocol's reader gave.
+
+
+def remember(templates: dict[Key, CallTemplate], key: Key, call: InferCall, form: Any) -> None:
+    """Only where every input is a plain view of its bytes."""
+    arrays = call.inputs.items()
+    if call.options is None and all(isinstance(array.base, bytes) for _, array in arrays):
+        if len(templates) >= _MAX_TEMPLATES:
+            templates.clear()
+        inputs = [(name, array.shape, array.dtype, array.nbytes) for name, array in arrays]
+        templates[key] = CallTemplate(inputs, call.outputs, call.parameters.copy(), form)
 
 
 def check_count(*lists: Sized) -> None:

@@ -2,20 +2,24 @@
 
 import asyncio
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from greenroom.server.errors import TooLarge
 from greenroom.server.frontend import LARGE_BYTES
 from greenroom.server.kserve.calls import (
+    MAX_TEMPLATE_BYTES,
+    CallTemplate,
     InferCall,
     Outputs,
     check_count,
     check_name,
     parameters_of,
+    remember,
     take_flag,
 )
 from greenroom.server.kserve.tensors import (
@@ -39,6 +43,8 @@ _FIELDS_IN_A_TURN = 2**11
 _WIRE_BYTES = {0: 0, 1: 8, 5: 4}  # After the tag, or after a varint.
 _CONTINUING = bytes(range(128, 256))
 _PACKED = object()
+_MAX_PARTS = 1024
+_ID, _RAW_OUTPUT_CONTENTS = 3, 6  # Fields of ModelInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _NO_LARGER_ONCE_PARSED = {
     FieldDescriptor.TYPE_BYTES,
@@ -189,25 +195,83 @@ def read_call(request: Any, limits: ServerLimits) -> tuple[InferCall, bool]:
     return call, take_flag(parameters, "triton_enable_empty_final_response")
 
 
-def write_reply(reply: Any, endpoint: Endpoint, call: InferCall, outputs: Outputs) -> None:
-    """Fill in a ModelInferResponse."""
-    reply.model_name, reply.model_version = endpoint.model_name, str(endpoint.version)
-    reply.id = call.id
+class MessageReader:
+    """A client repeats all of a request but its id and raw data, so that is checked once."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self._limits = limits
+        self._kind = message("ModelInferRequest")
+        self._templates: dict[tuple[Any, ...], CallTemplate] = {}
+
+    def read(self, request: Any, data: bytes) -> tuple[InferCall, bool]:
+        """As `read_call`. `request` was parsed from `data`, and is used up."""
+        if len(data) > LARGE_BYTES or not (raws := request.raw_input_contents[:]):
+            return read_call(request, self._limits)
+        request_id, request.id = request.id, ""
+        request.ClearField("raw_input_contents")
+        key = request.SerializeToString(), *map(len, raws)
+        if (known := self._templates.get(key)) is None:
+            call, marks_end = read_call(parse(self._kind, data), self._limits)
+            if len(key[0]) <= MAX_TEMPLATE_BYTES:
+                remember(self._templates, key, call, marks_end)
+            return call, marks_end
+        inputs: dict[str, Array] = {}
+        for (name, shape, dtype, _), raw in zip(known.inputs, raws):
+            inputs[name] = np.ndarray(shape, dtype, raw)
+        call = InferCall(request_id, inputs, known.outputs, known.parameters.copy())
+        return call, known.reply_form
+
+
+def write_reply(endpoint: Endpoint, call: InferCall, outputs: Outputs) -> bytes:
+    """A ModelInferResponse. Joined messages merge, so its parts are serialized apart, and once."""
+    pieces = [_model_part(endpoint.model_name, endpoint.version)]
+    if call.id:
+        pieces += field_start(_ID, len(text := call.id.encode())), text
     if parameters := parameters_of(outputs):
-        _write_parameters(reply.parameters, parameters)
+        _write_parameters((reply := message("ModelInferResponse")()).parameters, parameters)
+        pieces.append(reply.SerializeToString())
     for name, array in outputs.items():
-        tensor = reply.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
         if call.options and (part := call.shared_output(name)):
-            _write_parameters(tensor.parameters, part.parameters())
-            reply.raw_output_contents.append(b"")
+            raw, shared = b"", tuple(part.parameters().items())
         else:
-            reply.raw_output_contents.append(to_raw(array))
+            raw, shared = to_raw(array), ()
+        pieces += _output_part(name, array.dtype, array.shape, shared, len(raw)), raw
+    return b"".join(pieces)
+
+
+def field_start(number: int, length: int) -> bytes:
+    """What comes before a field of that many bytes. `number` is below 16."""
+    start = [number << 3 | 2]
+    while length > 127:
+        start.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*start, length])
+
+
+@lru_cache(_MAX_PARTS)
+def _model_part(name: str, version: int) -> bytes:
+    reply = message("ModelInferResponse")(model_name=name, model_version=str(version))
+    return bytes(reply.SerializeToString())
+
+
+@lru_cache(_MAX_PARTS)
+def _output_part(
+    name: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    parameters: tuple[Any, ...],
+    nbytes: int,
+) -> bytes:
+    """All but its raw contents, which follow."""
+    reply = message("ModelInferResponse")()
+    tensor = reply.outputs.add(name=name, datatype=datatype_of(dtype), shape=shape)
+    _write_parameters(tensor.parameters, dict(parameters))
+    return bytes(reply.SerializeToString()) + field_start(_RAW_OUTPUT_CONTENTS, nbytes)
 
 
 def _write_parameters(written: Any, parameters: Mapping[str, bool | int | str]) -> None:
     for key, value in parameters.items():
-        if key not in written:  # A model may not overrule triton_final_response.
-            setattr(written[key], _PARAMETER_FIELDS[type(value)], value)
+        setattr(written[key], _PARAMETER_FIELDS[type(value)], value)
 
 
 def _from_contents(tensor: Any, limits: ServerLimits) -> Array:

@@ -13,6 +13,7 @@ from greenroom.server.errors import NotFound
 from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.kserve.grpc_messages import (
     SERVICE,
+    MessageReader,
     count_fields,
     is_slow_to_read,
     message,
@@ -41,7 +42,7 @@ class GrpcRoutes:
         self._frontend = frontend
         self._service = InferenceService(frontend)
         self._infer_request = message("ModelInferRequest")
-        self._infer_reply = message("ModelInferResponse")
+        self._reader = MessageReader(frontend.limits)
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def end_streams(self) -> None:
@@ -93,19 +94,17 @@ class GrpcRoutes:
             if is_slow_to_read(request, size):
                 call, _ = await frontend.run(True, read_call, request, frontend.limits)
             else:
-                call, _ = read_call(request, frontend.limits)
+                call, _ = self._reader.read(request, data)
             del data, request
             if call.options:
                 model = await self._service.extended(model, call, permit)
             with joining(rpc.metadata.raw_items):
                 outputs = await model.infer(call)
-            reply = self._infer_reply()
             if is_slow_to_write(outputs.values(), as_json=False):
-                await frontend.run(True, write_reply, reply, model.endpoint, call, outputs)
+                data = await frontend.run(True, write_reply, model.endpoint, call, outputs)
             else:
-                write_reply(reply, model.endpoint, call, outputs)
-            data = reply.SerializeToString()
-            del reply, outputs, call
+                data = write_reply(model.endpoint, call, outputs)
+            del outputs, call
             await rpc.write(data)  # A reply that waits for its reader is still a request in hand.
         finally:
             permit.release()
@@ -113,7 +112,7 @@ class GrpcRoutes:
     async def _stream(self, rpc: GrpcCall) -> None:
         self._check_key(rpc)
         with joining(rpc.metadata.raw_items):
-            await InferStream(self._frontend, rpc, self._stopping).run()
+            await InferStream(self._frontend, self._reader, rpc, self._stopping).run()
 
     async def _answer(
         self, name: str, handle: Callable[[Any], Awaitable[Document]], rpc: GrpcCall

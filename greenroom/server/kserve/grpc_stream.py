@@ -10,7 +10,9 @@ from greenroom.server.errors import error_reply
 from greenroom.server.frontend import LARGE_BYTES, Frontend
 from greenroom.server.kserve.calls import InferCall, Outputs
 from greenroom.server.kserve.grpc_messages import (
+    MessageReader,
     count_fields,
+    field_start,
     is_slow_to_read,
     message,
     parse,
@@ -26,6 +28,7 @@ from greenroom_actors.core.errors import Unavailable
 
 _STOPPING = "The server is stopping."
 _REQUESTS_IN_A_TURN = 64
+_INFER_RESPONSE = 2  # That field of ModelStreamInferResponse.
 
 
 class InferStream:
@@ -34,10 +37,17 @@ class InferStream:
     A request's error is a reply, unless the header `triton_grpc_error` makes it end the call.
     """
 
-    def __init__(self, frontend: Frontend, rpc: GrpcCall, stopping: asyncio.Future[None]) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        reader: MessageReader,
+        rpc: GrpcCall,
+        stopping: asyncio.Future[None],
+    ) -> None:
         self._frontend = frontend
         self._service = InferenceService(frontend)
         self._stopping = stopping
+        self._reader = reader
         self._rpc = rpc
         self._ends_on_error = rpc.metadata.get("triton_grpc_error") == b"true"
         self._request = message("ModelInferRequest")
@@ -89,8 +99,10 @@ class InferStream:
             permit = RequestPermit(frontend.capacity)
             permit.add(len(data))
             model = self._service.model(request.model_name, request.model_version, permit)
-            large = is_slow_to_read(request, len(data))
-            call, marks_end = await frontend.run(large, read_call, request, frontend.limits)
+            if is_slow_to_read(request, len(data)):
+                call, marks_end = await frontend.run(True, read_call, request, frontend.limits)
+            else:
+                call, marks_end = self._reader.read(request, data)
             if call.options:
                 model = await self._service.extended(model, call, permit)
         except BaseException as error:
@@ -144,18 +156,18 @@ class InferStream:
     async def _response(
         self, outputs: Outputs, model: ServedModel, call: InferCall, last: bool
     ) -> bytes:
-        reply = self._reply.FromString(_marked(last))
         if is_slow_to_write(outputs.values(), as_json=False):
-            arguments = reply.infer_response, model.endpoint, call, outputs
-            await self._frontend.run(True, write_reply, *arguments)
+            reply = await self._frontend.run(True, write_reply, model.endpoint, call, outputs)
         else:
-            write_reply(reply.infer_response, model.endpoint, call, outputs)
-        return reply.SerializeToString()  # type: ignore[no-any-return]
+            reply = write_reply(model.endpoint, call, outputs)
+        # The mark comes last, so that no parameter of the model's overrules it.
+        mark = _mark(last)
+        return b"".join([field_start(_INFER_RESPONSE, len(reply) + len(mark)), reply, mark])
 
     def _failed(self, request_id: str, error: Exception) -> bytes | Exception:
         if self._ends_on_error:
             return error
-        reply = self._reply.FromString(_marked(True))
+        (reply := self._reply()).infer_response.MergeFromString(_mark(True))
         reply.infer_response.id = request_id
         reply.error_message = error_reply(error).message or type(error).__name__
         return reply.SerializeToString()  # type: ignore[no-any-return]
@@ -173,8 +185,8 @@ class InferStream:
 
 
 @cache
-def _marked(last: bool) -> bytes:
-    """A reply that says only whether it is its request's last. Parsing is quicker than filling."""
-    reply = message("ModelStreamInferResponse")()
-    reply.infer_response.parameters["triton_final_response"].bool_param = last
-    return reply.SerializeToString()  # type: ignore[no-any-return]
+def _mark(last: bool) -> bytes:
+    """A ModelInferResponse that says only whether it is its request's last."""
+    reply = message("ModelInferResponse")()
+    reply.parameters["triton_final_response"].bool_param = last
+    return bytes(reply.SerializeToString())

@@ -31,7 +31,6 @@ from greenroom.server.kserve.http_tensors import (
 from greenroom.server.kserve.models import ServedModel
 from greenroom.server.kserve.service import InferenceService, no_cuda_memory
 from greenroom.server.kserve.tensors import is_slow_to_write
-from greenroom.server.limits import RequestPermit
 from greenroom_actors.core.errors import InvalidRequest, Unavailable
 
 MODELS = "/v2/models/"
@@ -122,16 +121,7 @@ class HttpRoutes:
     ) -> None:
         given = dict(scope["headers"])
         body = await read_body(given, scope, receive, self._limits)
-        with CancelOnDisconnect(receive):
-            answering = self._answer(name, version, given, scope[PERMIT], body)
-            del body
-            headers, body = await answering
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _answer(
-        self, name: str, version: str, given: dict[bytes, bytes], permit: RequestPermit, body: bytes
-    ) -> tuple[Headers, bytes]:
+        permit = scope[PERMIT]
         model, run = self._service.model(name, version, permit), self._frontend.run
         # Most requests are small, and spare themselves the coroutine of `run`.
         if (json_length := given.get(JSON_LENGTH)) == b"0":
@@ -143,7 +133,8 @@ class HttpRoutes:
         del body
         if call.options:
             model = await self._service.extended(model, call, permit)
-        outputs = await model.infer(call)
+        with CancelOnDisconnect(receive):
+            outputs = await model.infer(call)
         all_binary = binary if isinstance(binary, bool) else all(binary.values())
         if is_slow_to_write(outputs.values(), as_json=not all_binary):
             pieces = await run(True, write_reply, model.endpoint, call, outputs, binary)
@@ -158,7 +149,8 @@ class HttpRoutes:
             body = await compress(body, encoding)
             headers.append((b"content-encoding", encoding))
         headers.append((b"content-length", b"%d" % len(body)))
-        return headers, body
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
     async def _generate(self, request: Request, name: str, version: str) -> Response:
         model, call = await self._read_generate(request, name, version, streamed=False)

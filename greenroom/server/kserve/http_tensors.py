@@ -12,11 +12,14 @@ from msgspec import Struct
 from greenroom.server.frontend import LARGE_BYTES
 from greenroom.server.http.json_text import parse_json
 from greenroom.server.kserve.calls import (
+    MAX_TEMPLATE_BYTES,
+    CallTemplate,
     InferCall,
     Outputs,
     check_count,
     check_name,
     parameters_of,
+    remember,
     take_flag,
     take_whole,
 )
@@ -37,8 +40,6 @@ from greenroom_runtime.tensors.host import Array
 
 JSON_LENGTH = b"inference-header-content-length"
 
-_MAX_CACHED = 1024
-_MAX_CACHED_JSON_BYTES = 2048
 _LEADING_ID = re.compile(rb'\{"id": ?"([\w.:-]*)"')
 
 
@@ -81,54 +82,31 @@ _Key = tuple[bytes, int, bool]  # The JSON after any id, the bytes after it, and
 Binary = bool | dict[str, bool]  # Whether outputs go back as raw bytes: all of them, or by name.
 
 
-class _CachedHeader(Struct, frozen=True, gc=False):
-    """All that a request's JSON said, apart from its id."""
-
-    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]  # With their sizes in bytes.
-    outputs: list[str]
-    parameters: dict[str, Any]
-    binary: Binary
-
-
 class CallReader:
     """A client with binary tensors repeats its JSON, so each text is parsed and checked once."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self._limits = limits
-        self._cache: dict[_Key, _CachedHeader] = {}
+        self._cache: dict[_Key, CallTemplate] = {}
 
     def read(self, body: bytes, json_length: bytes | None) -> tuple[InferCall, Binary]:
         offset = len(body) if json_length is None else _json_length(json_length, len(body))
-        if offset == len(body) or offset > _MAX_CACHED_JSON_BYTES:
+        if offset == len(body) or offset > MAX_TEMPLATE_BYTES:
             return _read_call(body, offset, self._limits)
         leading = _LEADING_ID.match(body, 0, offset)
         key = body[leading.end() if leading else 0 : offset], len(body) - offset, not leading
         request_id = leading[1].decode() if leading else ""
         if (cached := self._cache.get(key)) is None:
             call, binary = _read_call(body, offset, self._limits)
-            self._remember(key, call, binary)
+            # Not if the text may hold another id, or some of the data.
+            if b'"id"' not in key[0] and b'"data"' not in key[0] and b"\\" not in key[0]:
+                remember(self._cache, key, call, binary)
             return call, binary
         inputs: dict[str, Array] = {}
         for name, shape, dtype, size in cached.inputs:
             inputs[name] = np.ndarray(shape, dtype, body[offset : (offset := offset + size)])
-        return InferCall(
-            request_id, inputs, cached.outputs, cached.parameters.copy()
-        ), cached.binary
-
-    def _remember(self, key: _Key, call: InferCall, binary: Binary) -> None:
-        """Only where every input is a plain view of its bytes, and no other id is in the text."""
-        arrays = call.inputs.items()
-        if (
-            call.options is not None
-            or b'"id"' in key[0]
-            or b"\\" in key[0]
-            or not all(isinstance(array.base, bytes) for _, array in arrays)
-        ):
-            return
-        if len(self._cache) >= _MAX_CACHED:
-            self._cache.clear()
-        inputs = [(name, array.shape, array.dtype, array.nbytes) for name, array in arrays]
-        self._cache[key] = _CachedHeader(inputs, call.outputs, call.parameters.copy(), binary)
+        call = InferCall(request_id, inputs, cached.outputs, cached.parameters.copy())
+        return call, cached.reply_form
 
 
 def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCall, Binary]:
@@ -171,8 +149,10 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
         offset += size
     if offset != len(body):
         raise InvalidRequest(f"The last {len(body) - offset:,} bytes belong to no input.")
-    all_binary = take_flag(parameters, "binary_data_output")
+    all_binary = bool(parameters) and take_flag(parameters, "binary_data_output")
     binary: dict[str, bool] = {}
+    if not requested:
+        return call, all_binary
     names.clear()
     for output in requested:
         check_name(output.name, names)
@@ -180,7 +160,7 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
         if own:
             call.take_output(output.name, own)
         call.outputs.append(output.name)
-    return call, binary or all_binary
+    return call, binary
 
 
 def read_raw_call(model: ServedModel, body: bytes) -> tuple[InferCall, Binary]:
@@ -238,8 +218,7 @@ def write_reply(
             pieces.append(raw := to_raw(array))
             entry["parameters"] = {"binary_data_size": len(raw)}
         else:
-            finite = array.dtype.kind not in "fV" or np.isfinite(array).all()
-            entry["data"] = to_json(name, array, _encode if finite else _encode_non_finite)
+            entry["data"] = to_json(name, array, _encode_values)
         described.append(entry)
     reply: dict[str, Any] = {
         "model_name": endpoint.model_name,
@@ -254,9 +233,11 @@ def write_reply(
     return pieces
 
 
-def _encode_non_finite(values: object) -> bytes:
-    """As Triton does. Strict JSON would turn an infinity into null, in silence."""
-    return json.dumps(values).encode()
+def _encode_values(values: list[Any]) -> bytes:
+    """With NaN and Infinity, as Triton has them. Strict JSON turns those into null, in silence."""
+    if b"n" in (text := _encode(values)) and type(values[0]) is float:
+        return json.dumps(values).encode()
+    return text
 
 
 def is_slow_to_read(body: bytes, json_length: bytes | None) -> bool:

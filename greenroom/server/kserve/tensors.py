@@ -5,6 +5,7 @@ from functools import cache
 from itertools import chain
 from math import prod
 from struct import Struct
+from struct import error as StructError
 from typing import Any
 
 import msgspec
@@ -31,6 +32,11 @@ DATATYPES = {
     "BYTES": "bytes_contents",
 }
 
+_FEW_VALUES = 256
+_STRUCT_CODES = {
+    **dict(zip(["UINT8", "UINT16", "UINT32", "UINT64", "FP32", "FP64"], "BHIQfd")),
+    **dict(zip(["INT8", "INT16", "INT32", "INT64", "BOOL"], "bhiq?")),
+}
 _LENGTH = Struct("<I")  # In front of each BYTES element.
 _VALUE_TYPES: dict[str, tuple[set[type], str]] = {
     "b": ({bool}, "true or false"),
@@ -62,6 +68,15 @@ def from_values(
     name: str, datatype: str, shape: Sequence[int], values: Sequence[Any], limits: ServerLimits
 ) -> Array:
     """From a flat or nested list. No value is rounded to a whole number, or wrapped to fit."""
+    # For a few numbers, `struct` checks and converts in a fifth of NumPy's time.
+    if len(values) <= _FEW_VALUES and len(shape) <= MAX_RANK and datatype in _STRUCT_CODES:
+        dtype, allowed, packer = _packing(datatype, len(values))
+        fits = len(values) <= limits.max_values and packer.size <= limits.max_tensor_bytes
+        if fits and 0 < len(values) == prod(shape) and allowed.issuperset(map(type, values)):
+            try:
+                return np.ndarray(shape, dtype, packer.pack(*values))
+            except (StructError, OverflowError, ValueError):
+                pass  # The rest finds the words for it.
     flat = flattened(values)
     slices = (flat[at : at + LARGE_VALUES] for at in range(0, len(flat) or 1, LARGE_VALUES))
     return from_slices(name, datatype, shape, slices, limits)
@@ -156,7 +171,7 @@ def is_slow_to_write(arrays: Iterable[Array], *, as_json: bool) -> bool:
 
 
 def to_json(
-    name: str, array: Array, encode: Callable[[object], bytes] = msgspec.json.encode
+    name: str, array: Array, encode: Callable[[list[Any]], bytes] = msgspec.json.encode
 ) -> msgspec.Raw:
     """A flat list of its values."""
     if array.size <= LARGE_VALUES:
@@ -193,6 +208,12 @@ def _dtype(datatype: str) -> np.dtype[Any]:
     if datatype not in DATATYPES:
         raise ValueError(f"its datatype {datatype!r:.80} is not one of {', '.join(DATATYPES)}")
     return numpy_type(datatype)
+
+
+@cache
+def _packing(datatype: str, count: int) -> tuple[np.dtype[Any], set[type], Struct]:
+    allowed, _ = _VALUE_TYPES.get((dtype := _dtype(datatype)).kind, _NUMBERS)
+    return dtype, allowed, Struct(f"<{count}{_STRUCT_CODES[datatype]}")
 
 
 def _strings(items: list[bytes]) -> Array:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import binascii
 import dataclasses
+import gc
 import hmac
 import logging
 import socket
@@ -38,6 +39,7 @@ from greenroom_actors.core.errors import ConfigError, Unavailable
 from greenroom_actors.messages import Close
 
 _DASHBOARD = "/dashboard"
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _LAST_REPLIES_SECONDS = 2  # After the grace, for the errors of what it cut short to be sent.
 
 log = logging.getLogger("greenroom")
@@ -94,6 +96,8 @@ class ServerProcess:
                 metrics = stack.enter_context(bind(options.host, port, "--metrics-port"))
             async with self._engine:
                 await load(self._engine)
+                # A request makes few cycles, and a collection stalls every request in hand.
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 listen(bound, "--http-port")
                 if metrics is not None:
                     listen(metrics, "--metrics-port")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from struct import Struct
+from time import monotonic
 from urllib.parse import quote
 
 from greenroom.server.errors import (
@@ -14,8 +15,8 @@ from greenroom.server.errors import (
     error_reply,
 )
 from greenroom.server.http.compression import WINDOW_BITS, inflate
-from greenroom.server.http.disconnect import Interruptible, RoughTimeout
-from greenroom.server.limits import Capacity
+from greenroom.server.http.disconnect import Interruptible
+from greenroom.server.limits import Capacity, ServerLimits
 from greenroom.server.transport.connections import LINGER_SECONDS, PIECE_BYTES, Connection
 from greenroom.server.transport.library import (
     HeaderMap,
@@ -44,6 +45,7 @@ _CODES = {
 }
 _OWN_CODES: dict[type, str] = {CancelledByModel: "1", UnknownFailure: "2", AlreadyExists: "6"}
 _INTERNAL = "13"
+_CANCEL = 8  # HTTP/2's code, for a stream that is reset.
 _HEAD = {"content-type": "application/grpc", "grpc-accept-encoding": "identity,deflate,gzip"}
 _HEADERS, _OK = HeaderMap(_HEAD.items()), HeaderMap([("grpc-status", "0")])
 _PREFIX = Struct(">BI")  # Before each message: whether it is compressed, and its length.
@@ -77,7 +79,7 @@ class GrpcDispatcher:
                     f"The server has {self.max_calls:,} calls open, which is max_requests and "
                     "max_connections together. Try again later, or raise the limits."
                 )
-            with _CancelOnReset(request):
+            with _CallWatch(request, call, self.limits):
                 if (timeout := request.headers.get("grpc-timeout")) is None:
                     await method(call)
                 else:
@@ -106,15 +108,35 @@ async def _by_deadline(timeout: bytes, method: Method, call: "GrpcCall") -> None
         raise
 
 
-class _CancelOnReset(Interruptible):
-    error = ClientGone
+class _CallWatch(Interruptible):
+    """Ends a call that its client resets, or keeps waiting. A timer for each wait costs more."""
 
-    def __init__(self, request: Http2Request) -> None:
+    def __init__(self, request: Http2Request, call: "GrpcCall", limits: ServerLimits) -> None:
         self._request = request
+        self._call = call
+        self._limits = limits
 
     async def until(self) -> None:
-        with suppress(HTTPunkError, OSError):
-            await self._request.reset_received()
+        call, limits, self.error = self._call, self._limits, ClientGone
+        while (now := monotonic()) - (call.writing_since or now) < limits.idle_timeout:
+            left = min(
+                (call.writing_since or now) + limits.idle_timeout - now,
+                (call.reading_since or now) + limits.body_timeout - now,
+            )
+            if left <= 0:
+                self.error = BodyTimeout(
+                    f"The message did not come within {limits.body_timeout:g} s, which is "
+                    "body_timeout. Send it faster, or raise the limit."
+                )
+                return
+            try:
+                async with asyncio.timeout(left) as waiting:
+                    await self._request.reset_received()
+            except (HTTPunkError, OSError):
+                pass
+            if not waiting.expired():
+                return
+        await self._request.reset(_CANCEL)
 
 
 class GrpcSession:
@@ -168,6 +190,7 @@ class GrpcSession:
 class GrpcCall:
     """The messages of one call. It has one reader and one writer at a time."""
 
+    reading_since = writing_since = 0.0  # While it waits for its client, and otherwise 0.
     _body: Http2Body | None = None
     _buffer, _offset = b"", 0  # What has come, and how much of that has been read.
 
@@ -180,14 +203,12 @@ class GrpcCall:
 
     async def read_only(self, max_bytes: int | None = None) -> bytes:
         """The one message of a call that is no stream."""
-        try:
-            with RoughTimeout(self._limits.body_timeout):
-                message = await self.read(max_bytes)
-                more: bytes | None = self._buffer[self._offset :]
-                while more == b"":
-                    more = await anext(self._chunks, None)
-        except TimeoutError:
-            raise self._too_slow() from None
+        self.reading_since = monotonic()
+        message = await self.read(max_bytes)
+        more: bytes | None = self._buffer[self._offset :]
+        while more == b"":
+            more = await anext(self._chunks, None)
+        self.reading_since = 0
         if message is None or more:
             raise InvalidRequest("This method takes exactly one message.")
         return message
@@ -216,6 +237,7 @@ class GrpcCall:
     async def _complete(self, first: bytes, size: int, compressed: int, limit: int) -> bytes:
         """Read the rest of a message and decompress it. Its bytes count as held meanwhile."""
         capacity, pieces, missing, held = self._capacity, [first], size - len(first), 0
+        began = self.reading_since
 
         def hold(nbytes: int) -> None:
             nonlocal held
@@ -224,14 +246,15 @@ class GrpcCall:
 
         try:
             hold(len(first))
-            with RoughTimeout(self._limits.body_timeout):
-                while missing:
-                    if (chunk := await anext(self._chunks, None)) is None:
-                        raise InvalidRequest("The call ended in the middle of a message.")
-                    pieces.append(piece := chunk[:missing])
-                    hold(len(piece))
-                    missing -= len(piece)
-                    self._buffer, self._offset = chunk[len(piece) :], 0
+            self.reading_since = began or monotonic()
+            while missing:
+                if (chunk := await anext(self._chunks, None)) is None:
+                    raise InvalidRequest("The call ended in the middle of a message.")
+                pieces.append(piece := chunk[:missing])
+                hold(len(piece))
+                missing -= len(piece)
+                self._buffer, self._offset = chunk[len(piece) :], 0
+            self.reading_since = began
             if compressed:
                 if (encoding := self.metadata.get("grpc-encoding", b"")) not in WINDOW_BITS:
                     raise NotSupported(
@@ -239,8 +262,6 @@ class GrpcCall:
                     )
                 pieces = await inflate(b"".join(pieces), encoding, limit, hold)
             return b"".join(pieces)
-        except TimeoutError:
-            raise self._too_slow() from None
         finally:
             capacity.nbytes -= held
 
@@ -249,15 +270,12 @@ class GrpcCall:
         if (body := self._body) is None:
             body = self._body = await self._request.send_response(200, headers=_HEADERS)
         piece, sent = _PREFIX.pack(0, len(message)) + message[:PIECE_BYTES], 0
-        try:
-            while piece:
-                with RoughTimeout(self._limits.idle_timeout):
-                    await body.send_data(piece)
-                sent += PIECE_BYTES
-                piece = message[sent : sent + PIECE_BYTES]
-        except TimeoutError:
-            await body.send_reset()
-            raise ClientGone from None
+        while piece:
+            self.writing_since = monotonic()
+            await body.send_data(piece)
+            sent += PIECE_BYTES
+            piece = message[sent : sent + PIECE_BYTES]
+        self.writing_since = 0
 
     async def fail(self, error: Exception) -> None:
         failure = error_reply(error)
@@ -273,9 +291,3 @@ class GrpcCall:
             await self._request.send_response(200, headers=headers, end_stream=True)
         else:
             await self._body.send_trailers(trailers)
-
-    def _too_slow(self) -> BodyTimeout:
-        return BodyTimeout(
-            f"The message did not come within {self._limits.body_timeout:g} s, which is "
-            "body_timeout. Send it faster, or raise the limit."
-        )
