@@ -96,7 +96,7 @@ function latency({ latency, history: past }, lately) {
 function priorities({ priorities }, lately) {
   const row = (each) => h("tr", null, h("th", { scope: "row" }, each.priority),
     [rate(each.success_rate), count(each.live), ...["p50", "p90", "p99"].map((name) => took(each.latency, name))].map((text) => h("td.number", null, text)));
-  return h("div.priorities", null, priorities.length > 0 && table([`Priority, ${lately}`, "Succeeded/s#", "Live#", "p50#", "p90#", "p99#"], priorities.map(row)));
+  return h("div.priorities", null, priorities.length > 1 && table([`Priority, ${lately}`, "Succeeded/s#", "Live#", "p50#", "p90#", "p99#"], priorities.map(row)));
 }
 
 function stages({ latency, samples, history: past }, lately) {
