@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from copy import copy
+from functools import partial
 from heapq import heappop, heappush, nlargest
 from itertools import chain, pairwise
 from math import inf
@@ -133,7 +134,7 @@ def find(
         )
     return [
         each if isinstance(each, Refused) else stories.get(each) or moment.story(each)
-        for each in nlargest(most, found, key=_recency)
+        for each in nlargest(most, found, key=partial(_rank, request_id))
     ]
 
 
@@ -264,10 +265,11 @@ def _with_id(requests: Iterable[Request], request_id: RequestId) -> list[Request
     ]
 
 
-def _recency(found: Request | Refused) -> tuple[bool, int, float]:
+def _rank(request_id: RequestId, found: Request | Refused) -> tuple[bool, bool, int, float]:
+    """One that came while another had the id goes by its number, so it is not the first choice."""
     if isinstance(found, Refused):
-        return False, found.at_ns, inf
-    return found.ended_ns < 0, found.arrived_ns, found.number
+        return True, False, found.at_ns, inf
+    return found.id == request_id, found.ended_ns < 0, found.arrived_ns, found.number
 
 
 def _was_cached(request: Request) -> bool:
