@@ -38,6 +38,15 @@ async def test_the_key_covers_type_shape_outputs_salt_and_load():
     assert len(recorder.batches) == 6
 
 
+async def test_a_stream_has_a_salt_too():
+    recorder = Recorder()
+    async with serving(recorder, cached()) as (_, model):
+        for salt in "a", "a", "b":
+            async with model.stream(rows(1), cache_salt=salt) as responses:
+                assert len([response async for response in responses]) == 1
+    assert len(recorder.batches) == 2
+
+
 async def test_strings_are_told_apart_by_their_boundaries():
     async def model(batch):
         return {"y": batch["x"]}

@@ -13,6 +13,7 @@ import torch
 import transformers as tf
 
 import greenroom as gr
+from generation.chatting import tool
 from generation.scripted import greedy, report
 from generation.tiny import generate, loaded
 
@@ -144,6 +145,11 @@ async def test_chat_and_json_and_words():
         )
         async with llm.stream("語 語 語 語 語 語", greedy(12)) as chunks:
             read = [chunk async for chunk in chunks]
+        forced = {"tools": [tool("f", big={"type": "boolean"})], "tool_choice": "required"}
+        handed = await llm.generate(await llm.prefill(question, greedy(40), **forced))
+        assert [(c.name, list(json.loads(c.arguments))) for c in handed.tool_calls] == [
+            ("f", ["big"])
+        ]
         for prompt in [{"content": "no role"}], [{"role": "user", "content": 1}], "\ud800":
             with pytest.raises(gr.InvalidRequest):
                 await llm.generate(prompt)

@@ -19,6 +19,7 @@ import transformers as tf
 import greenroom as gr
 from generation.tiny import loaded
 from serving.live import direct, listening
+from support import until
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.filterwarnings("ignore:depre")]
 
@@ -89,6 +90,13 @@ async def test_long_sound_gives_transformers_segments_whole_and_streamed(served)
     progress = served.engine.explain(result.id).generation
     assert progress.new_tokens == result.usage.completion_tokens
     assert progress.prompt_tokens == result.usage.prompt_tokens
+
+
+async def test_leaving_between_two_windows_ends_the_request(served):
+    async with served.llm.stream(served.sound, gr.Sampling(max_new_tokens=2)) as deltas:
+        first = await anext(deltas)
+    await until(lambda: not served.engine.stats().models["m"].generation.blocks_in_use)
+    assert served.engine.explain(first.id).outcome == "cancelled"
 
 
 async def test_short_sound_with_timestamps_and_an_initial_prompt(served):

@@ -74,10 +74,11 @@ async def test_ranks_give_the_output_of_one(family, backend, tensor, pipeline, r
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 async def test_bfloat16_stays_close(backend, uneven, ranks):
-    found, sampling = [], greedy(6, logprobs=True, logit_bias={9: 100})
+    found, sampling = [], greedy(6, logprobs=True, prompt_logprobs=True, logit_bias={9: 100})
     for layout in split(1, 1), split(2, 2):
         async with tiny.loaded(uneven, dtype="bfloat16", backend=backend, **layout) as (_, llm):
-            found.append((await llm.generate(tiny.prompts(30)[0], sampling)).logprobs)
+            result = await llm.generate(tiny.prompts(30)[0], sampling)
+            found.append(result.prompt_logprobs[1:] + result.logprobs)
     assert found[1] == pytest.approx(found[0], abs=0.3)
 
 
