@@ -118,7 +118,7 @@ class ChatTemplate:
         self._reasoning = next(
             (f for f in _REASONING_FORMATS if f.start in source or f.end in source), None
         )
-        self._response_template = getattr(tokenizer, "response_template", None) or next(
+        self._response_template: Any = getattr(tokenizer, "response_template", None) or next(
             (known for sign, known in _RESPONSE_TEMPLATES.items() if sign in source), None
         )
         self._takes_effort = "reasoning_effort" in source

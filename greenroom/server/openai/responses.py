@@ -248,9 +248,10 @@ class ResponseWriter(ReplyWriter):
         item: Json = {"id": f"{_ITEMS[kind][0]}_{secrets.token_hex(12)}", "type": kind}
         if call is not None:
             item |= {"call_id": call.id, "name": call.name, "arguments": ""}
+        elif kind == "message":
+            item |= {"content": [], "role": "assistant"}
         else:
-            item["content"] = []
-            item |= {"role": "assistant"} if kind == "message" else {"summary": []}
+            item |= {"content": [], "summary": []}
         self._item, self._text, self._logprobs = item | {"status": "in_progress"}, "", []
         place = len(self._response["output"])
         yield self._event("output_item.added", output_index=place, item=self._item)
