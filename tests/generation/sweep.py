@@ -163,13 +163,13 @@ async def largest_error(model, folder, backend):
 
     The last two have a LoRA adapter.
     """
-    models = {None: model, "lora": adapt(model, folder / "lora")}
     texts, adapters = prompts(41, 1, 7, 18, 9, 2), [None] * 4 + ["lora"] * 2
     sampling = gr.Sampling(
         max_new_tokens=4, temperature=0, ignore_eos=True, logprobs=20, use_generation_config=False
     )
     options = {"max_num_tokens": 24, "cache": {"tokens_per_block": 4, "max_tokens": 256}}
     async with loaded(folder, backend=backend, threads=1, **options) as (_, llm):
+        models = {None: model, "lora": adapt(model, folder / "lora")}
         await llm.load_adapter("lora", folder / "lora")
         calls = (llm.generate(text, sampling, adapter=name) for text, name in zip(texts, adapters))
         results = await asyncio.gather(*calls)
