@@ -208,7 +208,7 @@ def measure(part: str, contenders: dict, files: dict[str, Path], model: str, rou
     if part == "quality":
         text = "".join(topics[name] for name in sorted(topics))  # Python's language reference.
         (file := files["BF16"].with_name("text.txt")).write_text(text)
-        tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text[:200_000])
+        tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
         rows = [[name, f"{each.perplexity(file, tokens):.3f}"] for name, each in contenders.items()]
         harness.print_table("Quality", ["", "perplexity"], rows)
 

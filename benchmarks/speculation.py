@@ -110,6 +110,7 @@ def choose_contenders(arguments):
         chosen["lookahead"] = plain, gr.Lookahead()
     if "external" in arguments.modes:
         chosen["external"] = plain, gr.Draft([])
+        chosen["external, not adaptive"] = plain, gr.Draft([], adaptive=False)
     for name, kind in HEADS.items():
         if folder := vars(arguments)[name]:
             chosen[name] = partial(plain, kind(folder)), None
@@ -125,9 +126,9 @@ def choose_contenders(arguments):
     return chosen
 
 
-def half_right(output):
+def half_right(output, like):
     half = len(output) // 2
-    return gr.Draft([*output[:half], output[half] ^ 1, *output[half + 1 :]])
+    return dataclasses.replace(like, tokens=[*output[:half], output[half] ^ 1, *output[half + 1 :]])
 
 
 def race(contenders, prompts, count):
@@ -138,8 +139,10 @@ def race(contenders, prompts, count):
         return process.submit(timed, prompts, options or [option] * len(prompts), count).result()
 
     runs = {name: partial(run, name) for name in contenders}
-    if "external" in runs:
-        runs["external"] = partial(run, "external", [*map(half_right, run("plain")[0])])
+    external = {name: own for name, (_, own) in contenders.items() if isinstance(own, gr.Draft)}
+    outputs = run("plain")[0] if external else []
+    for name, like in external.items():
+        runs[name] = partial(run, name, [half_right(output, like) for output in outputs])
     return harness.interleave(runs, rounds=3)
 
 

@@ -216,7 +216,9 @@ class TestWhisper:
         async with tiny.loaded(folder, cache={"tokens_per_block": 2}) as (_, llm):
             assert await self.generated(llm) == wanted
             assert await self.generated(llm, speculative=gr.Lookahead(adaptive=False)) == wanted
-            drafted = await llm.generate(self.SOUNDS[0], speculative=gr.Draft(wanted[0]))
+            drafted = await llm.generate(
+                self.SOUNDS[0], speculative=gr.Draft(wanted[0], adaptive=False)
+            )
             handed_over = await llm.generate(await llm.prefill(self.SOUNDS[0]))
             assert drafted.token_ids == handed_over.token_ids == wanted[0]
             async with llm.stream(self.SOUNDS[0]) as chunks:

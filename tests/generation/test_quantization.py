@@ -65,7 +65,9 @@ async def test_prefixes_beams_and_speculation_run_on_them(tmp_path):
     drafter = gr.DraftModel(tmp_path, adaptive=False)
     async with loaded(tmp_path, quantize="int4", speculative=drafter) as (_, llm):
         first = await llm.generate(prompt, greedy(16))
-        again = await llm.generate(prompt, greedy(16), speculative=gr.Draft(expected))
+        again = await llm.generate(
+            prompt, greedy(16), speculative=gr.Draft(expected, adaptive=False)
+        )
     assert first.token_ids == again.token_ids == expected
     assert again.usage.cached_tokens > 0
     async with loaded(tmp_path, quantize="int4") as (_, llm):

@@ -143,7 +143,9 @@ async def test_long_rope_follows_each_requests_own_length(kind, tmp_path):
         again = await llm.generate(text, sampling)
         assert (again.token_ids, again.usage.cached_tokens) == (expected, 12)
         check_each_step(
-            model, text, await llm.generate(text, sampling, speculative=gr.Draft(expected))
+            model,
+            text,
+            await llm.generate(text, sampling, speculative=gr.Draft(expected, adaptive=False)),
         )
         for text, result in zip(texts[2:], results[2:]):
             handed = await llm.generate(await llm.prefill(text, sampling))

@@ -128,7 +128,7 @@ async def test_the_decoder_may_speculate(uneven):
     async with tiny.loaded(uneven, speculative=drafting) as (engine, llm):
         expected = await llm.generate(*call, speculative=False)
         handover = await llm.prefill(*call)
-        for asked in None, gr.Draft(expected.token_ids[:8]):
+        for asked in None, gr.Draft(expected.token_ids[:8], adaptive=False):
             before = report(engine).accepted_tokens
             assert_same([await llm.generate(handover, speculative=asked)], [expected])
             assert before < report(engine).accepted_tokens == report(engine).draft_tokens

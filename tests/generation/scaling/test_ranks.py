@@ -145,7 +145,8 @@ async def test_draft_logits_from_another_process_decide_for_every_rank(uneven, r
         sent = (await drafter.infer({"prompt": np.array([prompt])}))["logits"][0]
         # Drawn from the target's own logits, every draft is taken, however unlikely it was.
         sampling = gr.Sampling(max_new_tokens=10, ignore_eos=True, logprobs=True)
-        result = await llm.generate(prompt, sampling, speculative=gr.Draft(tokens, logits=sent))
+        draft = gr.Draft(tokens, logits=sent, adaptive=False)
+        result = await llm.generate(prompt, sampling, speculative=draft)
         assert result.token_ids[:6] == tokens and report(engine).accepted_tokens == 6
     # What follows is right only if every rank has kept the drafts in its cache.
     chances = model(torch.tensor([prompt + result.token_ids])).logits[0, 8:-1].log_softmax(1)

@@ -180,10 +180,10 @@ class TestExternalDraft(SmallProof):
         if sampling.temperature and sampling.seed is None:
             logits = self.random.normal(0, 1, (3, FEW_TOKENS))
             tokens = (logits + self.random.gumbel(size=logits.shape)).argmax(1)
-            return gr.Draft(tokens, logits=logits)
+            return gr.Draft(tokens, logits=logits, adaptive=False)
         tokens = (await llm.generate(prompt, sampling, speculative=False)).token_ids
         tokens[len(tokens) // 2] = (tokens[len(tokens) // 2] + 1) % FEW_TOKENS
-        return gr.Draft(tokens)
+        return gr.Draft(tokens, adaptive=False)
 
     @pytest.mark.parametrize(
         "rule",
@@ -205,7 +205,7 @@ class TestExternalDraft(SmallProof):
 
             async def asked(*_):
                 noisy = logits + torch.from_numpy(self.random.gumbel(size=logits.shape))
-                return gr.Draft(noisy.argmax(1), logits=logits)
+                return gr.Draft(noisy.argmax(1), logits=logits, adaptive=False)
 
             self.asked = asked
             monkeypatch.setattr(sampler, "rejection_sample", rule)
@@ -217,10 +217,11 @@ class TestExternalDraft(SmallProof):
     ):
         async with tiny.loaded(folder) as (engine, llm):
             plain = await llm.generate(prompts[0], long())
-            result = await llm.generate(prompts[0], long(), speculative=gr.Draft(plain.token_ids))
+            whole = gr.Draft(plain.token_ids, adaptive=False)
+            result = await llm.generate(prompts[0], long(), speculative=whole)
             assert result.token_ids == plain.token_ids
             assert (report(engine).draft_steps, report(engine).accepted_length) == (1, 24)
-            careful = gr.Draft(plain.token_ids, adaptive=True)
+            careful = gr.Draft(plain.token_ids)
             result = await llm.generate(prompts[0], long(), speculative=careful)
             assert result.token_ids == plain.token_ids
             assert report(engine).accepted_tokens < 2 * 23
@@ -257,7 +258,7 @@ class TestExternalDraft(SmallProof):
         for budget in 2, 64:
             async with tiny.loaded(folder, max_num_tokens=budget) as (_, llm):
                 likeliest = (await llm.generate(prompts[0], long(8))).token_ids
-                draft = gr.Draft(likeliest, logits=np.zeros((8, FEW_TOKENS)))
+                draft = gr.Draft(likeliest, logits=np.zeros((8, FEW_TOKENS)), adaptive=False)
                 for seed in range(4):
                     sampling = gr.Sampling(max_new_tokens=10, seed=seed, ignore_eos=True)
                     outputs.append(

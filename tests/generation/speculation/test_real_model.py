@@ -30,7 +30,7 @@ async def test_a_schema_and_a_stop_string_hold_inside_drafts():
         assert 0 < report(engine).accepted_tokens < report(engine).draft_tokens
 
         forbidden = tf.AutoTokenizer.from_pretrained(SMOL).encode(PROMPT)
-        lossy = gr.Draft(forbidden, acceptance_threshold=1e-30)
+        lossy = gr.Draft(forbidden, acceptance_threshold=1e-30, adaptive=False)
         result = await llm.generate(PROMPT, sampling, speculative=lossy)
         assert list(json.loads(result.text)) == ["name", "age"]
 
@@ -43,7 +43,7 @@ async def test_whisper_checks_drafts_against_its_sound():
     async with loaded(WHISPER) as (engine, llm):
         audio, sampling = sound(1), greedy(10, ignore_eos=True)
         plain = await llm.generate(audio, sampling)
-        for own in gr.Draft(plain.token_ids), gr.Lookahead(ngram=3, adaptive=False):
+        for own in gr.Draft(plain.token_ids, adaptive=False), gr.Lookahead(ngram=3, adaptive=False):
             result = await llm.generate(audio, sampling, speculative=own)
             assert result.token_ids == plain.token_ids
         assert 9 <= report(engine).accepted_tokens < report(engine).draft_tokens

@@ -66,7 +66,9 @@ async def test_a_bad_request_fails_alone(small_pair):
             start = expected.token_ids[:2]
             dead_end = long(bad_words=[[1, 2, *start, token] for token in range(FEW_TOKENS)])
             with pytest.raises(gr.InvalidRequest, match="No token can come next"):
-                await llm.generate([1, 2], dead_end, speculative=gr.Draft(expected.token_ids))
+                await llm.generate(
+                    [1, 2], dead_end, speculative=gr.Draft(expected.token_ids, adaptive=False)
+                )
             assert [t async for chunk in neighbour for t in chunk.token_ids] == expected.token_ids
         nothing = await llm.generate([1, 2], long(), speculative=gr.Draft([]))
         assert nothing.token_ids == expected.token_ids

@@ -61,8 +61,8 @@ class LinearFactory:
     ) -> None:
         self.arena = Arena()
         self._prepacks = device == "cpu" and PrepackedLinear.works(dtype)
-        # Panels of floats are multiplied in float32, which instructions for bfloat16 would outrun.
-        outrun = self._prepacks and dtype == torch.bfloat16 and _has_bf16_instructions()
+        # Panels of floats are multiplied in float32, which AMX's tiles would outrun.
+        outrun = self._prepacks and dtype == torch.bfloat16 and _has_amx()
         self.panels = device == "cpu" and backend == "native" and (quantized or not outrun)
 
     def __call__(self, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -120,5 +120,5 @@ def _replace_ends(model: Any, make: LinearFactory, bits: int | None) -> None:
                 vars(module)["weight"] = PackedTable(linear, table.dtype)
 
 
-def _has_bf16_instructions() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+def _has_amx() -> bool:
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())

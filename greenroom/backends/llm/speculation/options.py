@@ -28,7 +28,6 @@ class Draft(Speculation):
     _: KW_ONLY
     logits: Any = field(default=None, repr=False)
     acceptance_threshold: float | None = None
-    adaptive: bool = False
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
