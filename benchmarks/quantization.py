@@ -86,10 +86,10 @@ class LlamaCpp:
 
     def rate(self, workload: str) -> float:
         requests, prompt, new = WORKLOADS[workload]
-        if requests == 1:
-            sizes = ("-p", prompt, "-n", 0) if new == 1 else ("-p", 0, "-n", new)
-            printed = self.run("llama-bench", *sizes, "-r", 1, "-o", "jsonl")
-            return float(re.search(r'"avg_ts": ([\d.]+)', printed)[1])
+        if requests == 1:  # With flash attention or without, whichever is quicker.
+            sizes = ("-p", prompt, "-n", 0, "--no-warmup") if new == 1 else ("-p", 0, "-n", new)
+            printed = self.run("llama-bench", *sizes, "-fa", "0,1", "-r", 1, "-o", "jsonl")
+            return max(map(float, re.findall(r'"avg_ts": ([\d.]+)', printed)))
         sizes = "-npl", requests, "-npp", prompt, "-ntg", new - 1, "-c", requests * 256
         printed = self.run("llama-batched-bench", *sizes, "-fa", "off", "--output-format", "jsonl")
         return requests * new / float(re.search(r'"t": ([\d.]+)', printed)[1])

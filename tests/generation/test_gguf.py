@@ -165,6 +165,20 @@ async def test_its_chat_template_sampling_and_end_of_turn_apply(llama, tokenizer
     assert result.token_ids == expected[: expected.index(expected[-1]) + 1]
 
 
+async def test_a_request_may_name_an_adapter(tokenizer, tmp_path):
+    import peft
+
+    base, (prompt,) = build(tf.LlamaConfig(**SIZES), tmp_path / "base"), prompts(20)
+    path = write_gguf(tmp_path / "m.gguf", base, tokenizer, "Q4_0")
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype="float32")
+    plain = generate(base, prompt, 10)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, lora_alpha=64))
+    adapted.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    async with loaded(path, adapters={"tuned": tmp_path / "tuned"}) as (_, llm):
+        result = await llm.generate(prompt, greedy(10), adapter="tuned")
+    assert [result.token_ids] == generate(adapted.merge_and_unload(), prompt, 10) != plain
+
+
 async def refused(path, message, **options):
     async with gr.Engine() as engine:
         with pytest.raises((gr.ConfigError, gr.ModelError), match=message):
