@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import re
 import subprocess
@@ -40,7 +41,7 @@ NAMES = [*OURS, *KINDS, "file:Q4_0", "file:Q4_K_M"]  # The last are greenroom on
 # Requests, and the prompt tokens and new tokens of each.
 WORKLOADS = {"stream": (1, 1, 128), "prompt": (1, 900, 1), "crowd": (32, 136, 52)}
 PARTS = *WORKLOADS, "shared", "delay", "quality", "loading"
-CHUNK, CHUNKS = 512, 24
+CHUNK, CHUNKS = 512, int(os.environ.get("CHUNKS", 24))  # Of text, for perplexity.
 THREADS = torch.get_num_threads()
 
 LOAD = """
