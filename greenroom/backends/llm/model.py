@@ -1,7 +1,5 @@
 """The model that a generation scheduler's instance runs. `execute` shows a whole step."""
 
-import ctypes
-import sys
 from collections.abc import Mapping
 from functools import partial
 from time import perf_counter
@@ -14,6 +12,7 @@ from torch.utils.dlpack import from_dlpack
 from greenroom.backends.hf.attention.cuda import PAGED, checked_attention
 from greenroom.backends.hf.checkpoint import Checkpoint
 from greenroom.backends.hf.fast_paths import USED, FastPaths
+from greenroom.backends.hf.layers.stored import return_freed_memory
 from greenroom.backends.llm.adapters import read_adapter
 from greenroom.backends.llm.graphs import GRAPHS, DecodeGraphs
 from greenroom.backends.llm.runner import ModelRunner, load_runner
@@ -69,7 +68,7 @@ class LanguageModel(FastModel):
 
             torch.cuda.set_device(instance.device)
             self._uploader = Uploader(torch.cuda.current_device())
-        _return_freed_memory()  # What reading the tokenizer left would add to the peak.
+        return_freed_memory()  # What reading the tokenizer left would add to the peak.
         self._runner = runner = self._make_runner(instance)
         self.identity.update(runner.identity)
         if self._limits.runs_ahead:
@@ -78,7 +77,7 @@ class LanguageModel(FastModel):
             runner, self._checkpoint, self._limits, instance.device, self._backend
         )
         self._speculator = Speculator(self.drafters, runner, target)
-        _return_freed_memory()
+        return_freed_memory()
 
     def execute(self, batch: Any) -> list[StepOutput | Error]:
         """One step: an output for each request that the policy scheduled."""
@@ -118,7 +117,7 @@ class LanguageModel(FastModel):
 
     def unload(self) -> None:
         self._runner = self._speculator = self._graphs = None
-        _return_freed_memory()
+        return_freed_memory()
         if self._uploader is not None:
             self._uploader.close()
             torch.cuda.empty_cache()
@@ -147,9 +146,3 @@ class LanguageModel(FastModel):
         assert self._uploader is not None
         uploaded = self._uploader.upload(buffers)
         return {name: from_dlpack(tensor) for name, tensor in uploaded.items()}
-
-
-def _return_freed_memory() -> None:
-    """Left to itself, glibc keeps the space of the weights that were repacked or unloaded."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

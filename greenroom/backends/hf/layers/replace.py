@@ -22,7 +22,7 @@ from greenroom.backends.hf.layers.linear import (
 from greenroom.backends.hf.layers.llama import FusedLlamaLayer, TensorParallelGroup
 from greenroom.backends.hf.layers.panels import Arena, PanelLinear, check_kernels
 from greenroom.backends.hf.layers.quantization import QuantizedWeight, Weight
-from greenroom.backends.hf.layers.stored import read_remaining, stored_weight
+from greenroom.backends.hf.layers.stored import read_remaining, return_freed_memory, stored_weight
 from greenroom.backends.hf.native import DECODER_KERNELS
 from greenroom.backends.hf.native.library import NoKernels
 from greenroom_actors.core.errors import ConfigError
@@ -96,6 +96,7 @@ def replace_layers(
             layers[index] = FusedLlamaLayer(
                 layers[index], last=last, group=group, bits=bits, arena=make.arena
             )
+            return_freed_memory()
     # By name, so that each original is freed before the next is packed.
     for name in [name for name, part in model.named_modules() if type(part) in DENSE_LAYERS]:
         layer = model.get_submodule(name)

@@ -4,6 +4,8 @@ Meanwhile the model has a stand-in for each: a parameter of the right shape and 
 memory of its own, that knows how to read the real one.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -48,3 +50,9 @@ def read_remaining(model: nn.Module) -> None:
             floats = weight if isinstance(weight, Tensor) else weight.float()
             parameter.data = floats.to(parameter.dtype, copy=True)
             del vars(parameter)["stored"]
+
+
+def return_freed_memory() -> None:
+    """Left to itself, glibc keeps the space of the weights that were repacked or unloaded."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
