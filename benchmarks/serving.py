@@ -1,9 +1,9 @@
 """`greenroom serve` against the real Triton server and LitServe, and under overload.
 
-    python benchmarks/serving.py [http] [grpc] [stream] [litserve] [mounted] [overload]
+    python benchmarks/serving.py [http] [grpc] [stream] [litserve] [overload]
 
 Both greenroom and Triton serve the same repository, with a Python-backend model that does nothing.
-The client is perf_analyzer, on the same cores. CALLERS sets its concurrencies, as in "1,32".
+The client is perf_analyzer, on the same cores. CALLERS sets its concurrencies, as in "1,32,256".
 """
 
 import csv
@@ -15,22 +15,22 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
+
 import harness
 import serving_overload
 import serving_servers as servers
 
-CALLERS = [int(count) for count in os.environ.get("CALLERS", "1,32,256").split(",")]
+CALLERS = [int(count) for count in os.environ.get("CALLERS", "1,32").split(",")]
 JSON = ["--input-tensor-format=json", "--output-tensor-format=json"]
 TRITON = {"Triton": servers.triton}
 LITSERVE = {"LitServe": servers.litserve, "LitServe, unbatched": partial(servers.litserve, rows=1)}
-BARE = {"bare ASGI": lambda repository: servers.mounted(repository, "bare")}
-# Each section's title, protocol and perf_analyzer flags, its peers, and how ours starts.
+# Each section's title, protocol and perf_analyzer flags, and its peers.
 SECTIONS = {
     "http": ("HTTP, binary tensors", "http", [], TRITON),
     "grpc": ("gRPC", "grpc", [], TRITON),
     "stream": ("gRPC, streaming", "grpc", ["--streaming"], TRITON),
     "litserve": ("HTTP, JSON tensors", "http", JSON, LITSERVE),
-    "mounted": ("A mounted app, JSON tensors", "http", JSON, BARE, servers.mounted),
 }
 
 
@@ -42,7 +42,7 @@ def analyze(server, protocol, callers, flags):
         command += ["-u", f"127.0.0.1:{server.ports[protocol]}", f"--concurrency-range={callers}"]
         command += ["--async", "--max-threads=1", "-p", "400", "-s", "9999", "-f", report.name]
         env = os.environ | {"LD_LIBRARY_PATH": libraries}
-        ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=20)
+        ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=10)
         if ran.returncode:
             sys.exit(f"perf_analyzer failed:\n{ran.stdout}{ran.stderr}")
         (row,) = csv.DictReader(report)
@@ -53,17 +53,24 @@ def analyze(server, protocol, callers, flags):
     }
 
 
-def compare(title, protocol, flags, peers, ours=servers.greenroom):
+def compare(title, protocol, flags, peers):
     with ExitStack() as stack:
         repository = stack.enter_context(tempfile.TemporaryDirectory())
         servers.write_model(repository, "noop")
-        starts = {"greenroom": ours} | peers
+        starts = {"greenroom": servers.greenroom} | peers
 
         def afresh(start, callers):
-            with start(repository) as server:
-                return analyze(server, protocol, callers, flags)
+            while True:
+                with start(repository) as server:
+                    try:
+                        return analyze(server, protocol, callers, flags)
+                    except subprocess.TimeoutExpired:
+                        has_died = psutil.Process(server.pid).status() == psutil.STATUS_ZOMBIE
+                        if start is servers.greenroom or not has_died:
+                            raise
+                        print("The peer died, so its round is run again.")
 
-        if "--streaming" in flags:  # Triton can die once perf_analyzer has left a busy stream.
+        if "--streaming" in flags:  # Triton sometimes dies under a busy stream.
             runs = {name: partial(afresh, start) for name, start in starts.items()}
         else:
             running = {

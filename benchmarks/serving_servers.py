@@ -91,7 +91,7 @@ def triton(repository):
             yield server
 
 
-def mounted(repository, *arguments):
+def mounted(*arguments):
     script, port = Path(__file__).with_name("serving_mounted.py"), _free_port()
     return _running([sys.executable, script, str(port), *arguments], {"http": port})
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import random
 import signal
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import faulty
 import greenroom as gr
 from greenroom.triton.stub import triton_python_backend_utils as utils
+from greenroom.triton.stub.triton_python_backend_utils import wire
 from repository.building import (
     BATCHED,
     DECOUPLED,
@@ -803,3 +805,17 @@ async def test_auto_complete_config_fills_in_a_tensor_that_the_file_only_names(e
     """)
     await load({"m/1/model.py": source, "m/config.pbtxt": 'output { name: "y" }'})
     assert list(engine["m"].config.outputs) == [gr.Output("y", "FP32", [4])]
+
+
+def test_messages_cross_whole_however_their_bytes_are_cut():
+    rng, sizes = random.Random(0), [0, 3, 2**16 - 1, 2**16, 1, 2**18, 5]
+    arrays = [np.arange(size).astype(np.uint8) for size in sizes]
+    data = b"".join(b"".join(wire.frame(wire.pack_tensor("x", array))) for array in arrays)
+    for most in 1_000, 2**16, 2**20:
+        reader, offset = wire.FrameReader((heard := []).append), 0
+        while offset < len(data):
+            room = reader.get_buffer()
+            piece = data[offset : offset + min(rng.choice([1, 12, most]), len(room))]
+            room[: len(piece)], offset = piece, offset + len(piece)
+            reader.buffer_updated(len(piece))
+        assert [wire.unpack_array(*m[1:]).tobytes() for m in heard] == [*map(bytes, arrays)]

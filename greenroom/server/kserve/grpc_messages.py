@@ -209,10 +209,10 @@ class MessageReader:
             return read_call(request, self._limits)
         request_id, request.id = request.id, ""
         request.ClearField("raw_input_contents")
-        key = request.SerializeToString(), *map(len, raws)
+        key = (rest := request.SerializeToString()), *map(len, raws)
         if (known := self._templates.get(key)) is None:
             call, marks_end = read_call(parse(self._kind, data), self._limits)
-            if len(key[0]) <= MAX_TEMPLATE_BYTES:
+            if len(rest) <= MAX_TEMPLATE_BYTES:
                 remember(self._templates, key, call, marks_end)
             return call, marks_end
         inputs: dict[str, Array] = {}

@@ -119,7 +119,8 @@ class FrameReader:
     def __init__(self, on_message: Callable[[Message], object]) -> None:
         self._chunk = memoryview(bytearray(_LARGE_BYTES))
         self._parts = _parts(on_message)
-        self._wanted = next(self._parts)
+        self._wanted = self._header = next(self._parts)
+        self._on_message = on_message
 
     def get_buffer(self) -> memoryview:
         return self._wanted if len(self._wanted) >= _LARGE_BYTES else self._chunk
@@ -129,6 +130,12 @@ class FrameReader:
             self._wanted = self._wanted[count:] or next(self._parts)
             return
         data = self._chunk[:count]
+        while self._wanted is self._header and len(data) > _HEADER.size:  # Most frames come whole.
+            length, buffers = _HEADER.unpack_from(data)
+            if buffers or (end := _HEADER.size + length) > len(data):
+                break
+            self._on_message(pickle.loads(data[_HEADER.size : end]))
+            data = data[end:]
         while data:
             size = min(len(data), len(self._wanted))
             self._wanted[:size], data = data[:size], data[size:]
