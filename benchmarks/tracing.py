@@ -17,7 +17,6 @@ import uvloop
 
 import greenroom as gr
 import harness
-from greenroom.observe.prometheus import exposition
 from greenroom.tools.demo import workload
 from load import CONFIG, one_row
 
@@ -150,7 +149,7 @@ def scrape():
             took = []
             for _ in range(21):
                 began = time.perf_counter()
-                exposition(engine)
+                gr.prometheus_collector(engine).exposition()
                 took.append(time.perf_counter() - began)
         print(f"\nOne scrape of /metrics, with a full trace: {median(took) * 1e3:.1f} ms")
 
