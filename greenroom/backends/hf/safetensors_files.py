@@ -21,7 +21,7 @@ def safetensors_weights(source: str, config: Any) -> dict[str, StoredWeight] | N
     """By name, or None if they are in another format. Raises ConfigError."""
     if getattr(config, "transformers_weights", None) or not (files := _files(source)):
         return None
-    weights = {}
+    weights: dict[str, StoredWeight] = {}
     for file in files:
         try:
             weights |= _stored_in(file)
