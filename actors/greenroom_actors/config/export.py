@@ -116,7 +116,8 @@ def _tensor(spec: Input | Output) -> Json:
 def _warmup(warmup: Warmup, config: ModelConfig) -> Json:
     """The config does not keep where the data came from, so any but zeros shows as random."""
     rowless = {spec.name for spec in config.inputs if spec.is_shape_tensor}
-    inputs, rows = {}, 1
+    inputs: dict[str, Json] = {}
+    rows = 1
     for name, value in warmup.inputs.items():
         dims = list((array := on_host(as_tensor(value))).shape)
         if config.max_batch_size and name not in rowless:
