@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import threading
 
 import pytest
 
@@ -49,3 +50,10 @@ def gpu(monkeypatch):
     from emulated_gpu import emulate
 
     yield from emulate(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _threads_of_earlier_tests():
+    from support import earlier_threads
+
+    earlier_threads.update(threading.enumerate())

@@ -105,10 +105,13 @@ async def until(condition):
             await asyncio.sleep(0.001)
 
 
+earlier_threads = set()  # A `@batched` function's may last as long as the process.
+
+
 def engine_threads():
-    """Without the loop that `@batched` functions share, which lasts as long as the process."""
-    own = [thread for thread in threading.enumerate() if thread.name.startswith("greenroom")]
-    return [thread for thread in own if thread.name != "greenroom shared loop"]
+    """Those that have started during this test."""
+    started = set(threading.enumerate()) - earlier_threads
+    return [thread for thread in started if thread.name.startswith("greenroom")]
 
 
 def waits(engine, request_id):

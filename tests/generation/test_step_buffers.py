@@ -116,6 +116,8 @@ async def test_requests_take_turns_in_a_small_cross_cache(tmp_path):
 class TwoRowModel(tf.GPT2LMHeadModel):
     """As GLM does, it embeds each row of positions with a table of its own."""
 
+    from_config = classmethod(lambda cls, config: cls(config))  # As a loader has.
+
     def forward(self, input_ids, position_ids, **options):
         first, second = position_ids.unbind(1)
         embedded = self.transformer.wte(input_ids) + self.transformer.wpe(512 + second)
@@ -144,6 +146,8 @@ async def test_glm_positions(tmp_path, monkeypatch):
 
 class OptionalSourceModel(tf.T5ForConditionalGeneration):
     """As a vision-language model does, it runs its cross-attention only if there is an image."""
+
+    from_config = TwoRowModel.__dict__["from_config"]
 
     skips = []  # noqa: RUF012
 

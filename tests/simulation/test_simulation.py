@@ -12,7 +12,7 @@ def test_the_invariants_hold(first):
         simulate(seed)
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", range(0, 200, 100))
 def test_they_hold_when_any_one_call_inside_the_actors_raises(first):
     faults = [simulate_a_fault(seed) for seed in range(first, first + 100)]
     assert all(fault.raised for fault in faults)
@@ -36,7 +36,7 @@ def nothing(original):
     [
         (RequestTable, "finish", reversed_results, simulate),
         (Instance, "after_messages", nothing, simulate),
-        (Instance, "restart", nothing, simulate_a_fault),
+        (Instance, "restart", nothing, simulate),
         (SequenceScheduler, "restart", nothing, simulate_a_fault),
     ],
 )

@@ -316,8 +316,10 @@ def _read_config(source: str) -> tuple[Any, Family]:
     config = whole if whole.is_encoder_decoder else whole.get_text_config()
     if whole.is_encoder_decoder and family.loader.endswith("CausalLM"):
         refuse("it has an encoder, and the only such models that run are bart, t5 and whisper")
-    heads = ["ConditionalGeneration"] if whole.is_encoder_decoder or config is not whole else []
-    heads += [] if whole.is_encoder_decoder else ["CausalLM"]
+    # A decoder saved from such a family says that it has no encoder, but its loader builds one.
+    encodes = not family.loader.endswith("CausalLM") and config is whole
+    heads = ["ConditionalGeneration"] if encodes or config is not whole else []
+    heads += [] if encodes else ["CausalLM"]
     for name in names:
         if name.partition("For")[2] not in ("", *heads) or name.endswith("EncoderModel"):
             refuse(f"it was saved for another task than {heads[0]}")

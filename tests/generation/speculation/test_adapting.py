@@ -49,7 +49,11 @@ class Machine:
         """With a `prompt`, the proposer must read all that the target has before it drafts."""
         states = [
             SimpleNamespace(
-                drafting=DraftState(Speculation()), prompt=[0], num_tokens=1, max_length=999
+                drafting=DraftState(Speculation()),
+                prompt=[0],
+                num_tokens=1,
+                max_length=999,
+                short_rope_length=None,
             )
             for _ in range(requests)
         ]
