@@ -36,7 +36,7 @@ def nothing(original):
     [
         (RequestTable, "finish", reversed_results, simulate),
         (Instance, "after_messages", nothing, simulate),
-        (Instance, "restart", nothing, simulate),
+        (Instance, "restart", nothing, simulate_a_fault),
         (SequenceScheduler, "restart", nothing, simulate_a_fault),
     ],
 )
