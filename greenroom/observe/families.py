@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from math import nan
-
-import numpy as np
+from math import ceil, nan
 
 from greenroom.observe.statistics import statistics
 from greenroom.observe.stats import ModelStats, model_stats
@@ -109,8 +107,9 @@ def _as_in_triton(endpoint: Endpoint, stats: ModelStats, recent: list[Request]) 
     for (stage, duration), times_ns in zip(durations.items(), _times_ns(recent)):
         yield f"nv_inference_{stage}_duration_us", "", {}, duration.ns // 1000
         family = f"nv_inference_{stage}_summary_us"
-        times_us = np.array(times_ns) / 1000 if times_ns else np.array([nan])
-        quantiles = np.quantile(times_us, _QUANTILES, method="inverted_cdf")
+        # Not NumPy, whose brief releases of the GIL keep the waiting loop from ever getting it.
+        ranked = sorted(times_ns) or [nan]
+        quantiles = [ranked[ceil(share * len(ranked)) - 1] / 1000 for share in _QUANTILES]
         yield from _by(family, "", "quantile", dict(zip(map(str, _QUANTILES), quantiles)))
         yield family, "_count", {}, duration.count
         yield family, "_sum", {}, duration.ns // 1000

@@ -107,12 +107,25 @@ def _owned_results(returned: Iterable[Any]) -> list[Any]:
     if _is_tensor(returned):
         return list(sys.modules["torch"].unbind_copy(returned))
     # Each is copied as it comes, since a generator may refill one buffer for every item.
-    return [
-        result.copy()
-        if type(result) is np.ndarray and not result.dtype.hasobject
-        else _ResultCopier().copy(result, _MAX_DEPTH)
-        for result in islice(returned, MAX_RESULTS)
-    ]
+    results: list[Any] = []
+    for result in islice(returned, MAX_RESULTS):
+        # The usual kinds are spelled out, since the copier would cost a quarter of a request.
+        if (kind := type(result)) is dict:
+            made = result.copy()
+            for key, member in result.items():
+                if type(member) is np.ndarray and not member.dtype.hasobject:
+                    made[key] = member.copy()
+                elif type(member) not in _SCALARS:
+                    made = _ResultCopier().copy(result, _MAX_DEPTH)
+                    break
+        elif (kind is np.ndarray and not result.dtype.hasobject) or (
+            kind is list and _SCALARS.issuperset(map(type, result))
+        ):
+            made = result.copy()
+        else:
+            made = _ResultCopier().copy(result, _MAX_DEPTH)
+        results.append(made)
+    return results
 
 
 def _is_tensor(value: object) -> bool:

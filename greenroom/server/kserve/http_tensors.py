@@ -111,7 +111,7 @@ class CallReader:
 
 def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCall, Binary]:
     text = body[:offset]
-    sliced = offset > LARGE_BYTES and b"NaN" not in text and b"Infinity" not in text
+    sliced = offset > LARGE_BYTES and not _contains(text, b"NaN", b"Infinity")
     decoder: msgspec.json.Decoder[Any] = _LARGE_REQUEST if sliced else _REQUEST
     request: _JsonRequest = parse_json(text, decoder, limits, tensors=True)
     parameters, requested = request.parameters or {}, request.outputs or ()
@@ -163,6 +163,12 @@ def _read_call(body: bytes, offset: int, limits: ServerLimits) -> tuple[InferCal
     return call, binary
 
 
+def _contains(text: bytes, *words: bytes) -> bool:
+    """A piece at a time, since one search holds the GIL until it ends."""
+    starts, reach = range(0, len(text), LARGE_BYTES), LARGE_BYTES + max(map(len, words))
+    return any(text.find(word, at, at + reach) >= 0 for at in starts for word in words)
+
+
 def read_raw_call(model: ServedModel, body: bytes) -> tuple[InferCall, Binary]:
     """A body with no JSON is one row of the model's only input. Its size gives its shape."""
     specs = model.config.inputs
@@ -186,7 +192,7 @@ def read_raw_call(model: ServedModel, body: bytes) -> tuple[InferCall, Binary]:
 
 def _parse_data(text: bytes, limits: ServerLimits) -> list[Any] | Iterator[list[Any]] | None:
     """A long list of numbers comes in flat slices. Anything else is parsed whole."""
-    if len(text) <= LARGE_BYTES or b'"' in text or b"{" in text or b"[]" in text:
+    if len(text) <= LARGE_BYTES or _contains(text, b'"', b"{", b"[]"):
         return parse_json(text, _VALUES, limits, tensors=True)
 
     def slices() -> Iterator[list[Any]]:
