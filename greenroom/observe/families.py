@@ -1,7 +1,7 @@
 """What each metric is called, and where its value comes from."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import ceil, nan
 
@@ -108,7 +108,7 @@ def _as_in_triton(endpoint: Endpoint, stats: ModelStats, recent: list[Request]) 
         yield f"nv_inference_{stage}_duration_us", "", {}, duration.ns // 1000
         family = f"nv_inference_{stage}_summary_us"
         # Not NumPy, whose brief releases of the GIL keep the waiting loop from ever getting it.
-        ranked = sorted(times_ns) or [nan]
+        ranked: Sequence[float] = sorted(times_ns) if times_ns else [nan]
         quantiles = [ranked[ceil(share * len(ranked)) - 1] / 1000 for share in _QUANTILES]
         yield from _by(family, "", "quantile", dict(zip(map(str, _QUANTILES), quantiles)))
         yield family, "_count", {}, duration.count
@@ -186,7 +186,7 @@ def _state(endpoint: Endpoint, stats: ModelStats) -> Iterator[Sample]:
         yield from _by("greenroom_kv_blocks", "", "state", blocks)
 
 
-def _by(family: str, suffix: str, label: str, values: dict[str, int]) -> Iterator[Sample]:
+def _by(family: str, suffix: str, label: str, values: Mapping[str, float]) -> Iterator[Sample]:
     for key, value in values.items():
         yield family, suffix, {label: key}, value
 
