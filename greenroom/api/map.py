@@ -64,10 +64,7 @@ class Window:
         self._least_rows = 1 if target else one_round
         self._most_rows = _BATCHES_IN_FLIGHT * one_round
         self._max_rows = self._least_rows if self._limit_ns else self._most_rows
-        queue_size = admission.limits(level).max_queue_size or config.max_pending_requests
-        self._max_calls = min(queue_size, config.max_pending_requests)
-        if admission.is_background(level):  # It may not use all of the model's room.
-            self._max_calls = min(queue_size, config.max_pending_requests // 2)
+        self._max_calls = admission.most_at_once(level, config.max_pending_requests)
         self._bytes_left = config.max_pending_bytes // 4
         self._rows = 0
         self._submit = submit

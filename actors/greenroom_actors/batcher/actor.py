@@ -238,9 +238,8 @@ class Batcher(Actor[BatcherMessage]):
         self._links: list[InstanceLink] = []
         self._jobs.clear()
         self._paused: dict[Job, InstanceLink] = {}
-        self._unanswered: dict[
-            Request, SequenceStep | None
-        ] = {}  # Their results come after their batch.
+        # Their results come after their batch.
+        self._unanswered: dict[Request, SequenceStep | None] = {}
         self._retries = RetryQueue(self._config.max_batch_size)
         self._recallable = False  # Whether a staged job may be waiting, which can be taken back.
         self._rate_limited: bool = False

@@ -41,6 +41,11 @@ class Admission:
     def limits(self, level: int) -> QueuePolicy:
         return self._config.priority_queue_policy.get(level, self._config.default_queue_policy)
 
+    def most_at_once(self, level: int, max_pending_requests: int) -> int:
+        """How many requests one call may have live. Background work leaves room for the rest."""
+        room = max_pending_requests // (2 if self.is_background(level) else 1) or 1
+        return min(room, self.limits(level).max_queue_size or room)
+
     def ignored(self, level: int, options: Options) -> str | None:
         if options.priority and not level:
             return "has no priority_levels, so it ignores priority"

@@ -364,6 +364,5 @@ def _listed(items: Any, name: str) -> list[Any]:
 def _most_at_once(config: ModelConfig, options: Options | None) -> int:
     """A list that is longer than its queue goes in parts, or it could never be admitted."""
     admission = Admission(cast(DynamicBatching, config.dynamic_batching))
-    queue_size = admission.limits(level := admission.level(options)).max_queue_size
-    room = config.max_pending_requests // (2 if admission.is_background(level) else 1) or 1
-    return min(_MOST_AT_ONCE, room, queue_size or _MOST_AT_ONCE)
+    room = admission.most_at_once(admission.level(options), config.max_pending_requests)
+    return min(_MOST_AT_ONCE, room)

@@ -27,9 +27,7 @@ from greenroom_runtime.extras import require
 
 _DTYPES = "auto", "float32", "bfloat16", "float16"
 _QUANTIZED_BITS = {"int8": 8, "int4": 4}
-_CONFIG_FIELDS = (
-    "name",
-    "dynamic_batching",
+MODEL_LIMITS = (
     "execution_timeout",
     "max_pending_requests",
     "max_pending_bytes",
@@ -37,6 +35,8 @@ _CONFIG_FIELDS = (
     "stream_timeout",
     "max_stream_bytes",
 )
+"""The limits of `ModelConfig` that apply to a language model. Each is a flag of `serve`."""
+_CONFIG_FIELDS = "name", "dynamic_batching", *MODEL_LIMITS
 _BATCHING_FIELDS = (
     "priority_levels",
     "default_priority_level",

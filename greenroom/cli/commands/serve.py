@@ -8,11 +8,12 @@ import os
 import re
 import sys
 
+from greenroom.api.llm.model import MODEL_LIMITS
 from greenroom.cli.commands import count, port_number
 from greenroom.cli.model_flags import add_model_flags
 from greenroom.dashboard import dashboard_app
 from greenroom.server.limits import ServerLimits
-from greenroom.server.run.sources import MODEL_LIMITS, choose_loader
+from greenroom.server.run.sources import choose_loader
 from greenroom.triton.check import print_safely
 from greenroom_actors.config import DynamicBatching
 from greenroom_actors.core.errors import Error, ModelError

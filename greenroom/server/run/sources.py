@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from greenroom.api.encoders.models import Classifier, Embedder, Reranker
 from greenroom.api.engine import Engine
-from greenroom.api.llm.model import LLM
+from greenroom.api.llm.model import LLM, MODEL_LIMITS
 from greenroom.backends.encoder.files import checkpoint_kind
 from greenroom.triton.repository import folders
 from greenroom.triton.repository.backends import SUFFIXES, backend_of
@@ -24,15 +24,6 @@ from greenroom_actors.schedulers.generation.limits import KVCache
 
 Loader = Callable[[Engine], Awaitable[None]]
 
-MODEL_LIMITS = (
-    "execution_timeout",
-    "max_pending_requests",
-    "max_pending_bytes",
-    "stream_window",
-    "stream_timeout",
-    "max_stream_bytes",
-)
-"""The fields of `ModelConfig` that have a flag."""
 
 _CACHE_FLAGS = [f"kv_cache_{field.name}" for field in fields(KVCache)]
 _LLM_FLAGS = [f.name for f in fields(LLM) if f.name not in ("source", "kv_cache")] + _CACHE_FLAGS
