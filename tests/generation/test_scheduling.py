@@ -360,6 +360,11 @@ async def test_closing_finishes_what_it_can_within_the_grace():
 
 
 async def test_nothing_is_kept_of_cancelled_requests():
+    def states():
+        gc.collect()
+        return {id(found): found for found in gc.get_objects() if type(found) is GenerationState}
+
+    earlier = states()  # Other tests share this process. Holding theirs keeps the ids apart.
     async with serving(max_batch_size=4) as (engine, llm, _):
         for _ in range(10):
             calls = [
@@ -374,6 +379,5 @@ async def test_nothing_is_kept_of_cancelled_requests():
         await asyncio.sleep(0.02)
         stats = engine.stats().models["m"]
         assert stats.succeeded > 10 and stats.succeeded + stats.cancelled == 10_000
-        gc.collect()
-        assert not [found for found in gc.get_objects() if type(found) is GenerationState]
+        assert not states().keys() - earlier.keys()
         assert len(probes.trace(engine)) <= 16_384
